@@ -7,21 +7,32 @@ ISOLATED := $(BIN)/python -m ferry_core.network
 # In the order of their folders, so that the quick tests come last and both processes end together.
 IN_PARALLEL := -q -n 2 --dist loadfile --no-loadscope-reorder
 TF1_PYTHON = $(shell $(BIN)/python -c "from ferry import tf1_runtime; print(tf1_runtime.existing() or '')")
+JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
 .PHONY: setup demo test test-all lint test-py37 test-newest bench bench-gpu lock
 
-setup: .venv/installed
+setup: .venv/dev-installed .venv/libtpu.log
 	$(BIN)/ferry doctor --install
 	$(BIN)/python -c "from ferry import download; download('uncased_L-2_H-128_A-2', '.venv/models')"
-	$(BIN)/python tests/support/get_gcloud.py
+	@$(BIN)/python tests/support/get_gcloud.py > .venv/gcloud.log 2>&1 || skipped=gcloud; \
+	$(BIN)/uv pip show --quiet --python $(BIN)/python libtpu || skipped="libtpu$${skipped:+ and $$skipped}"; \
+	test -z "$$skipped" || echo "Skipped $$skipped (optional): see .venv/*.log for why. The tests that need it will skip."
 
-.venv/installed: pyproject.toml requirements.txt requirements-dev.txt
+.venv/installed: pyproject.toml requirements.txt
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'ferry needs Python 3.11 or later: make PYTHON=...')"
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet "$$(grep '^uv==' requirements.txt)"
-	$(INSTALL) --compile-bytecode -r requirements.txt -r requirements-dev.txt
+	$(INSTALL) --compile-bytecode -r requirements.txt
 	touch $@
+
+.venv/dev-installed: .venv/installed requirements-dev.txt
+	$(INSTALL) --compile-bytecode -r requirements-dev.txt
+	touch $@
+
+# The TPU compiler is optional, and a refusal is final. Delete the log to ask again.
+.venv/libtpu.log: requirements.txt | .venv/dev-installed
+	@$(INSTALL) "jax[tpu]==$(JAX_VERSION)" > $@ 2>&1 || true
 
 demo: .venv/installed
 	$(BIN)/ferry demo
@@ -32,7 +43,7 @@ test: setup lint test-py37
 test-all: setup lint test-py37
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(ISOLATED) $(BIN)/pytest $(IN_PARALLEL)
 
-lint: .venv/installed
+lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -65,7 +76,7 @@ bench: setup .venv/peers-models/installed .venv/peers-tokenizer/installed
 	$(BIN)/python benchmarks/start_up.py
 
 bench-gpu: setup .venv/peers-models/installed
-	$(INSTALL) "jax[cuda13]==$$(sed -n 's/^jax==//p' requirements.txt)"
+	$(INSTALL) "jax[cuda13]==$(JAX_VERSION)"
 	FERRY_PEERS_PYTHON=.venv/peers-models/bin/python $(BIN)/python benchmarks/models.py 32x1024 \
 		--platform=gpu --dtype=bfloat16 --steps=30
 
