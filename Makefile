@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 ISOLATED := $(BIN)/python -m ferry_core.network
 # In the order of their folders, so that the quick tests come last and both processes end together.
 IN_PARALLEL := -q -n 2 --dist loadfile --no-loadscope-reorder
-TF1_PYTHON = $(shell $(BIN)/python -c "from ferry import tf1_runtime; print(tf1_runtime.existing() or '')")
+TF1_PYTHON = $(shell $(BIN)/python -c "from ferry.backends import tf1_runtime; print(tf1_runtime.existing() or '')")
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 

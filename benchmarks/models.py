@@ -14,9 +14,10 @@ from pathlib import Path
 import harness
 import numpy as np
 
-from ferry import models, tf1_runtime
+from ferry.backends import tf1_runtime
 from ferry.demo import TEXT
 from ferry.swag.inputs import prepare
+from ferry.weights import models
 from ferry_convert import hub
 from ferry_core import events, options
 from ferry_core.gpt2.hparams import STOCK

@@ -25,8 +25,8 @@ from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Outcome, state_shapes
 from ferry_core.gpt2.plan import Course, Plan
 from ferry_core.gpt2.start import Start
-from ferry_core.swarm.coordinator import Muster
-from ferry_core.swarm.fleet import Lost, Workers
+from ferry_core.gpt2.swarm.coordinator import Muster
+from ferry_core.gpt2.swarm.fleet import Lost, Workers
 
 MODEL = Hparams(n_vocab=4096, n_ctx=64, n_embd=256, n_head=4, n_layer=4)
 STEP_SECONDS, CYCLES, LOST_SHARE = 0.1, 5, 0.01

@@ -23,9 +23,9 @@ from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.plan import Plan
 from ferry_core.gpt2.start import Position, Start
-from ferry_core.swarm.orders import STATUS_FILE
+from ferry_core.gpt2.swarm.orders import STATUS_FILE
 from ferry_jax import devices
-from ferry_jax.swarm import in_process
+from ferry_jax.gpt2.swarm import in_process
 
 MODEL = Hparams(n_vocab=256, n_ctx=64, n_embd=64, n_head=4, n_layer=2)
 FLAGS = {"optimizer": "adam", "learning_rate": 2e-3, "batch_size": 8, "sample_every": 0, "save_time": 0}

@@ -16,11 +16,11 @@ import numpy as np
 import tokenizer_corpus as corpus
 from tokenizer_peers import PEERS
 
-from ferry import models
+from ferry.weights import models
 
 _OPEN = """
 import sys
-from ferry import datasets
+from ferry.data import datasets
 from ferry_core import events, tokens
 (path,) = datasets.prepare(sys.argv[1], None, n_vocab=50257, emit=events.ignore)
 print(tokens.open_chunks(path)[-1][-1])

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from ferry import backends, tf1_runtime
+from ferry import backends
+from ferry.backends import tf1_runtime
 from ferry_core import network
 
 os.environ.update(

@@ -124,5 +124,5 @@ def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
     except errors as error:
         detail = str(error).partition("\n")[0][:160] or type(error).__name__
         raise UserError(
-            f"is damaged, or is not {what} ({detail})", path, mend="copy it again from its source"
+            f"is damaged, or is not {what} ({detail})", path, hint="copy it again from its source"
         ) from error

@@ -25,7 +25,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".npy")
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Open a checkpoint by its folder, its prefix, or any of its files. No tensor is read yet."""
     if "://" in os.fspath(path):
-        raise UserError("is not on this machine", path, mend="copy the checkpoint to a local folder first")
+        raise UserError("is not on this machine", path, hint="copy the checkpoint to a local folder first")
     place, format = _identify(Path(path).expanduser())
     return _module(format).read(place)
 
@@ -60,12 +60,12 @@ def _identify(path: Path) -> tuple[Path, str]:
     if path.is_dir():
         found = locate.find_checkpoint(path)
         if found is None:
-            raise UserError("holds no checkpoint", path, mend=_what_to_try(path))
+            raise UserError("holds no checkpoint", path, hint=_what_to_try(path))
         return _identify(found)
     if not path.is_file():
         if Path(f"{path}.orbax").is_dir():
             return _identify(Path(f"{path}.orbax"))
-        raise UserError("there is no such checkpoint", path, mend=_what_to_try(path.parent))
+        raise UserError("there is no such checkpoint", path, hint=_what_to_try(path.parent))
     if part := locate.BUNDLE_PART.fullmatch(path.name):
         return path.with_name(part[1]), "tf1"
     return path, _format_of_file(path)
@@ -76,14 +76,14 @@ def _format_of_file(path: Path) -> str:
         start = file.read(64)
     if not start:
         cause = "is empty" + (", as the swarm leaves saves beyond --max_to_keep" * (path.suffix == ".hdf5"))
-        raise UserError(cause, path, mend="use another checkpoint")
+        raise UserError(cause, path, hint="use another checkpoint")
     if start.startswith(b"version https://git-lfs"):
-        raise UserError("is a Git LFS pointer, not the weights", path, mend="run `git lfs pull` there")
+        raise UserError("is a Git LFS pointer, not the weights", path, hint="run `git lfs pull` there")
     if path.suffix in _PICKLES or b"data.pkl" in start:
         raise UserError(
             "is in a pickle format, which ferry never loads because it can run code",
             path,
-            mend="if you trust it, load it with the program that wrote it and save it as safetensors or .npz",
+            hint="if you trust it, load it with the program that wrote it and save it as safetensors or .npz",
         )
     if path.name.endswith(_SHARD_INDEX):
         return "hf"

@@ -55,5 +55,5 @@ def _read_tensor(path: Path, key: str) -> np.ndarray:
     with _opened(path) as file:
         dataset = file[key]
         if dataset.size and not dataset.id.get_storage_size():  # HDF5 would hand back zeros
-            raise UserError(f"{key} was never written", path, mend="use an earlier checkpoint")
+            raise UserError(f"{key} was never written", path, hint="use an earlier checkpoint")
         return dataset[...]

@@ -96,12 +96,12 @@ def _download(repo: str, name: str, emit: events.Emit) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(
             f"there is no folder {repo}, and no such model on the Hub",
-            mend="check the name or, for a private model, set HF_TOKEN",
+            hint="check the name or, for a private model, set HF_TOKEN",
         ) from None
     except errors.LocalEntryNotFoundError:
         raise UserError(
             f"{name} of {repo} is not in the Hub's cache, and the Hub is out of reach or refuses it",
-            mend="check the name, the network and HF_HUB_OFFLINE, or give the model's folder",
+            hint="check the name, the network and HF_HUB_OFFLINE, or give the model's folder",
         ) from None
     except Exception as error:  # the transport's own types, which change between the library's versions
         raise JobFailed(f"could not download {name} of {repo}: {str(error).partition(chr(10))[0]}") from error

@@ -46,12 +46,12 @@ class Inventory:
     def names(self, *kinds: Kind) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind in kinds]
 
-    def require_whole(self, mend: str | None = None) -> None:
+    def require_whole(self, hint: str | None = None) -> None:
         if self.misshapen:
             raise UserError(some(self.misshapen, limit=2), self.path)
         if self.missing:
             count = f"{len(self.missing)} weights:" if len(self.missing) > 1 else "the weight"
-            raise UserError(f"lacks {count} {some(self.missing)}", self.path, mend=mend)
+            raise UserError(f"lacks {count} {some(self.missing)}", self.path, hint=hint)
 
     def require_config(self) -> Config:
         """The whole model's configuration. A head count is never guessed."""
@@ -62,7 +62,7 @@ class Inventory:
             raise UserError(
                 "does not record its number of attention heads, and its shape is not a stock model's",
                 self.path,
-                mend="give --n_head, or --model_name for the model that it was trained from",
+                hint="give --n_head, or --model_name for the model that it was trained from",
             )
         return self.config
 

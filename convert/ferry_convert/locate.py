@@ -75,7 +75,7 @@ def _any_other(folder: Path) -> Path | None:
         series = {path: _series_and_step(path.relative_to(folder)) for path in found}
         if len({name for name, _ in series.values()}) > 1 and patterns != _OTHERS[0]:
             names = ", ".join(sorted(str(path.relative_to(folder)) for path in found)[:5])
-            raise UserError(f"holds several checkpoints ({names})", folder, mend="name the one you mean")
+            raise UserError(f"holds several checkpoints ({names})", folder, hint="name the one you mean")
         return _prefix(max(found, key=lambda path: series[path][1]))
     return None
 

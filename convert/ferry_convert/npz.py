@@ -26,7 +26,7 @@ def read(path: Path) -> Checkpoint:
             name = member.filename.removesuffix(".npy")
             if name == member.filename:
                 raise UserError(
-                    f"is a zip archive of other files, such as {name}", path, mend="unpack it first"
+                    f"is a zip archive of other files, such as {name}", path, hint="unpack it first"
                 )
             with archive.open(member) as file:
                 first_version = npy.read_magic(file) == (1, 0)

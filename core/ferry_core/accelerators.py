@@ -77,7 +77,7 @@ class Accelerator:
             return tuple(1 << (doublings + axis) // axes for axis in range(axes))
         if axes == 3 and self.chips % 64 == 0:  # large slices are whole cubes of 4 x 4 x 4
             return (4, 4, self.chips // 16)
-        raise UserError(f"no grid of chips makes a {self.name}", mend="try a power of two")
+        raise UserError(f"no grid of chips makes a {self.name}", hint="try a power of two")
 
 
 def parse(name: str) -> Accelerator:
@@ -88,12 +88,12 @@ def parse(name: str) -> Accelerator:
         raise UserError(f"{name} is offered only through Compute Engine and GKE, not the Cloud TPU API")
     if not match or prefix not in GENERATIONS:
         known = ", ".join(f"{known}-N" for known in GENERATIONS)
-        raise UserError(f"{name!r} is not an accelerator type", mend=f"the types are {known}")
+        raise UserError(f"{name!r} is not an accelerator type", hint=f"the types are {known}")
     generation, size = GENERATIONS[prefix], int(match.group(2))
     step = CHIPS_PER_WORKER * generation.counted_per_chip
     if size not in generation.one_worker_sizes and (size < 16 or size % step):
         small = ", ".join(map(str, generation.one_worker_sizes))
         raise UserError(
-            f"there is no {name}", mend=f"{prefix} comes as {small}, or a multiple of {step} from 16"
+            f"there is no {name}", hint=f"{prefix} comes as {small}, or a multiple of {step} from 16"
         )
     return Accelerator(generation, size)

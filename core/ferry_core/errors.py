@@ -6,24 +6,37 @@ import os
 
 
 class UserError(Exception):
-    """Bad usage or bad input: where it is, what is wrong, and how to mend it. Exit status 2."""
+    """Bad usage or bad input: where it is, what is wrong, and a hint at the way out. Exit status 2.
+
+    `mend` is the hint's other public name.
+    """
 
     def __init__(
         self,
         cause: str,
         path: str | os.PathLike[str] | None = None,
         line: int | None = None,
+        hint: str | None = None,
+        *,
         mend: str | None = None,
     ) -> None:
         self.cause = cause
         self.path = None if path is None else str(path)
         self.line = line
-        self.mend = mend
-        super().__init__(cause, self.path, line, mend)
+        self.hint = hint or mend
+        super().__init__(cause, self.path, line, self.hint)
+
+    @property
+    def mend(self) -> str | None:
+        return self.hint
+
+    @mend.setter
+    def mend(self, hint: str | None) -> None:
+        self.hint = hint
 
     def __str__(self) -> str:
         place = "" if self.path is None else self.path + (f", line {self.line}: " if self.line else ": ")
-        return place + self.cause + (f"; {self.mend}" if self.mend else "")
+        return place + self.cause + (f"; {self.hint}" if self.hint else "")
 
 
 class JobFailed(Exception):

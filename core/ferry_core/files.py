@@ -17,7 +17,7 @@ def check_is_local(path: Path) -> None:
     if "gs:" in path.parts:
         shown = "gs://" + "/".join(path.parts[path.parts.index("gs:") + 1 :])
         raise UserError(
-            "only a run's folder can be written to a bucket", shown, mend="write it here, then copy it"
+            "only a run's folder can be written to a bucket", shown, hint="write it here, then copy it"
         )
 
 
@@ -27,7 +27,7 @@ def check_utf8_name(path: Path) -> None:
         str(path.absolute()).encode()
     except UnicodeEncodeError:
         raise UserError(
-            "this folder's name is not UTF-8", path, mend="rename it, or set PYTHONUTF8=1"
+            "this folder's name is not UTF-8", path, hint="rename it, or set PYTHONUTF8=1"
         ) from None
 
 

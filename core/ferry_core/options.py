@@ -136,7 +136,7 @@ def declared(cls: Any) -> Iterator[Flag]:
 def unknown_flag(name: str, known: Sequence[str]) -> UserError:
     near = difflib.get_close_matches(name, known, n=1)
     return UserError(
-        f"there is no flag --{name}", mend=f"did you mean --{near[0]}?" if near else "see --help"
+        f"there is no flag --{name}", hint=f"did you mean --{near[0]}?" if near else "see --help"
     )
 
 

@@ -113,7 +113,7 @@ def check_encoding(encoding: str | None) -> None:
     try:
         "a".encode(encoding or "utf-8")
     except (LookupError, UnicodeError):
-        raise UserError(f"{encoding!r} is not a text encoding", mend="try utf-8, latin-1 or cp1252") from None
+        raise UserError(f"{encoding!r} is not a text encoding", hint="try utf-8, latin-1 or cp1252") from None
 
 
 def _decoded(
@@ -152,16 +152,16 @@ def _choose_encoding(path: AnyPath, head: bytes, named: str | None) -> tuple[str
             return encoding, len(mark)
     for magic, kind in _NOT_TEXT.items():
         if head.startswith(magic):
-            raise UserError(f"is {kind}, not text", path, mend="give plain or gzipped text")
+            raise UserError(f"is {kind}, not text", path, hint="give plain or gzipped text")
     if head[257:262] == b"ustar" and b"\0" in head[:257]:
-        raise UserError("is a tar archive, not text", path, mend="unpack it first")
+        raise UserError("is a tar archive, not text", path, hint="unpack it first")
     # UTF-16 without its mark can be valid UTF-8, and would be misread in silence.
     if named is None and b"\0" in head:
         order = "be" if head.index(b"\0") % 2 == 0 else "le"
         raise UserError(
             f"holds a zero byte at offset {head.index(0)}, so it is binary, or UTF-16 without its mark",
             path,
-            mend=f"save it as UTF-8, or name its encoding, such as --encoding=utf-16-{order}",
+            hint=f"save it as UTF-8, or name its encoding, such as --encoding=utf-16-{order}",
         )
     return named or "utf-8", 0
 
@@ -175,7 +175,7 @@ def _undecodable(path: AnyPath, encoding: str, error: UnicodeError, end: int, of
         f"is not {encoding.upper()}: byte 0x{data[error.start]:02X} at offset {end - len(data) + error.start}"
     )
     flag = ", or name its encoding, such as --encoding=latin-1 (cp1252 if it came from Windows)"
-    return UserError(cause, path, mend="save it as UTF-8" + (flag if offer_flag else ""))
+    return UserError(cause, path, hint="save it as UTF-8" + (flag if offer_flag else ""))
 
 
 class _Stored(io.RawIOBase):

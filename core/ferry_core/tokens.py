@@ -90,7 +90,7 @@ def describe(archive: zipfile.ZipFile) -> Description | None:
             return None
         if comment["version"] > VERSION:
             cause = f"has token format {comment['version']}, and this ferry reads up to {VERSION}"
-            raise UserError(cause, archive.filename, mend="upgrade ferry")
+            raise UserError(cause, archive.filename, hint="upgrade ferry")
         return Description(int(comment["largest_id"]), dict(comment["mode"]))
     except (ValueError, KeyError, TypeError):
         return None
@@ -130,7 +130,7 @@ def _map(file: IO[bytes]) -> mmap.mmap:
 
 def _map_member(path: Path, file: IO[bytes], mapped: mmap.mmap, member: zipfile.ZipInfo) -> np.ndarray:
     if member.compress_type != zipfile.ZIP_STORED:
-        raise UserError("is compressed, so it cannot be mapped", path, mend="copy it with `ferry tokenize`")
+        raise UserError("is compressed, so it cannot be mapped", path, hint="copy it with `ferry tokenize`")
     file.seek(member.header_offset)
     file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
     dtype, length = read_array_header(path, member, file)
@@ -151,7 +151,7 @@ def _map_bin(path: Path) -> np.ndarray:
     start = _LLMC_HEADER_BYTES if mapped[:8] == _LLMC_MAGIC and size >= _LLMC_HEADER_BYTES else 0
     ids = np.frombuffer(mapped, DTYPE, offset=start)
     if len(ids) >= 64 and ids[:1024:2].any() and not ids[1:1024:2].any():
-        raise UserError("has a zero after every id, so it holds 32- or 64-bit ids", path, mend="save uint16")
+        raise UserError("has a zero after every id, so it holds 32- or 64-bit ids", path, hint="save uint16")
     return ids
 
 
@@ -163,4 +163,4 @@ def _require_file(path: Path) -> None:
 
 
 def _damaged(path: Path, detail: str) -> UserError:
-    return UserError(f"is empty, cut short or not an .npz ({detail})", path, mend="make or copy it again")
+    return UserError(f"is empty, cut short or not an .npz ({detail})", path, hint="make or copy it again")

@@ -60,7 +60,7 @@ def choose(max_cores: int | None, platform: str | None = None) -> list[jax.Devic
     except RuntimeError as error:
         wanted = platform or jax.config.values["jax_platforms"] or "its devices"
         cause = f"JAX cannot use {wanted} here ({str(error).splitlines()[0]})"
-        raise UserError(cause, mend="run `ferry doctor`") from None
+        raise UserError(cause, hint="run `ferry doctor`") from None
     on_cpu = found[0].platform == "cpu"
     per_host = max_cores or (1 if on_cpu else len(found))
     hosts = [
@@ -68,20 +68,20 @@ def choose(max_cores: int | None, platform: str | None = None) -> list[jax.Devic
     ]
     if on_cpu and len(hosts[0]) < per_host:
         cause = f"JAX has already started with {len(hosts[0])} CPU devices, not {per_host}"
-        raise UserError(cause, mend=f"set JAX_NUM_CPU_DEVICES={per_host} before Python starts")
+        raise UserError(cause, hint=f"set JAX_NUM_CPU_DEVICES={per_host} before Python starts")
     return [device for host in hosts for device in host[:per_host]]
 
 
 @contextlib.contextmanager
 def explaining_exhaustion() -> Iterator[None]:
-    """Running out of a device's memory is no bug, so it gets a mend in place of a traceback."""
+    """Running out of a device's memory is no bug, so it gets a hint in place of a traceback."""
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
         if not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
             raise
-        mend = "try a smaller batch with --accumulate_gradients, or ask `ferry tpu fit`"
-        raise JobFailed(f"out of memory ({str(error).splitlines()[0][:300]}); {mend}") from error
+        hint = "try a smaller batch with --accumulate_gradients, or ask `ferry tpu fit`"
+        raise JobFailed(f"out of memory ({str(error).splitlines()[0][:300]}); {hint}") from error
 
 
 def describe(devices: list[jax.Device]) -> str:

@@ -58,9 +58,9 @@ def _initialize(max_cores: int | None) -> None:
         try:
             jax.distributed.initialize(heartbeat_timeout_seconds=patience, shutdown_timeout_seconds=patience)
         except ValueError:
-            mend = f"on other machines, set {COORDINATOR}, {NUM_HOSTS} and {HOST_ID}"
+            hint = f"on other machines, set {COORDINATOR}, {NUM_HOSTS} and {HOST_ID}"
             raise UserError(
-                "--pod found no Cloud TPU, Slurm or MPI job around this process", mend=mend
+                "--pod found no Cloud TPU, Slurm or MPI job around this process", hint=hint
             ) from None
 
 
@@ -73,8 +73,8 @@ def _number(variable: str) -> int:
 
 def check_divides(batch_size: int, devices: int) -> None:
     if batch_size % devices:
-        mend = f"use a batch of {batch_size + -batch_size % devices}"
-        raise UserError(f"a batch of {batch_size} does not divide among {devices} devices", mend=mend)
+        hint = f"use a batch of {batch_size + -batch_size % devices}"
+        raise UserError(f"a batch of {batch_size} does not divide among {devices} devices", hint=hint)
 
 
 class Vote:

@@ -13,14 +13,14 @@ from ferry_core.errors import JobFailed, UserError
 
 if TYPE_CHECKING:
     from ferry import parity
-    from ferry.conversion import convert
+    from ferry.data.tokenizing import tokenize
     from ferry.gpt2.evaluation import eval_gpt2
     from ferry.gpt2.sampling import sample_gpt2
     from ferry.gpt2.training import train_gpt2
     from ferry.migration.run import migrate
-    from ferry.models import download
     from ferry.swag.run import run_swag
-    from ferry.tokenizing import tokenize
+    from ferry.weights.conversion import convert
+    from ferry.weights.models import download
     from ferry_convert import open_checkpoint
 
 __all__ = [
@@ -41,14 +41,14 @@ __all__ = [
 
 # Imported on first use, because `ferry --help` imports this package and must not wait for NumPy or JAX.
 _HOMES = {
-    "convert": "ferry.conversion",
-    "download": "ferry.models",
+    "convert": "ferry.weights.conversion",
+    "download": "ferry.weights.models",
     "eval_gpt2": "ferry.gpt2.evaluation",
     "migrate": "ferry.migration.run",
     "open_checkpoint": "ferry_convert",
     "run_swag": "ferry.swag.run",
     "sample_gpt2": "ferry.gpt2.sampling",
-    "tokenize": "ferry.tokenizing",
+    "tokenize": "ferry.data.tokenizing",
     "train_gpt2": "ferry.gpt2.training",
 }
 

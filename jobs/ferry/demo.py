@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ferry import models, parity, tf1_runtime
+from ferry import parity
+from ferry.backends import tf1_runtime
+from ferry.data.tokenizing import tokenize
 from ferry.gpt2.sampling import sample_gpt2
 from ferry.gpt2.training import train_gpt2
-from ferry.recording import read_metrics
-from ferry.tokenizing import tokenize
+from ferry.run.recording import read_metrics
+from ferry.weights import models
 from ferry_core import events
 
 TEXT = Path(__file__).with_name("demo.txt")

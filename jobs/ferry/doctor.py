@@ -11,8 +11,9 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from ferry import models, tf1_runtime
-from ferry.cache import cache_folder
+from ferry.backends import tf1_runtime
+from ferry.backends.cache import cache_folder
+from ferry.weights import models
 from ferry_convert import hub
 from ferry_core import events, network
 from ferry_core.errors import UserError
@@ -33,7 +34,7 @@ class Finding:
     subject: str
     state: Literal["ok", "absent", "broken"]  # only some commands need what is absent
     detail: str
-    mend: str | None = None
+    hint: str | None = None
 
 
 def install(emit: events.Emit) -> None:
@@ -67,10 +68,10 @@ def _jax() -> Finding:
     if probe.returncode == 0:
         return Finding("JAX", "ok", probe.stdout.strip())
     cause = (probe.stderr.strip().splitlines() or [f"it ended with status {probe.returncode}"])[-1]
-    mend = (
+    hint = (
         "check JAX_PLATFORMS, stop any process that holds the accelerator, or install the tpu or cuda extra"
     )
-    return Finding("JAX", "broken", cause.partition("UserError: ")[2].partition("; ")[0] or cause, mend)
+    return Finding("JAX", "broken", cause.partition("UserError: ")[2].partition("; ")[0] or cause, hint)
 
 
 def _tf1() -> Finding:
@@ -83,12 +84,12 @@ def _tf1() -> Finding:
             return Finding(subject, "ok", f"{versions} in {python}")
     except UserError as error:
         ours = not os.environ.get(tf1_runtime.OVERRIDE)
-        mend = f"delete {tf1_runtime.home()} and run `ferry doctor --install`" if ours else error.mend
-        return Finding(subject, "broken", f"{error.path}: {error.cause}", mend)
+        hint = f"delete {tf1_runtime.home()} and run `ferry doctor --install`" if ours else error.hint
+        return Finding(subject, "broken", f"{error.path}: {error.cause}", hint)
     if tf1_runtime.is_supported():
         return Finding(subject, "absent", "built on first use", "ferry doctor --install")
-    mend = "record TF1 traces on an x86-64 machine with `ferry parity record`"
-    return Finding(subject, "absent", "it has no build for this machine; all else works", mend)
+    hint = "record TF1 traces on an x86-64 machine with `ferry parity record`"
+    return Finding(subject, "absent", "it has no build for this machine; all else works", hint)
 
 
 def _gpt2() -> Finding:
@@ -105,12 +106,12 @@ def _gpt2() -> Finding:
 def _cache() -> Finding:
     folder = cache_folder("")
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    free, mend = shutil.disk_usage(nearest).free, "make room, or set FERRY_CACHE to another folder"
+    free, hint = shutil.disk_usage(nearest).free, "make room, or set FERRY_CACHE to another folder"
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        return Finding("cache", "broken", f"cannot write to {folder}", mend)
+        return Finding("cache", "broken", f"cannot write to {folder}", hint)
     detail = f"{folder}, {free / 1e9:.0f} GB free"
     return (
-        Finding("cache", "ok", detail) if free >= ENOUGH_BYTES else Finding("cache", "broken", detail, mend)
+        Finding("cache", "ok", detail) if free >= ENOUGH_BYTES else Finding("cache", "broken", detail, hint)
     )
 
 

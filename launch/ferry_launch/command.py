@@ -84,7 +84,7 @@ def read_flags(cls: type, words: Sequence[str]) -> dict[str, Any]:
         if flag.positional and loose and flag.name not in given:
             given[flag.name], loose = (loose, []) if flag.kind == "tuple" else (loose[0], loose[1:])
     if loose:
-        raise UserError(f"unexpected argument {loose[0]!r}", mend="see --help")
+        raise UserError(f"unexpected argument {loose[0]!r}", hint="see --help")
     return given
 
 

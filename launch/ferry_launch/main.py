@@ -46,7 +46,7 @@ def _dispatch(words: list[str]) -> int:
     if path not in REGISTRY:
         if words and not wants_help:
             parent = " ".join(["ferry", *path])
-            raise UserError(f"`{parent} {words[0]}` is not a command", mend=f"see `{parent} --help`")
+            raise UserError(f"`{parent} {words[0]}` is not a command", hint=f"see `{parent} --help`")
         print(help.overview(path, REGISTRY))
         return 0
     if wants_help:

@@ -135,8 +135,8 @@ def compare(reference: Trace, candidate: Trace, notes: Iterable[str] = ()) -> Re
     """Hold `candidate` to the noise floor that `reference` carries."""
     ours, theirs = reference.entries, candidate.entries
     if all(entry.noise is None for entry in ours.values()):
-        mend = "give first the trace that `ferry parity record` made"
-        raise UserError(f"the reference, {reference.label}, carries no noise floor", mend=mend)
+        hint = "give first the trace that `ferry parity record` made"
+        raise UserError(f"the reference, {reference.label}, carries no noise floor", hint=hint)
     if not any(key in ours and key.kind not in ("weight", "input", "rate") for key in theirs):
         raise UserError(f"{reference.label} and {candidate.label} have no computed tensor in common")
     found = floors.floors(ours)

@@ -86,7 +86,7 @@ class Trace:
                 if header["format"] != FORMAT:
                     raise ValueError("another format")
                 if header["version"] > VERSION:
-                    raise UserError("a newer ferry wrote this trace", path, mend="upgrade ferry")
+                    raise UserError("a newer ferry wrote this trace", path, hint="upgrade ferry")
                 entries = _entries(header["tensors"], np.frombuffer(_member(archive, VALUES), "<f8"))
                 about = {name: str(text) for name, text in header.get("about", {}).items()}
                 return cls(
@@ -96,7 +96,7 @@ class Trace:
             raise UserError(f"cannot be read ({error.strerror or error})", path) from None
         except _DAMAGE as error:
             raise UserError(
-                f"is not a whole trace ({error})", path, mend="see `ferry parity record`"
+                f"is not a whole trace ({error})", path, hint="see `ferry parity record`"
             ) from None
 
 

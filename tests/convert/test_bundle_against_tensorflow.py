@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ferry import tf1_runtime
+from ferry.backends import tf1_runtime
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_convert.bundle import table
 from ferry_convert.inventory import Kind, classify

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ferry import conversion, models
+from ferry.weights import conversion, models
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_convert.formats import WRITABLE
 from ferry_core.gpt2.hparams import Hparams

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ferry import datasets
+from ferry.data import datasets
 from ferry_core import events, tokens
 from ferry_core.errors import UserError
 from ferry_tokenize import token_reader

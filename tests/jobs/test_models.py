@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, try_to_load_from_cache
 from safetensors.numpy import load_file
 
-from ferry import conversion, models
+from ferry.weights import conversion, models
 from ferry_convert import open_checkpoint
 from ferry_core.errors import UserError
 from ferry_core.gpt2.hparams import STOCK, Hparams

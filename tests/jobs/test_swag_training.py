@@ -10,8 +10,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from ferry import tf1_runtime
-from ferry.recording import read_metrics
+from ferry.backends import tf1_runtime
+from ferry.run.recording import read_metrics
 from ferry.swag import destination
 from ferry.swag.run import run_swag
 from ferry_convert import configs, open_checkpoint, write_checkpoint

@@ -6,7 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from ferry import backends, tf1_runtime
+from ferry import backends
+from ferry.backends import tf1_runtime
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.wire import Named
 

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from ferry import parity, tf1_runtime
+from ferry import parity
+from ferry.backends import tf1_runtime
 from ferry.parity.gpt2 import prepare as prepare_gpt2
 from ferry.parity.swag import prepare as prepare_swag
 from ferry_convert import configs, open_checkpoint, write_checkpoint

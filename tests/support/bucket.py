@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gcp_storage_emulator.server import create_server
 
-from ferry import tf1_runtime
+from ferry.backends import tf1_runtime
+from ferry.backends.cache import cache_folder
 from ferry.buckets.store import find
-from ferry.cache import cache_folder
 
 NAME = "runs"
 COMPILED = cache_folder("jax")

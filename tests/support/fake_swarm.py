@@ -15,9 +15,9 @@ from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Outcome, Scores, optimizer_shapes
 from ferry_core.gpt2.plan import Course, Plan
 from ferry_core.gpt2.start import Start, random_weight
-from ferry_core.swarm.coordinator import Muster
-from ferry_core.swarm.desk import Desk
-from ferry_core.swarm.fleet import Hosted, Lost, Workers
+from ferry_core.gpt2.swarm.coordinator import Muster
+from ferry_core.gpt2.swarm.desk import Desk
+from ferry_core.gpt2.swarm.fleet import Hosted, Lost, Workers
 
 HPARAMS = Hparams(n_vocab=320, n_ctx=8, n_embd=32, n_head=2, n_layer=1)  # three slices
 WEIGHT, SLOT = "model/h0/mlp/c_fc/w", "model/h0/mlp/c_fc/w/Adam"

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ferry.cache import cache_folder
+from ferry.backends.cache import cache_folder
 from ferry_core import files
 
 VERSION = "588.0.0"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from ferry.swarm import control
+from ferry.gpt2.swarm import control
 from ferry_core import wire
 from ferry_core.errors import UserError
 

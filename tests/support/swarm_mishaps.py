@@ -18,8 +18,8 @@ import numpy as np
 from ferry_core import events
 from ferry_core.gpt2.member import state_shapes
 from ferry_core.gpt2.plan import Course
-from ferry_core.swarm.fleet import Lost
-from ferry_core.swarm.link import TRANSFER
+from ferry_core.gpt2.swarm.fleet import Lost
+from ferry_core.gpt2.swarm.link import TRANSFER
 
 
 def befall(muster, plan):
@@ -72,7 +72,7 @@ def befall(muster, plan):
 
 def connect_by_name(job, hparams, port):
     """To a TPU that a stand-in for the API first calls preempted, and then places on loopback."""
-    from ferry_tf1.swarm.fleets import Targets
+    from ferry_tf1.gpt2.swarm.fleets import Targets
 
     api = mock.Mock()
     ready = {"state": "READY", "networkEndpoints": [{"ipAddress": "127.0.0.1", "port": port}]}
@@ -87,8 +87,8 @@ def connect_by_name(job, hparams, port):
 
 
 if __name__ == "__main__":
-    from ferry.cache import cache_folder
-    from ferry_jax.swarm import session
+    from ferry.backends.cache import cache_folder
+    from ferry_jax.gpt2.swarm import session
 
     given = pickle.loads(Path(sys.argv[1]).read_bytes())
     print(

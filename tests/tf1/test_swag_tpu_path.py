@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from ferry import tf1_runtime
+from ferry.backends import tf1_runtime
 from ferry_convert import open_checkpoint
 from ferry_jax.swag.model import MultipleChoice, numerics_for
 from ferry_jax.swag.packing import Bucket, Packer

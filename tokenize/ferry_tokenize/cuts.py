@@ -39,7 +39,7 @@ def passages(blocks: Iterable[tuple[str, bytes]]) -> Iterator[bytes]:
         if len(held) > MAX_WORD_BYTES:
             cause = f"holds one word or run of spaces longer than the limit of {MAX_WORD_BYTES >> 20} MiB"
             raise UserError(
-                f"{cause}: {held[:20].decode(errors='ignore')!r}...", path, mend="check that it is text"
+                f"{cause}: {held[:20].decode(errors='ignore')!r}...", path, hint="check that it is text"
             )
     if held:
         yield bytes(held)

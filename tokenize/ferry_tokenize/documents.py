@@ -54,7 +54,7 @@ def _cell_text(value: object, place: str, path: str, mode: Mode) -> str | None:
         return value.decode(mode.encoding or "utf-8")
     except UnicodeDecodeError as error:
         cause = f"{place} is not {error.encoding.upper()} at offset {error.start}"
-        raise UserError(cause, path, mend="name its encoding, such as --encoding=latin-1") from None
+        raise UserError(cause, path, hint="name its encoding, such as --encoding=latin-1") from None
 
 
 def _find_field(names: Iterable[str], wanted: str, path: str, line: int | None) -> str:
@@ -64,5 +64,5 @@ def _find_field(names: Iterable[str], wanted: str, path: str, line: int | None) 
     if wanted in names or len(alike) == 1:
         return wanted if wanted in names else alike[0]
     found = ", ".join(repr(name[:40]) for name in names[:10]) or "none"
-    mend = "name the right one with `ferry tokenize --field=NAME`"
-    raise UserError(f"has no field {wanted!r} (it has {found})", path, line, mend)
+    hint = "name the right one with `ferry tokenize --field=NAME`"
+    raise UserError(f"has no field {wanted!r} (it has {found})", path, line, hint)

@@ -76,7 +76,7 @@ class TokenizeJob:
             raise UserError("IN is required")
         if self.val_fraction >= 1:
             raise UserError(
-                f"--val_fraction must be below 1, not {self.val_fraction:g}", mend="0.1 is a tenth"
+                f"--val_fraction must be below 1, not {self.val_fraction:g}", hint="0.1 is a tenth"
             )
         if self.json and self.output == textfiles.STDIN:
             raise UserError("--json and an OUT of - would both write to standard output")

@@ -47,7 +47,7 @@ def find(names: Sequence[str], mode: Mode, leave_out: Iterable[Path] = ()) -> li
     found = [path for name in names for path in _expand(name)]
     paths = [path for path in found if not unwanted or Path(path).resolve() not in unwanted]
     if not paths or any(Path(name).resolve() in unwanted for name in names):
-        raise UserError("is both the input and the output", names[-1], mend="choose another output")
+        raise UserError("is both the input and the output", names[-1], hint="choose another output")
     if all(path != textfiles.STDIN and os.path.isfile(path) and not os.path.getsize(path) for path in paths):
         raise UserError("is empty", ", ".join(names))
     alone = len(paths) == 1 and os.path.expanduser(names[0]) == paths[0]
@@ -105,7 +105,7 @@ def _expand(name: str) -> list[str]:
     if parts := [part.strip() for part in name.split(",") if part.strip() and "," in name]:
         return [found for part in parts for found in _expand(part)]
     if "://" in name:
-        raise UserError("is not on this machine", name, mend="copy it here first")
+        raise UserError("is not on this machine", name, hint="copy it here first")
     matches = sorted(glob.glob(path, recursive=True))
     if not matches:
         raise UserError(

@@ -24,7 +24,7 @@ def make_features(
     shape = (len(questions), data.num_labels, data.max_seq_length)
     if math.prod(shape) > MAX_POSITIONS:
         cause = f"{' x '.join(map(str, shape))} positions are more than the limit of {MAX_POSITIONS:,}"
-        raise UserError(cause, data.input_data, mend="lower --max_seq_length or --num_train")
+        raise UserError(cause, data.input_data, hint="lower --max_seq_length or --num_train")
     ids, mask, segments = np.zeros(shape, np.int32), np.zeros(shape, np.int8), np.zeros(shape, np.int8)
     for row, question in enumerate(questions):
         context, endings = segments_of(question, data)

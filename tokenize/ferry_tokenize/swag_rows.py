@@ -78,7 +78,7 @@ def _context(row: Row) -> tuple[str | None, str | None, str | None]:
     else:
         whole, sentence, start = optional("startphrase"), None, None
     if whole is None and sentence is None:
-        raise UserError("has no context", mend="give ctx or ctx_a, or sent1 and sent2, or startphrase")
+        raise UserError("has no context", hint="give ctx or ctx_a, or sent1 and sent2, or startphrase")
     return whole, sentence, start
 
 
@@ -93,7 +93,7 @@ def _endings_and_label(row: Row, choices: int) -> tuple[tuple[str, ...], int]:
         return _texts(row["endings"], "endings"), _label(row.get("label"), choices)
     if "ending0" in row:
         return _numbered(row, "ending"), _label(row.get("label"), choices)
-    raise UserError("has no endings", mend="give gt and gens, or endings, or ending0 to ending3")
+    raise UserError("has no endings", hint="give gt and gens, or endings, or ending0 to ending3")
 
 
 def _numbered(row: Row, stem: str) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ def read_splits(
 ) -> dict[str, list[Question]]:
     """The questions of each `needed` split, and of each `optional` one that is there."""
     if "://" in data.input_data:
-        raise UserError("is not on this machine", data.input_data, mend="copy it to a local folder first")
+        raise UserError("is not on this machine", data.input_data, hint="copy it to a local folder first")
     source = Path(data.input_data).expanduser()
     wanted = [*needed, *optional]
     paths = _data_files(source)
@@ -40,7 +40,7 @@ def read_splits(
             raise UserError(
                 f"holds no {split} questions{there}",
                 source,
-                mend=f"drop {_FLAGS[split]}, or give a folder with {split}.csv or {split}.jsonl",
+                hint=f"drop {_FLAGS[split]}, or give a folder with {split}.csv or {split}.jsonl",
             )
     return {split: _checked(split, *found[split]) for split in wanted if split in found}
 
@@ -49,7 +49,7 @@ def _data_files(source: Path) -> list[Path]:
     if source.is_dir():
         return sorted(path for path in source.iterdir() if _DATA_FILE.fullmatch(path.name) and path.is_file())
     if str(source) == STDIN or (source.exists() and not source.is_file()):
-        raise UserError("is a pipe or a device", source, mend="give a file or a folder")
+        raise UserError("is a pipe or a device", source, hint="give a file or a folder")
     return [source]
 
 
@@ -65,8 +65,8 @@ def _from_file(path: Path, data: Data, needed: Sequence[str]) -> dict[str, tuple
             raise UserError("has no split, though other rows have", path, number)
         split = question.split or default
         if split is None:
-            mend = "put train, val or test in its name, or give a folder of such files"
-            raise UserError("does not say which split it holds", path, mend=mend)
+            hint = "put train, val or test in its name, or give a folder of such files"
+            raise UserError("does not say which split it holds", path, hint=hint)
         found.setdefault(split, (path, []))[1].append((number, question))
     return found
 
@@ -82,7 +82,7 @@ def _from_named_files(
         regular = [path for path in named if "full" not in _words(path)] or named
         if len(regular) > 1:
             cause = f"has more than one {split} file: {', '.join(path.name for path in regular)}"
-            raise UserError(cause, regular[0].parent, mend="move all but one away")
+            raise UserError(cause, regular[0].parent, hint="move all but one away")
         if len(named) > 1:
             emit(events.Note(f"{split}: reading {regular[0].name}, not its _full layout"))
         for path in regular:
@@ -111,7 +111,7 @@ def _read(path: Path, data: Data) -> Lines:
         try:
             question = to_question(row, data.num_labels)
         except UserError as error:
-            raise UserError(error.cause, path, number, error.mend) from None
+            raise UserError(error.cause, path, number, error.hint) from None
         if question:
             lines.append((number, question))
     if not lines:

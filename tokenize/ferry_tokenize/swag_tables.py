@@ -26,7 +26,7 @@ def read_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Row]]:
     if first is None:
         raise UserError("is empty", path)
     if re.match(r"\[\s*(\{|$)", first):
-        raise UserError("is one JSON list", path, mend="write one object on each line (JSONL)")
+        raise UserError("is one JSON list", path, hint="write one object on each line (JSONL)")
     if first.startswith("{"):
         return _json_rows(path, encoding)
     return _csv_rows(path, encoding)
@@ -55,7 +55,7 @@ def _csv_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Row]]:
         except StopIteration:
             return
         except csv.Error as error:
-            raise UserError(f"is not CSV ({error})", path, number, mend="check its quotation marks") from None
+            raise UserError(f"is not CSV ({error})", path, number, hint="check its quotation marks") from None
         cells = [cell.strip() for cell in cells]
         if not any(cells) or _names(cells) == header:  # files joined by `cat` repeat their header
             continue
@@ -65,7 +65,7 @@ def _csv_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Row]]:
         )
         if len(cells) not in (width, len(header)) or any(cells[len(header) :]):
             cause = f"has {len(cells)} fields, and the header has {len(header)}"
-            raise UserError(cause, path, number, mend=f"quote any text that holds {delimiter!r}")
+            raise UserError(cause, path, number, hint=f"quote any text that holds {delimiter!r}")
         yield number, dict(zip(header, cells, strict=False))
 
 
@@ -86,10 +86,10 @@ def _find_header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[int, str
                 continue
             repeated = [name for name in names if name and names.count(name) > 1]
             if repeated:
-                raise UserError(f"has two columns named {repeated[0]}", path, number, mend="remove one")
+                raise UserError(f"has two columns named {repeated[0]}", path, number, hint="remove one")
             return number, delimiter, names
     raise UserError(
         f"is not JSONL, and none of its first {HEADER_WITHIN_LINES} lines is a SWAG header",
         path,
-        mend="a CSV file needs the columns sent1, sent2 and ending0 to ending3 (or gold-ending)",
+        hint="a CSV file needs the columns sent1, sent2 and ending0 to ending3 (or gold-ending)",
     )

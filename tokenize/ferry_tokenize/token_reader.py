@@ -31,7 +31,7 @@ def read(name: str | Path, n_vocab: int, on_read: textfiles.OnRead) -> Iterator[
 def check_id(path: Path | str, token_id: int, n_vocab: int) -> None:
     if not 0 <= token_id < n_vocab:
         cause = f"holds id {token_id}, outside the vocabulary of {n_vocab} tokens (0 to {n_vocab - 1})"
-        raise UserError(cause, path, mend="tokenize its text with this model's vocabulary")
+        raise UserError(cause, path, hint="tokenize its text with this model's vocabulary")
 
 
 def _read_bin(path: Path, on_read: textfiles.OnRead) -> Iterator[Encoded]:
@@ -68,7 +68,7 @@ def _inflated_size(path: Path, archive: zipfile.ZipFile) -> int:
     inflated = sum(member.file_size for member in archive.infolist())
     if inflated > max(ALWAYS_INFLATED_BYTES, MAX_INFLATION * path.stat().st_size):
         cause = f"would inflate to {inflated:,} bytes, past the limit of {MAX_INFLATION} times its size"
-        raise UserError(cause, path, mend="if it is sound, save it again with numpy.savez")
+        raise UserError(cause, path, hint="if it is sound, save it again with numpy.savez")
     return inflated
 
 

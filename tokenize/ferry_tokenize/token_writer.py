@@ -85,7 +85,7 @@ def _npy_header(length: int) -> bytes:
 
 
 def _fill_in_header(file: IO[bytes], member: zipfile.ZipInfo) -> None:
-    """Put the array's header in place of the zeros that start `member`, and mend the member's CRC.
+    """Put the array's header in place of the zeros that start `member`, and correct the member's CRC.
 
     A CRC is linear, so it changes by the CRC of the header followed by as many zeros as there is data.
     That spares reading the data again.

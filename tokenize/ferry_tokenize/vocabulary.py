@@ -44,7 +44,7 @@ def find_files(folder: Path) -> tuple[Path, Path]:
     missing = [name for name in names if not (folder / name).is_file()]
     if missing:
         raise UserError(
-            f"has no {' or '.join(missing)}", folder, mend="`ferry download 117M` fetches GPT-2's"
+            f"has no {' or '.join(missing)}", folder, hint="`ferry download 117M` fetches GPT-2's"
         )
     return folder / names[0], folder / names[1]
 
@@ -70,11 +70,11 @@ def _read_merges(path: Path, ids: dict[str, int]) -> list[str]:
         if left in ids and right in ids and left + right in ids:
             merges.append(f"{left} {right}")
         elif left and not left.startswith("#version"):
-            mend = "take both vocabulary files from one model"
-            raise UserError(f"{line[:60]!r} is not a merge of two known tokens", path, number, mend)
+            hint = "take both vocabulary files from one model"
+            raise UserError(f"{line[:60]!r} is not a merge of two known tokens", path, number, hint)
     # Every token before the end of text is a byte or is made by a merge; added tokens come after it.
     if (unmade := ids[END_OF_TEXT] - len(BYTE_SYMBOLS) - len(merges)) > 0:
         raise UserError(
-            f"lacks the merges for {unmade} tokens, so it is cut short", path, mend="copy it again"
+            f"lacks the merges for {unmade} tokens, so it is cut short", path, hint="copy it again"
         )
     return merges

@@ -44,7 +44,7 @@ class WordPiece:
             raise UserError(f"is not a BERT vocabulary: no line holds just {missing[0]}", path)
         if "" in lines:
             cause = "is blank, which would shift the id of every later piece"
-            raise UserError(cause, path, lines.index("") + 1, mend="use the file that came with the model")
+            raise UserError(cause, path, lines.index("") + 1, hint="use the file that came with the model")
         return cls(lines, lower_case)
 
     @property

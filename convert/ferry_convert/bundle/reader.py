@@ -88,7 +88,7 @@ def _read_tensor(name: str, whole: Entry, pieces: list[_Piece], index: Path) -> 
     for piece in pieces:
         tensor[piece.region], filled[piece.region] = _read_piece(name, piece), True
     if not filled.all():
-        raise UserError(f"is damaged (the slices of {name} overlap)", index, mend=_AGAIN)
+        raise UserError(f"is damaged (the slices of {name} overlap)", index, hint=_AGAIN)
     return tensor
 
 
@@ -97,14 +97,14 @@ def _check_files(name: str, pieces: list[_Piece]) -> None:
     for piece in pieces:
         if not piece.file.is_file():
             raise UserError(
-                "is missing", piece.file, mend="a checkpoint is its .index and all its .data files"
+                "is missing", piece.file, hint="a checkpoint is its .index and all its .data files"
             )
         claimed[piece.file] = claimed.get(piece.file, 0) + piece.entry.size
         needed = max(piece.entry.offset + piece.entry.size, claimed[piece.file])
         size = piece.file.stat().st_size
         if needed > size:
             raise UserError(
-                f"is cut short: it has {size:,} bytes, and {name} needs {needed:,}", piece.file, mend=_AGAIN
+                f"is cut short: it has {size:,} bytes, and {name} needs {needed:,}", piece.file, hint=_AGAIN
             )
 
 
@@ -115,6 +115,6 @@ def _read_piece(name: str, piece: _Piece) -> np.ndarray:
         file.readinto(raw_bytes(array).data)
     if masked_crc(raw_bytes(array)) != piece.entry.crc:
         raise UserError(
-            f"is damaged, or belongs to another index ({name} fails its checksum)", piece.file, mend=_AGAIN
+            f"is damaged, or belongs to another index ({name} fails its checksum)", piece.file, hint=_AGAIN
         )
     return array

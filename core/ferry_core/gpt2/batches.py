@@ -39,7 +39,7 @@ class Corpus:
             raise UserError(
                 f"holds {self.total:,} tokens{longest}; windows of {span:,} need chunks of at least {span + 2:,}",
                 name,
-                mend="use more text, a larger --combine, or a smaller --n_ctx with --truncate_weights",
+                hint="use more text, a larger --combine, or a smaller --n_ctx with --truncate_weights",
             )
 
     def draw(self, random: np.random.RandomState, span: int) -> int:

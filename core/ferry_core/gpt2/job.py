@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferry_core.errors import UserError
+from ferry_core.gpt2.swarm.options import Swarm
 from ferry_core.hardware import DTYPES, Placement
 from ferry_core.options import group, option
-from ferry_core.swarm.options import Swarm
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "ada", "adaw", "nanogpt")
 MAX_BATCH = 1 << 20

@@ -139,7 +139,7 @@ def check_fits_this_machine(job: Job, hparams: Hparams, hosts: int = 1) -> None:
     )
     if needed > present:
         cause = f"the weights and optimizer state take {needed:,.1f} GB, and this machine has {present:,.1f}"
-        raise UserError(cause, mend="use a smaller model, --optimizer=ada or a larger machine")
+        raise UserError(cause, hint="use a smaller model, --optimizer=ada or a larger machine")
 
 
 def in_parts(shapes: Mapping[str, Sequence[int]], numbers: int = 1 << 26) -> Iterator[list[str]]:
@@ -161,6 +161,6 @@ def cores_for(batch_size: int, available: int) -> int:
     cores = min(batch_size, available)
     if batch_size % cores:
         fewer = max(count for count in range(1, cores) if batch_size % count == 0)
-        mend = f"use --batch_size={batch_size + -batch_size % cores} or --max_cores={fewer}"
-        raise UserError(f"--batch_size {batch_size} does not divide among {cores} cores", mend=mend)
+        hint = f"use --batch_size={batch_size + -batch_size % cores} or --max_cores={fewer}"
+        raise UserError(f"--batch_size {batch_size} does not divide among {cores} cores", hint=hint)
     return cores

@@ -41,7 +41,7 @@ class Position:
         if "ferry/format" not in checkpoint.shapes:
             return None
         if checkpoint["ferry/format"] > FORMAT:
-            raise UserError("a newer ferry wrote this checkpoint", checkpoint.path, mend="upgrade ferry")
+            raise UserError("a newer ferry wrote this checkpoint", checkpoint.path, hint="upgrade ferry")
         step, counter, seed = (int(checkpoint[f"ferry/{name}"]) for name in ("step", "counter", "seed"))
         data = checkpoint["ferry/data"] if "ferry/data" in checkpoint.shapes else np.zeros(0, np.int64)
         return cls(step, counter, seed, float(checkpoint["ferry/rate_scale"]), data)

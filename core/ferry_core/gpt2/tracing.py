@@ -14,7 +14,7 @@ from ferry_core.gpt2 import start
 from ferry_core.gpt2.job import Schedule
 from ferry_core.gpt2.member import Clock, Member, Protocol, in_parts, optimizer_shapes
 from ferry_core.gpt2.plan import Course, Plan
-from ferry_core.swarm.lockstep import lockstep
+from ferry_core.gpt2.swarm.lockstep import lockstep
 from ferry_core.traces import Entry
 from ferry_core.tracing import WATCHED_TOKENS, Taken, Tensors
 

@@ -62,7 +62,7 @@ class Model:
 
     def __post_init__(self) -> None:
         if self.bert_large and self.model_name not in (None, LARGE):
-            raise UserError("--bert_large and --model_name name different models", mend="drop one")
+            raise UserError("--bert_large and --model_name name different models", hint="drop one")
 
 
 @dataclass(frozen=True)

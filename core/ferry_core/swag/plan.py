@@ -46,7 +46,7 @@ class Plan:
             raise UserError(
                 f"one step takes {plan.questions_per_step} questions, and there are {questions} to train on",
                 job.data.input_data,
-                mend="lower --train_batch_size",
+                hint="lower --train_batch_size",
             )
         return plan
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import filelock
 
+from ferry.backends.cache import cache_folder
 from ferry.buckets.store import PARALLEL_TRANSFERS, SCHEME, Bucket, Entry
-from ferry.cache import cache_folder
 from ferry_core import events, files
 from ferry_core.errors import UserError
 
@@ -50,7 +50,7 @@ def fetch(bucket: Bucket, key: str, entries: Sequence[Entry], root: Path, emit: 
             f"needs {(total + SPARE_BYTES) / 1e9:.2f} GB in {cache_folder('buckets')}, "
             f"and {free / 1e9:.2f} GB are free",
             bucket.url(key),
-            mend="make room, or set FERRY_CACHE to a folder on a larger disk",
+            hint="make room, or set FERRY_CACHE to a folder on a larger disk",
         )
 
     def download(entry: Entry) -> int:
@@ -87,7 +87,7 @@ def named_as_given(listener: events.Emit) -> Iterator[events.Emit]:
         yield emit
     except UserError as error:
         error.cause = as_given(error.cause)
-        error.path, error.mend = error.path and as_given(error.path), error.mend and as_given(error.mend)
+        error.path, error.hint = error.path and as_given(error.path), error.hint and as_given(error.hint)
         raise
 
 

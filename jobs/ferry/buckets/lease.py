@@ -55,8 +55,8 @@ class Lease:
             for rival in rivals:
                 if first_seen.setdefault(rival.key, rival.generation) != rival.generation:
                     machine = rival.key.removeprefix(self._prefix).rpartition("-")[0]
-                    mend = "stop it or choose another folder"
-                    raise UserError(f"a process on {machine} is using this run", self._url, mend=mend)
+                    hint = "stop it or choose another folder"
+                    raise UserError(f"a process on {machine} is using this run", self._url, hint=hint)
             # Unevenly, so that two who met do not meet again.
             time.sleep(RENEW_SECONDS * random.uniform(0.2, 0.4))
 

@@ -21,7 +21,7 @@ from ferry.buckets import copies, staging
 from ferry.buckets.lease import Lease, TakenOver
 from ferry.buckets.store import Bucket, Entry, find, inside
 from ferry.buckets.uploads import Uploads, owner, seal_of
-from ferry.hosts import Host
+from ferry.run.hosts import Host
 from ferry_core import checkpoints, events, files
 from ferry_core.errors import JobFailed, UserError
 
@@ -38,7 +38,7 @@ def working_folder(url: str, host: Host, emit: events.Emit) -> Iterator[tuple[Pa
         with host.together():
             bucket, key = find(url)
             if not key:
-                raise UserError("is a whole bucket", url, mend=f"give a folder, such as {bucket.url('run1')}")
+                raise UserError("is a whole bucket", url, hint=f"give a folder, such as {bucket.url('run1')}")
             home = copies.shelf(f"run {host.number} {bucket.url(key)}")
             stack.enter_context(_alone_in(home, url))
             mirror = _Mirror(bucket, key, home, host, emit)
@@ -63,7 +63,7 @@ def _alone_in(home: Path, url: str) -> Iterator[None]:
         lock = filelock.FileLock(home.with_suffix(".lock")).acquire(blocking=False)
     except filelock.Timeout:
         raise UserError(
-            "another process is using this run", url, mend="stop it or choose another folder"
+            "another process is using this run", url, hint="stop it or choose another folder"
         ) from None
     with lock:
         yield

@@ -158,7 +158,7 @@ def latest_checkpoint(bucket: Bucket, folder: str, entries: Sequence[Entry]) -> 
         try:
             found = find_checkpoint(Path(scratch))
         except UserError as error:
-            raise UserError(error.cause, bucket.url(folder), mend=error.mend) from None
+            raise UserError(error.cause, bucket.url(folder), hint=error.hint) from None
         return _parts_of(entries, inside(folder) + found.relative_to(scratch).as_posix()) if found else []
 
 

@@ -59,7 +59,7 @@ class Bucket:
             from google.cloud import storage
         except ImportError:
             raise UserError(
-                "buckets need Google's client", self.url(""), mend="pip install 'tpu-ferry[gcs]'"
+                "buckets need Google's client", self.url(""), hint="pip install 'tpu-ferry[gcs]'"
             ) from None
         with self._asking(""):
             self._bucket = storage.Client(project=None).bucket(name)
@@ -74,7 +74,7 @@ class Bucket:
             blobs = self._bucket.list_blobs(prefix=prefix or None, delimiter=None if deep else "/")
             found = [_entry(blob) for blob in itertools.islice(blobs, MAX_OBJECTS + 1)]
         if len(found) > MAX_OBJECTS:
-            raise UserError(f"holds more than {MAX_OBJECTS:,} objects", self.url(prefix), mend="name fewer")
+            raise UserError(f"holds more than {MAX_OBJECTS:,} objects", self.url(prefix), hint="name fewer")
         return sorted((entry for entry in found if _is_portable(entry.key)), key=lambda entry: entry.key)
 
     def download(self, key: str, path: Path) -> None:
@@ -111,11 +111,11 @@ class Bucket:
         try:
             yield
         except (auth.DefaultCredentialsError, auth.RefreshError, api.Unauthorized):
-            mend = "run `gcloud auth application-default login`"
-            raise UserError("there are no valid Google credentials for it", url, mend=mend) from None
+            hint = "run `gcloud auth application-default login`"
+            raise UserError("there are no valid Google credentials for it", url, hint=hint) from None
         except api.Forbidden as error:
-            mend = "`ferry tpu bucket create` gives a TPU's account access"
-            raise UserError(f"access is denied ({_reason(error)})", url, mend=mend) from None
+            hint = "`ferry tpu bucket create` gives a TPU's account access"
+            raise UserError(f"access is denied ({_reason(error)})", url, hint=hint) from None
         except (api.GoogleAPIError, auth.GoogleAuthError, DataCorruption, RequestException) as error:
             if absent and isinstance(error, api.NotFound):
                 raise absent from None

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ferry.buckets.store import PARALLEL_TRANSFERS, Bucket, Entry
-from ferry.hosts import Host
+from ferry.run.hosts import Host
 from ferry_convert.orbax import METADATA
 from ferry_core.errors import JobFailed
 

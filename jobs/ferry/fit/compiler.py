@@ -43,8 +43,8 @@ def environment(accelerator: Accelerator) -> dict[str, str]:
 def start(accelerator: Accelerator) -> Iterator[Measure]:
     """The compiler has no network at all, where the system grants a namespace."""
     if not is_installed():
-        mend = "on Linux x86-64, `pip install 'tpu-ferry[tpu]'` brings it; no TPU is needed"
-        raise UserError("the TPU compiler, libtpu, is not installed", mend=mend)
+        hint = "on Linux x86-64, `pip install 'tpu-ferry[tpu]'` brings it; no TPU is needed"
+        raise UserError("the TPU compiler, libtpu, is not installed", hint=hint)
     command = [sys.executable, "-P", "-m", "ferry_jax.fit"]  # -P: the user's folder may hold a `tokenize.py`
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(

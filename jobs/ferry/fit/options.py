@@ -68,7 +68,7 @@ def build(flags: Mapping[str, Any]) -> FitJob:
     accelerator = accelerators.parse(target.accelerator_type)
     accelerator.topology()
     if rest.get("backend") == "tf1":
-        raise UserError("only JAX's step can be compiled without a TPU", mend="leave out --backend=tf1")
+        raise UserError("only JAX's step can be compiled without a TPU", hint="leave out --backend=tf1")
     names_bert = _BERT_NAME.search(str(rest.get("model_name", "")))
     looks_like_swag = names_bert or not _SWAG_ONLY.keys().isdisjoint(rest)
     if target.trainer == "swag" or (looks_like_swag and not target.trainer):

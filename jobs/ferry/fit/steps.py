@@ -10,8 +10,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ferry import buckets, models, runs
+from ferry import buckets
 from ferry.gpt2 import preparing, presets, starting
+from ferry.run import runs
+from ferry.weights import models
 from ferry_core import checkpoints, events, options
 from ferry_core.accelerators import Accelerator
 from ferry_core.errors import UserError
@@ -37,7 +39,7 @@ class Gpt2Step:
     @classmethod
     def of(cls, accelerator: Accelerator, job: Job, emit: events.Emit) -> Gpt2Step:
         if job.data.batches:
-            raise UserError("--batches is not read here", mend="give its --batch_size and --sample_ctx")
+            raise UserError("--batches is not read here", hint="give its --batch_size and --sample_ctx")
         hparams = _gpt2_sizes(job, emit)
         if job.data.sample_ctx > hparams.n_ctx:
             raise UserError(

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferry import backends, buckets, runs
+from ferry import backends, buckets
 from ferry.gpt2 import preparing, presets, staging, starting
 from ferry.gpt2.inference_options import Runtime, Weights
+from ferry.run import runs
 from ferry_convert import find_checkpoint
 from ferry_core import checkpoints, events, options
 from ferry_core.errors import UserError
@@ -37,8 +38,8 @@ class Trained:
 
     def tokenizer(self) -> Bpe:
         if self.source.vocabulary is None:
-            mend = "give --model_name a folder with its encoder.json and vocab.bpe"
-            raise UserError("has no vocabulary beside it", self.source.start.checkpoint, mend=mend)
+            hint = "give --model_name a folder with its encoder.json and vocab.bpe"
+            raise UserError("has no vocabulary beside it", self.source.start.checkpoint, hint=hint)
         return Bpe.load(self.source.vocabulary)
 
 
@@ -50,12 +51,12 @@ def find(weights: Weights, runtime: Runtime, listener: events.Emit) -> Trained:
 def _find(weights: Weights, runtime: Runtime, emit: events.Emit) -> Trained:
     folder = _run_folder(weights)
     if folder is None and weights.checkpoint_step is not None:
-        raise UserError("--checkpoint_step needs a run's folder", mend="give --run_name or --config")
+        raise UserError("--checkpoint_step needs a run's folder", hint="give --run_name or --config")
     saved = runs.saved_job(folder, "gpt2") if folder else None
     backend, announcement = runs.choose_backend(runtime.backend, saved, names_tf1=False)
     if backend == "tf1" and runtime.platform not in (None, "cpu"):
         raise UserError(
-            f"TF1 runs on the CPU here, not on --platform={runtime.platform}", mend="use --backend=jax"
+            f"TF1 runs on the CPU here, not on --platform={runtime.platform}", hint="use --backend=jax"
         )
     emit(announcement)
     checkpoint = _checkpoint_in(folder, weights.checkpoint_step) if folder else weights.restore_from
@@ -88,7 +89,7 @@ def _model_name(weights: Weights) -> str:
         return weights.model_name
     folder = Path(os.path.expandvars(weights.models_dir)).expanduser().absolute() / weights.model_name
     if not folder.is_dir():
-        raise UserError("there is no such model", folder, mend="`ferry download` fetches one")
+        raise UserError("there is no such model", folder, hint="`ferry download` fetches one")
     return str(folder)
 
 
@@ -112,7 +113,7 @@ def _checkpoint_in(folder: Path, step: int | None) -> Path:
         return found
     if steps := sorted(_by_step(folder)):
         kept = ", ".join(map(str, steps[-20:]))
-        raise UserError(f"has no checkpoint of step {step}", folder, mend=f"it has {kept}")
+        raise UserError(f"has no checkpoint of step {step}", folder, hint=f"it has {kept}")
     raise UserError("holds no checkpoint" + ("" if step is None else " with a step in its name"), folder)
 
 

@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from ferry import backends
-from ferry.swarm import starting
+from ferry.gpt2.swarm import starting
 from ferry_core import events, options
 from ferry_core.gpt2 import loop
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.plan import Plan
-from ferry_core.swarm.coordinator import Ending
+from ferry_core.gpt2.swarm.coordinator import Ending
 
 
 @contextlib.contextmanager

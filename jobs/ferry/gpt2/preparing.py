@@ -7,8 +7,10 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from ferry import backends, datasets, models
+from ferry import backends
+from ferry.data import datasets
 from ferry.gpt2 import starting
+from ferry.weights import models
 from ferry_convert import open_checkpoint
 from ferry_core import events, options, textfiles
 from ferry_core.errors import UserError
@@ -105,7 +107,7 @@ def _fitted_to_batches(job: Job, path: Path, hparams: Hparams) -> Job:
     if context > min(length - shifted, hparams.n_ctx):
         limits = f"its rows hold {length} and the model's n_ctx is {hparams.n_ctx}"
         raise UserError(
-            f"cannot give windows of {context + shifted} tokens: {limits}", path, mend="set --sample_ctx"
+            f"cannot give windows of {context + shifted} tokens: {limits}", path, hint="set --sample_ctx"
         )
     if (job.steps or 0) > steps:
         raise UserError(f"holds {steps} batches, too few for --steps {job.steps}", path)

@@ -82,13 +82,13 @@ def read(config: str) -> dict[str, Any]:
         flags = base | {"run_name": f"./out-{path.stem}"} | own
         options.build(Job, flags)
     except UserError as error:
-        raise UserError(error.cause, path, mend=error.mend) from None
+        raise UserError(error.cause, path, hint=error.hint) from None
     return _with_schedule(flags) if base else flags
 
 
 def _named(name: str) -> dict[str, Any]:
     if name not in PRESETS:
-        raise UserError(f"there is no config {name!r}", mend=f"use {', '.join(PRESETS)} or a .toml file")
+        raise UserError(f"there is no config {name!r}", hint=f"use {', '.join(PRESETS)} or a .toml file")
     data = {"dataset": f"data/{name}/train.bin", "val_dataset": f"data/{name}/val.bin"}
     return PRESETS[name] | data | {"run_name": f"./out-{name}"}
 
@@ -102,6 +102,6 @@ def _with_schedule(flags: dict[str, Any]) -> dict[str, Any]:
 def run_folder(run_name: str) -> Path:
     if "://" in run_name:  # as a Path it would be a local folder called `gs:`
         raise UserError(
-            "is not on this machine", run_name, mend="only train, sample and eval take a gs:// run"
+            "is not on this machine", run_name, hint="only train, sample and eval take a gs:// run"
         )
     return Path(run_name) if run_name.startswith(("/", "./", "../")) else Path("checkpoint") / run_name

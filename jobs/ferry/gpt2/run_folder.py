@@ -6,10 +6,11 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from ferry import buckets, runs
+from ferry import buckets
 from ferry.gpt2 import starting
 from ferry.gpt2.streaming import Stream
-from ferry.recording import Recorder
+from ferry.run import runs
+from ferry.run.recording import Recorder
 from ferry_convert import configs, vocabulary
 from ferry_core import events, files, options
 from ferry_core.gpt2.plan import Plan

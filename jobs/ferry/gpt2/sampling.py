@@ -83,7 +83,7 @@ class Sampler:
         if asked > room:
             after = f" after a prompt of {prompt_tokens:,} tokens" if has_prompt else ""
             cause = f"--length {asked} does not fit the model's n_ctx of {n_ctx:,}{after}"
-            raise UserError(cause, mend=f"use --length={room} or less")
+            raise UserError(cause, hint=f"use --length={room} or less")
         context = self._trained.context
         return asked if asked > 0 else min(room, max(1, context // 2) if has_prompt else context)
 

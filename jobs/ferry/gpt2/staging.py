@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ferry import buckets, runs
+from ferry import buckets
 from ferry.gpt2 import presets, starting
 from ferry.gpt2.inference_options import Weights
+from ferry.run import runs
 from ferry_core import checkpoints, events, options
 from ferry_core.gpt2.job import Job
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ferry import models, runs
+from ferry.run import runs
+from ferry.weights import models
 from ferry_convert import Checkpoint, find_checkpoint, open_checkpoint
 from ferry_convert.inventory import classify, some
 from ferry_core import checkpoints, events, textfiles
@@ -96,7 +97,7 @@ def _check_means_to_resume(model: Model, folder: Path, latest: checkpoints.Store
     raise UserError(
         f"already holds a run at step {latest.step}, and {origin(model)} would start another",
         folder,
-        mend="leave that flag out to resume, or choose another --run_name",
+        hint="leave that flag out to resume, or choose another --run_name",
     )
 
 
@@ -126,9 +127,9 @@ def _sizes(checkpoint: Checkpoint, model: Model, resuming: bool, emit: events.Em
         if getattr(hparams, size) != getattr(stated, size)
     ]
     if changes and resuming:
-        mend = "to change the model, start another --run_name with --restore_from"
+        hint = "to change the model, start another --run_name with --restore_from"
         raise UserError(
-            f"a run keeps its size, and the flags ask for {some(changes)}", checkpoint.path, mend=mend
+            f"a run keeps its size, and the flags ask for {some(changes)}", checkpoint.path, hint=hint
         )
     if changes:
         emit(events.Note(f"the model differs from its checkpoint: {some(changes)}", warning=True))
@@ -143,8 +144,8 @@ def _check_weights(checkpoint: Checkpoint, hparams: Hparams, model: Model, emit:
         shapes = {**base.shapes, **shapes}
         emit(events.Note(f"taken from {base.path}: {some(gaps)}", warning=True))
     if missing := [name for name in wanted if name not in shapes]:
-        mend = None if model.fill_missing else "--fill_missing takes them from --model_name"
-        raise UserError(f"lacks the weights {some(missing)}", checkpoint.path, mend=mend)
+        hint = None if model.fill_missing else "--fill_missing takes them from --model_name"
+        raise UserError(f"lacks the weights {some(missing)}", checkpoint.path, hint=hint)
     misfits = [
         f"{name} is {list(shapes[name])}, not {list(shape)}"
         for name, shape in wanted.items()
@@ -152,7 +153,7 @@ def _check_weights(checkpoint: Checkpoint, hparams: Hparams, model: Model, emit:
     ]
     if misfits and not model.truncate_weights:
         raise UserError(
-            some(misfits, limit=2), checkpoint.path, mend="--truncate_weights cuts or repeats weights to fit"
+            some(misfits, limit=2), checkpoint.path, hint="--truncate_weights cuts or repeats weights to fit"
         )
     return None if base is None else base.path
 

@@ -8,9 +8,10 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from ferry import buckets, hosts, runs
+from ferry import buckets
 from ferry.gpt2 import members, preparing, presets, run_folder, staging
-from ferry.recording import recording
+from ferry.run import hosts, runs
+from ferry.run.recording import recording
 from ferry_core import events, options
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.gpt2.job import Job, Tf1
@@ -61,9 +62,9 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> Path:
                 emit(events.Note(f"{folder} is already at step {first_step}; raise --steps to go on"))
                 return folder
             if first_step > job.steps:
-                mend = "raise --steps, or take only its weights with --model_name"
+                hint = "raise --steps, or take only its weights with --model_name"
                 raise UserError(
-                    f"is at step {first_step}, past --steps {job.steps}", plan.start.checkpoint, mend=mend
+                    f"is at step {first_step}, past --steps {job.steps}", plan.start.checkpoint, hint=hint
                 )
 
         relay = events.Relay(emit)

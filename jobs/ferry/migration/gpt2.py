@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ferry import buckets, models, runs
+from ferry import buckets
 from ferry.gpt2 import preparing, presets
 from ferry.migration.old import NewRun, OldRun, count_heads
+from ferry.run import runs
+from ferry.weights import models
 from ferry_convert import configs, families, open_checkpoint, progress, vocabulary, write_checkpoint
 from ferry_convert.checkpoint import Checkpoint, LazyTensor
 from ferry_convert.inventory import Inventory, Kind, some
@@ -24,7 +26,7 @@ from ferry_core.gpt2 import start as starts
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.member import optimizer_shapes
 from ferry_core.gpt2.plan import Plan
-from ferry_core.swarm.options import Swarm
+from ferry_core.gpt2.swarm.options import Swarm
 
 RANDOM_TOKENS = "parity/random-tokens.npz"
 # Parity keeps every activation, on a CPU. A smaller batch of shorter windows runs the same code.
@@ -105,12 +107,12 @@ def _inventory(old: OldRun, flags: Mapping[str, Any], model: str | None, emit: e
     inventory = count_heads(old.checkpoint, n_head, stated, emit)
     if sizes.get("n_layer", 0) > inventory.sizes["n_layer"]:
         cause = f"lacks the last of the {sizes['n_layer']} layers that {old.source_of('n_layer')} asks for"
-        raise UserError(cause, old.checkpoint.path, mend="give --model_name and --fill_missing")
+        raise UserError(cause, old.checkpoint.path, hint="give --model_name and --fill_missing")
     if not flags.get("fill_missing"):
-        inventory.require_whole(mend="--fill_missing takes them from --model_name, as they were at the start")
+        inventory.require_whole(hint="--fill_missing takes them from --model_name, as they were at the start")
     elif inventory.missing and not stated:
         inventory.require_whole(
-            mend="give --model_name for the model that --fill_missing should take them from"
+            hint="give --model_name for the model that --fill_missing should take them from"
         )
     return inventory
 
@@ -120,7 +122,7 @@ def _check_sizes(old: OldRun, sizes: Mapping[str, int]) -> None:
         asked = sizes.get(size, found)
         if asked != found and not (size == "n_layer" and asked > found):  # those are missing weights
             cause = f"has {size} {found}, and {old.source_of(size)} is {asked}"
-            raise UserError(cause, old.checkpoint.path, mend="check that these are this run's flags")
+            raise UserError(cause, old.checkpoint.path, hint="check that these are this run's flags")
 
 
 def _find_data(old: OldRun, flags: Mapping[str, Any], emit: events.Emit) -> tuple[dict[str, Any], bool]:

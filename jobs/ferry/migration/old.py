@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ferry import buckets, models
+from ferry import buckets
 from ferry.migration import script as scripts
 from ferry.migration.script import TRAINERS, Launch
+from ferry.weights import models
 from ferry_convert import Checkpoint, configs, families, open_checkpoint
 from ferry_convert.inventory import Inventory, classify, some
 from ferry_core import events, options
@@ -68,8 +69,8 @@ class OldRun:
                 raise UserError(f"only running the script would tell the value of --{flag.name}")
             return flag.parse(text)
         except UserError as error:
-            mend = f"give --{flag.name} to `ferry migrate`"
-            raise UserError(error.cause, self.launch.path, self.launch.line, mend) from None
+            hint = f"give --{flag.name} to `ferry migrate`"
+            raise UserError(error.cause, self.launch.path, self.launch.line, hint) from None
 
     def _bases(self) -> list[Path]:
         """Where the old command may have run: beside its script, above `checkpoint/`, beside the run, or here."""
@@ -127,7 +128,7 @@ def count_heads(
         raise UserError(
             "does not record its number of attention heads, and its shape is not a stock model's",
             checkpoint.path,
-            mend=f"give {flag}--model_name for the model that it was trained from",
+            hint=f"give {flag}--model_name for the model that it was trained from",
         )
     return inventory
 

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ferry import buckets, tf1_runtime
+from ferry import buckets
 from ferry import parity as checks
+from ferry.backends import tf1_runtime
 from ferry.migration import gpt2, swag
 from ferry.migration import old as old_runs
 from ferry.migration.old import NewRun
@@ -85,10 +86,10 @@ def migrate(
 
 def _check_out(out: AnyPath, old_run: AnyPath) -> Path:
     if "://" in os.fspath(out):
-        raise UserError("is not on this machine", out, mend="migrate to a local folder, then copy it")
+        raise UserError("is not on this machine", out, hint="migrate to a local folder, then copy it")
     folder = Path(out).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
-        raise UserError("already exists", out, mend="name a new folder")
+        raise UserError("already exists", out, hint="name a new folder")
     nearest = next(parent for parent in folder.parents if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError("is not a folder that can be written to", nearest)
@@ -98,7 +99,7 @@ def _check_out(out: AnyPath, old_run: AnyPath) -> Path:
 
 def _check_outside(folder: Path, old: Path) -> None:
     if folder.is_relative_to(old.resolve()):
-        raise UserError(f"lies in {old}, which is never changed", folder, mend="name a folder outside it")
+        raise UserError(f"lies in {old}, which is never changed", folder, hint="name a folder outside it")
 
 
 def _parity(kind: str, new: NewRun, report: str, is_wanted: bool, emit: events.Emit) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def read(path: Path, kind: str, run_name: str) -> Launch:
         ]
         return _choose(launches, trainer, run_name)
     except UserError as error:
-        raise UserError(error.cause, path, error.line, error.mend) from None
+        raise UserError(error.cause, path, error.line, error.hint) from None
 
 
 def _training_commands(commands: Sequence[Command], trainer: Trainer) -> list[tuple[Command, int]]:
@@ -71,8 +71,8 @@ def _training_commands(commands: Sequence[Command], trainer: Trainer) -> list[tu
         return [(commands[0], 0)]
     for command in commands:
         if command.words[0].startswith("--"):
-            mend = "end the line before with a backslash, and put no space or comment after it"
-            raise UserError(f"{command.words[0][:40]} is part of no command", line=command.line, mend=mend)
+            hint = "end the line before with a backslash, and put no space or comment after it"
+            raise UserError(f"{command.words[0][:40]} is part of no command", line=command.line, hint=hint)
     starts = ((command, _after_program(command.words, trainer)) for command in commands)
     return [(command, start) for command, start in starts if start]
 
@@ -98,7 +98,7 @@ def _launch(path: Path, command: Command, start: int, trainer: Trainer, defaulte
     try:
         flags, doubts = _flags(command.words[start:], trainer.job)
     except UserError as error:
-        raise UserError(error.cause, line=command.line, mend=error.mend) from None
+        raise UserError(error.cause, line=command.line, hint=error.hint) from None
     if defaulted:
         doubts.append(f"taken at the script's own defaults: {', '.join('$' + name for name in defaulted)}")
     program = os.path.basename(command.words[start - 1]) if start else trainer.usual_name
@@ -150,20 +150,20 @@ def _meaning(name: str, kinds: Mapping[str, str]) -> tuple[str, str]:
 def _switch(spelt: str, value: str, queue: list[str]) -> str:
     if queue and queue[-1].lower() in options.BOOLEANS and not options.BOOLEANS[queue.pop().lower()]:
         cause = f"a switch takes no separate value, so the old trainer did not read `{spelt} False` as off"
-        raise UserError(cause, mend=f"write {spelt}=True or {spelt}=False, whichever the run had")
+        raise UserError(cause, hint=f"write {spelt}=True or {spelt}=False, whichever the run had")
     return value
 
 
 def _choose(launches: Sequence[Launch], trainer: Trainer, run_name: str) -> Launch:
     if not launches:
-        mend = "name the script that holds the command itself, or give its flags to `ferry migrate`"
-        raise UserError(f"has no command that runs {trainer.usual_name}", mend=mend)
+        hint = "name the script that holds the command itself, or give its flags to `ferry migrate`"
+        raise UserError(f"has no command that runs {trainer.usual_name}", hint=hint)
     named = [each for each in launches if folder_name(each, trainer) == run_name] or launches
     training = [each for each in named if "do_train" in each.flags] or named
     if any(each.flags != training[0].flags for each in training):
         lines = ", ".join(str(each.line) for each in training[:10])
-        mend = "copy the right one to a file of its own"
-        raise UserError(f"the commands on lines {lines} differ, and each may be this run's", mend=mend)
+        hint = "copy the right one to a file of its own"
+        raise UserError(f"the commands on lines {lines} differ, and each may be this run's", hint=hint)
     return training[0]
 
 

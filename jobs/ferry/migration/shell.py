@@ -165,7 +165,7 @@ class _Shell:
         in_function = any(block.opener == "{" for block in self._blocks)
         if name in self._read_by_functions and not in_function and self._variables.get(name) != value:
             cause = f"sets {name} below a function that uses it, so its value there cannot be told"
-            raise UserError(cause, line=self._line, mend="set it above the function")
+            raise UserError(cause, line=self._line, hint="set it above the function")
         self._spend(value)
         for block in self._blocks[-1:]:
             block.before.setdefault(name, self._variables.get(name))

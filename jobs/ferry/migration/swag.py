@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ferry import buckets, models, runs
+from ferry import buckets
 from ferry.migration.old import NewRun, OldRun, count_heads
+from ferry.run import runs
 from ferry.swag import inputs
 from ferry.swag.outputs import ACCURACIES_FILE
+from ferry.weights import models
 from ferry_convert import Checkpoint, configs, progress, vocabulary, write_checkpoint
 from ferry_convert.checkpoint import LazyTensor
 from ferry_convert.inventory import Kind, some
@@ -101,7 +103,7 @@ def _state(checkpoint: Checkpoint, config: BertConfig) -> tuple[Checkpoint, list
     weights = {**config.weight_shapes(), **config.head_shapes()}
     if any(checkpoint.shapes.get(name) != weights[name] for name in HEAD):
         cause = "is a BERT without SWAG's head, so it is not a SWAG run"
-        raise UserError(cause, checkpoint.path, mend="`ferry swag run --init_checkpoint` starts one from it")
+        raise UserError(cause, checkpoint.path, hint="`ferry swag run --init_checkpoint` starts one from it")
     slots = {f"{name}/{slot}": shape for name, shape in weights.items() for slot in (ADAM_MEAN, ADAM_SQUARE)}
     lazy = {name: checkpoint.lazy[name].as_float32() for name in weights}
     has_slots = all(checkpoint.shapes.get(name) == shape for name, shape in slots.items())
@@ -123,9 +125,9 @@ def _vocabulary(
     if found is None and model:
         found = models.find_vocabulary(model, "bert", emit)
     if found is None or len(found) > config.vocab_size:
-        mend = "give --model_name for the model that it was trained from"
+        hint = "give --model_name for the model that it was trained from"
         raise UserError(
-            f"has no vocabulary of {config.vocab_size:,} pieces beside it", checkpoint.path, mend=mend
+            f"has no vocabulary of {config.vocab_size:,} pieces beside it", checkpoint.path, hint=hint
         )
     return found
 

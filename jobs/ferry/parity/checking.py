@@ -11,7 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ferry import backends, tf1_runtime
+from ferry import backends
+from ferry.backends import tf1_runtime
 from ferry.parity.options import Changes
 from ferry_core import events, files, options
 from ferry_core.errors import UserError
@@ -42,8 +43,8 @@ def check(
 ) -> Result:
     """One back end after the other, so that only one model is in memory."""
     if not tf1_runtime.is_supported():
-        mend = "run `ferry parity record` on an x86 machine and here, then `ferry parity compare`"
-        raise UserError("TensorFlow 1.15 has no build for this machine", mend=mend)
+        hint = "run `ferry parity record` on an x86 machine and here, then `ferry parity compare`"
+        raise UserError("TensorFlow 1.15 has no build for this machine", hint=hint)
     _check_writable(Path(report))
     ours = prepare(flags, emit)
     theirs = prepare({**flags, **changes.flags}, events.ignore) if changes.flags else ours
@@ -59,11 +60,11 @@ def record(
 ) -> Trace:
     backend = flags.get("backend")
     if backend not in backends.NAMES:
-        raise UserError("say which back end to record", mend="give --backend=tf1 or --backend=jax")
+        raise UserError("say which back end to record", hint="give --backend=tf1 or --backend=jax")
     if backend == "tf1" and changes.words():
-        raise UserError("--jax_set changes only JAX", mend="drop it, or give --backend=jax")
+        raise UserError("--jax_set changes only JAX", hint="drop it, or give --backend=jax")
     if Path(out).exists():
-        raise UserError("already exists", out, mend="remove it, or choose another --out")
+        raise UserError("already exists", out, hint="remove it, or choose another --out")
     _check_writable(Path(out).parent)
     side = prepare({**flags, **changes.flags}, emit)
     trace = _trace(side, backend, changes, with_noise=True, emit=emit)

@@ -53,8 +53,8 @@ class Changes:
         for setting in settings.split(",") if isinstance(settings, str) else settings:
             name, equals, value = setting.partition("=")
             if not equals or name not in known:
-                mend = f"NAME is {', '.join(numerical)} or a training flag"
-                raise UserError(f"--jax_set takes NAME=VALUE, not {setting!r}", mend=mend)
+                hint = f"NAME is {', '.join(numerical)} or a training flag"
+                raise UserError(f"--jax_set takes NAME=VALUE, not {setting!r}", hint=hint)
             try:
                 values[name] = known[name].parse(value)
             except UserError as error:

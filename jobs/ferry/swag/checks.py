@@ -51,16 +51,16 @@ def _unused(job: SwagJob, backend: str) -> list[str]:
 def _check_worker(job: SwagJob, output_dir: str) -> None:
     address = job.tpu.address
     if address and not re.fullmatch(r"grpc://([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address):
-        raise UserError(f"{address!r} is not a worker's address", mend="write it as grpc://HOST:PORT")
+        raise UserError(f"{address!r} is not a worker's address", hint="write it as grpc://HOST:PORT")
     if job.tpu.use_tpu and not (address or job.tpu.needs_lookup):
-        mend = "or use --backend=jax for this machine's TPU, or --use_tpu=False --shards=8 for its arithmetic"
-        raise UserError("--use_tpu on TF1 needs a TPU Node: give --tpu_name or --master", mend=mend)
+        hint = "or use --backend=jax for this machine's TPU, or --use_tpu=False --shards=8 for its arithmetic"
+        raise UserError("--use_tpu on TF1 needs a TPU Node: give --tpu_name or --master", hint=hint)
     remote = job.tpu.needs_lookup or (address and not network.is_loopback(address))
     if remote and not is_bucket(output_dir):
         cause = (
             f"is on this machine, and the worker {address or job.tpu.tpu_name} does the reading and writing"
         )
-        raise UserError(cause, output_dir, mend="give --output_dir=gs://BUCKET/FOLDER")
+        raise UserError(cause, output_dir, hint="give --output_dir=gs://BUCKET/FOLDER")
 
 
 def _check_cores(job: SwagJob) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ferry.backends import Backend
-from ferry.cache import cache_folder
+from ferry.backends.cache import cache_folder
 from ferry_core.errors import UserError
 
 BUCKET_SCHEMES = ("gs://",)

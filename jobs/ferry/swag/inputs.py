@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferry import models, runs
+from ferry.run import runs
 from ferry.swag import start
+from ferry.weights import models
 from ferry_convert import configs, vocabulary
 from ferry_core import checkpoints, events, files
 from ferry_core.errors import UserError
@@ -50,7 +51,7 @@ def prepare(job: SwagJob, run_folder: Path | None = None, emit: events.Emit = ev
         its_config, its_tokenizer = _read_model(own, job.data)
         if (its_config, its_tokenizer.pieces) != (config, tokenizer.pieces):
             cause = f"holds a run whose configuration or vocabulary is not that of {folder}"
-            raise UserError(cause, own, mend="drop --model_name to resume it, or choose another --output_dir")
+            raise UserError(cause, own, hint="drop --model_name to resume it, or choose another --output_dir")
     if tokenizer.has_capitals == job.data.do_lower_case:
         kind = "cased" if tokenizer.has_capitals else "uncased"
         advice = (
@@ -71,7 +72,7 @@ def _has_own_model(run_folder: Path, resumed: bool) -> bool:
     there = [name for name in (VOCABULARY_FILE, configs.OWN_FILE["bert"]) if (run_folder / name).exists()]
     if there and not resumed and not (run_folder / runs.JOB_FILE).exists():
         cause = f"is not a run, and its {there[0]} would be overwritten"
-        raise UserError(cause, run_folder, mend="choose another --output_dir")
+        raise UserError(cause, run_folder, hint="choose another --output_dir")
     return resumed and len(there) == 2
 
 
@@ -93,7 +94,7 @@ def _read_model(folder: Path, data: Data) -> tuple[BertConfig, WordPiece]:
     config, path = models.read_bert_config(folder), folder / VOCABULARY_FILE
     found = vocabulary.find(folder, "bert")
     if not isinstance(found, vocabulary.WordPieces):
-        raise UserError("there is no such file", path, mend="copy it from the model that this one came from")
+        raise UserError("there is no such file", path, hint="copy it from the model that this one came from")
     tokenizer = WordPiece.from_lines(found.pieces, path, data.do_lower_case)
     if len(tokenizer.pieces) > config.vocab_size:
         raise UserError(
@@ -103,7 +104,7 @@ def _read_model(folder: Path, data: Data) -> tuple[BertConfig, WordPiece]:
         cause = (
             f"--max_seq_length={data.max_seq_length} is past its {config.max_position_embeddings} positions"
         )
-        raise UserError(cause, folder, mend="lower it")
+        raise UserError(cause, folder, hint="lower it")
     if config.type_vocab_size < 2:
         raise UserError("has a single segment type, and a context and its ending need two", folder)
     return config, tokenizer

@@ -7,7 +7,7 @@ import operator
 from pathlib import Path
 
 from ferry import backends
-from ferry.hosts import Host
+from ferry.run.hosts import Host
 from ferry.swag.destination import Destination
 from ferry.swag.inputs import Prepared
 from ferry.swag.outputs import Accuracies, Scores

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ferry import backends, buckets, hosts, runs
-from ferry.recording import METRICS_FILE, recording
+from ferry import backends, buckets
+from ferry.run import hosts, runs
+from ferry.run.recording import METRICS_FILE, recording
 from ferry.swag import checks
 from ferry.swag.destination import Destination
 from ferry.swag.inputs import Prepared, prepare
@@ -38,7 +39,7 @@ def run(job: SwagJob, emit: events.Emit = events.ignore) -> SwagResult:
     if not actions.output_dir:
         raise UserError("--output_dir is required")
     if not (actions.do_train or actions.predict_val or actions.predict_test):
-        raise UserError("there is nothing to do", mend="give --do_train, --predict_val or --predict_test")
+        raise UserError("there is nothing to do", hint="give --do_train, --predict_val or --predict_test")
     # A TF1 worker reads and writes its bucket itself. Any other run in a bucket is mirrored there.
     worker = job.machine.backend != "jax" and (job.machine.backend or job.tpu.master or job.tpu.tpu_name)
     with buckets.named_as_given(emit) as emit:
@@ -113,7 +114,7 @@ def _confirm_start(prepared: Prepared, place: Destination, backend: backends.Bac
         return Start(None, {}, newest[1]), newest[0]
     if any(own.path != start.checkpoint for own in checkpoints.stored(place.folder)[-1:]):
         raise UserError(
-            "another process saved here while the inputs were read", place.folder, mend="run again"
+            "another process saved here while the inputs were read", place.folder, hint="run again"
         )
     return start, buckets.as_given(str(start.checkpoint or "random weights"))
 

@@ -24,8 +24,8 @@ def resume(path: Path, plan: Plan) -> Start:
     checkpoint, shapes = open_checkpoint(path), plan.weight_shapes()
     slots = (ADAM_MEAN, ADAM_SQUARE) if plan.job.actions.do_train else ()
     state = {f"{name}/{slot}": shape for slot in slots for name, shape in shapes.items()}
-    mend = "give the --model_name that this run was trained with, or another --output_dir"
-    _require(checkpoint, {**shapes, **state, GLOBAL_STEP: ()}, plan, mend)
+    hint = "give the --model_name that this run was trained with, or another --output_dir"
+    _require(checkpoint, {**shapes, **state, GLOBAL_STEP: ()}, plan, hint)
     return Start(path, {}, int(checkpoint[GLOBAL_STEP]))
 
 
@@ -47,7 +47,7 @@ def begin(model_folder: Path, plan: Plan, emit: events.Emit) -> Start:
                 )
             )
     kept = {name: shape for name, shape in shapes.items() if name not in new}
-    _require(checkpoint, kept, plan, mend="give the --model_name that these weights belong to")
+    _require(checkpoint, kept, plan, hint="give the --model_name that these weights belong to")
     return Start(checkpoint.path, fresh_weights(new, plan))
 
 
@@ -68,13 +68,13 @@ def fresh_weights(names: Iterable[str], plan: Plan) -> dict[str, np.ndarray]:
     return {name: draw(name) for name in names}
 
 
-def _require(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], plan: Plan, mend: str) -> None:
+def _require(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], plan: Plan, hint: str) -> None:
     for name, shape in shapes.items():
         if checkpoint.shapes.get(name, shape) != shape:
             cause = f"{name} has shape {list(checkpoint.shapes[name])}, and the model's has {list(shape)}"
-            raise UserError(cause, checkpoint.path, mend=mend)
+            raise UserError(cause, checkpoint.path, hint=hint)
     if missing := [name for name in shapes if name not in checkpoint]:
-        raise UserError(f"lacks {some(missing)}", checkpoint.path, mend=mend)
+        raise UserError(f"lacks {some(missing)}", checkpoint.path, hint=hint)
     layers = plan.config.num_hidden_layers
     if any(name.startswith(f"bert/encoder/layer_{layers}/") for name in checkpoint):
-        raise UserError(f"has more than the model's {layers} layers", checkpoint.path, mend=mend)
+        raise UserError(f"has more than the model's {layers} layers", checkpoint.path, hint=hint)

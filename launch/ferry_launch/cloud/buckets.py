@@ -18,7 +18,7 @@ def create(site: Site, bucket: str, service_accounts: Sequence[str], allow_cross
             site.cloud.create_bucket(bucket, site.region)
         except AlreadyExists:
             raise UserError(
-                f"gs://{bucket} is taken", mend="all of Google Cloud shares bucket names"
+                f"gs://{bucket} is taken", hint="all of Google Cloud shares bucket names"
             ) from None
     else:
         regions.check_bucket(site, bucket, location, allow_cross_region)

@@ -49,6 +49,6 @@ def check_outlives(folder: str, name: str, spec: Spec, fate: str) -> None:
     if not on_disk and not folder.startswith("gs://"):
         raise UserError(
             f"the run folder {folder} is on the boot disk of {name}, which is lost {fate}",
-            mend="use a gs:// path or a writable data disk under /mnt/disks; "
+            hint="use a gs:// path or a writable data disk under /mnt/disks; "
             "for a file server that every new VM mounts by itself, give --allow_any_folder",
         )

@@ -20,7 +20,7 @@ def attachment(given: str) -> Attachment:
     """The disk in `NAME`, `NAME:ro` or `NAME:rw`."""
     name, _, mode = given.partition(":")
     if mode not in ("", "ro", "rw"):
-        raise UserError(f"{given!r} is not a disk", mend="write NAME, or NAME:ro for read-only")
+        raise UserError(f"{given!r} is not a disk", hint="write NAME, or NAME:ro for read-only")
     return Attachment(names.checked(name, "disk"), mode == "ro")
 
 
@@ -45,12 +45,12 @@ def check_attachable(site: Site, spec: Spec, tpu_count: int) -> None:
         if machines > 1 and not disk.read_only:
             raise UserError(
                 f"only one VM can write to the disk {disk.name}, and this is {machines}",
-                mend=f"share it as {disk.name}:ro, and keep the run folder in a bucket",
+                hint=f"share it as {disk.name}:ro, and keep the run folder in a bucket",
             )
         if disk.name not in types and not site.dry_run:
             raise UserError(
                 f"there is no disk {disk.name} in {site.cloud.zone}, and a TPU can use no other zone's",
-                mend="see `ferry tpu disk create --help`",
+                hint="see `ferry tpu disk create --help`",
             )
         if takes[0].startswith("hyperdisk") and types.get(disk.name, takes[0]) not in takes:
             raise UserError(

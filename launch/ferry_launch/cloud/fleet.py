@@ -85,7 +85,7 @@ def existing(site: Site, names: Sequence[str]) -> dict[str, str]:
         if request and (others := [other for other in request.tpus if other not in names]):
             raise UserError(
                 f"{name} belongs to the queued resource {request.name}, and so does {', '.join(others)}",
-                mend="name them all, since they can only be deleted together",
+                hint="name them all, since they can only be deleted together",
             )
         if tpu or request:
             found[name] = _state(tpu, request)
@@ -152,10 +152,10 @@ def _refuse_other(name: str, tpu: Tpu | None, request: Request | None, spec: Spe
     if holder is None or any(each and (each.dead or each.state == "DELETING") for each in (tpu, request)):
         return
     if found := differences(tpu.spec if tpu else holder.spec, spec):
-        raise UserError(f"{name} exists, but {' and '.join(found)}", mend="delete it or choose another name")
+        raise UserError(f"{name} exists, but {' and '.join(found)}", hint="delete it or choose another name")
     if tpu and tpu.state == "STOPPED":
         raise UserError(
-            f"{name} is stopped", mend=f"run `gcloud compute tpus tpu-vm start {name}`, or delete it"
+            f"{name} is stopped", hint=f"run `gcloud compute tpus tpu-vm start {name}`, or delete it"
         )
 
 

@@ -67,7 +67,7 @@ def execute(
     program = shutil.which("gcloud")
     if program is None:
         raise UserError(
-            "gcloud is not on PATH", mend="install the Google Cloud CLI and run `gcloud auth login`"
+            "gcloud is not on PATH", hint="install the Google Cloud CLI and run `gcloud auth login`"
         )
     with subprocess.Popen([program, *words], stdin=stdin, stdout=stdout, stderr=stderr) as process:
         try:

@@ -65,7 +65,7 @@ def new_id() -> str:
 def secret_values(job: Job) -> dict[str, str]:
     for name in job.forwarded:
         if "=" in name:  # the value is not repeated, since it may be a secret
-            raise UserError("--env takes names only", mend="export the variable here, and give its name")
+            raise UserError("--env takes names only", hint="export the variable here, and give its name")
         if name not in os.environ:
             raise UserError(f"the job needs the variable {name}, which is not set here")
     from_files = {name: Path(path).read_text().strip() for name, path in job.secret_files.items()}

@@ -22,7 +22,7 @@ def checked(name: str, kind: str) -> str:
     if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
         raise UserError(
             f"{name!r} cannot be the name of a {kind}",
-            mend="use up to 63 lower-case letters, digits and hyphens, starting with a letter",
+            hint="use up to 63 lower-case letters, digits and hyphens, starting with a letter",
         )
     return name
 
@@ -33,7 +33,7 @@ def bucket(given: str) -> str:
     if not re.fullmatch(r"[a-z0-9][-_.a-z0-9]{1,220}[a-z0-9]", name):
         raise UserError(
             f"{name!r} cannot be the name of a bucket",
-            mend="use 3 or more lower-case letters, digits, dots, hyphens and underscores",
+            hint="use 3 or more lower-case letters, digits, dots, hyphens and underscores",
         )
     return name
 
@@ -43,7 +43,7 @@ def fleet(words: Iterable[str]) -> list[str]:
     names: list[str] = []
     for word in words:
         if word.startswith("grpc://"):
-            raise UserError(WITHDRAWN, word, mend=INSTEAD)
+            raise UserError(WITHDRAWN, word, hint=INSTEAD)
         if word.count("{") > 8:
             raise UserError(f"{word!r} has too many braces")
         for listed in islice(_expand(word), MOST_TPUS + 1):

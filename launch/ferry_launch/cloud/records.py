@@ -64,13 +64,13 @@ class Records:
         try:
             stored = json.loads(path.read_bytes())
             if stored.pop("format") > FORMAT:
-                raise UserError("a newer ferry wrote this record", path, mend="upgrade ferry")
+                raise UserError("a newer ferry wrote this record", path, hint="upgrade ferry")
             return _record(stored)
         except FileNotFoundError:
             return Record()
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(
-                "this record is damaged", path, mend="delete it and repeat setup and push"
+                "this record is damaged", path, hint="delete it and repeat setup and push"
             ) from None
 
     @contextmanager

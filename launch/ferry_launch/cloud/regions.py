@@ -37,7 +37,7 @@ def check_command(site: Site, words: Sequence[str], allowed: bool) -> None:
         if location is not None:
             check_bucket(site, bucket, location, allowed)
         elif not site.dry_run:
-            raise UserError(f"there is no bucket gs://{bucket}", mend="see `ferry tpu bucket create --help`")
+            raise UserError(f"there is no bucket gs://{bucket}", hint="see `ferry tpu bucket create --help`")
 
 
 def check_bucket(site: Site, bucket: str, location: str, allowed: bool) -> None:
@@ -69,7 +69,7 @@ def check_coordinator(site: Site, address: str, members: int, allowed: bool) -> 
     _object(site, problem, f"run this on a VM in {site.region}", allowed)
 
 
-def _object(site: Site, problem: str, mend: str, allowed: bool) -> None:
+def _object(site: Site, problem: str, hint: str, allowed: bool) -> None:
     if not allowed:
-        raise UserError(problem, mend=f"{mend}, or accept the cost with --allow_cross_region")
+        raise UserError(problem, hint=f"{hint}, or accept the cost with --allow_cross_region")
     site.warn(problem)

@@ -84,10 +84,10 @@ class Site:
             self.warn(f"{name} was not found, so the dry run guesses its workers and their addresses")
             return stand_in(name, self.records.read(name).spec or Spec("v4-8", ""))
         if tpu is None:
-            raise UserError(f"there is no TPU {name} in {self.cloud.zone}", mend="see `ferry tpu list`")
+            raise UserError(f"there is no TPU {name} in {self.cloud.zone}", hint="see `ferry tpu list`")
         if tpu.state != "READY":
-            mend = "`ferry tpu create` replaces it" if tpu.dead else None
-            raise UserError(f"{name} is {tpu.state}, not READY", mend=mend)
+            hint = "`ferry tpu create` replaces it" if tpu.dead else None
+            raise UserError(f"{name} is {tpu.state}, not READY", hint=hint)
         return tpu
 
     def each(self, work: Callable[[T], R], items: Sequence[T], label: str | None = None) -> list[R]:
@@ -126,11 +126,11 @@ def connect(project: str | None, zone: str | None, emit: events.Emit, dry_run: b
     program = Gcloud(emit, dry_run)
     zone = zone or program.setting("compute", "zone")
     if not zone:
-        raise UserError("no zone is set", mend="give --zone, or run `gcloud config set compute/zone ZONE`")
+        raise UserError("no zone is set", hint="give --zone, or run `gcloud config set compute/zone ZONE`")
     region_of(zone)
     project = project or program.setting("core", "project")
     if not project:
-        raise UserError("no project is set", mend="give --project, or run `gcloud config set project ID`")
+        raise UserError("no project is set", hint="give --project, or run `gcloud config set project ID`")
     if not re.fullmatch(r"[a-z0-9][-.:a-z0-9]*", project):
         raise UserError(f"{project!r} cannot be the id of a project")
     return Site(TpuApi(program, project, zone), emit, dry_run)
@@ -140,7 +140,7 @@ def region_of(zone: str) -> str:
     match = re.fullmatch(r"([a-z]+-[a-z]+\d+)-[a-z0-9]+", names.checked(zone, "zone"))
     if match is None:
         raise UserError(
-            f"{zone!r} is not a zone", mend="a zone is a region and a letter, as in europe-west4-a"
+            f"{zone!r} is not a zone", hint="a zone is a region and a letter, as in europe-west4-a"
         )
     return match[1]
 

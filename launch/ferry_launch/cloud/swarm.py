@@ -40,7 +40,7 @@ def check_flags(training: Sequence[str]) -> None:
         if name in flags and flags[name] != "jax":
             raise UserError(f"--{name} has no place here: the members are the TPUs, and they run JAX")
     if importlib.util.find_spec("ray") is None:
-        raise UserError("a swarm needs Ray", mend="install ferry with its `swarm` extra")
+        raise UserError("a swarm needs Ray", hint="install ferry with its `swarm` extra")
 
 
 def run(
@@ -59,7 +59,7 @@ def run(
     for tpu in tpus:
         if len(tpu.workers) > 1:
             raise UserError(
-                f"{tpu.name} is a pod, and a member is one VM", mend="train on it with `ferry tpu run`"
+                f"{tpu.name} is a pod, and a member is one VM", hint="train on it with `ferry tpu run`"
             )
     host = host or _address_towards(tpus[0].workers[0].internal_ip)
     regions.check_coordinator(site, host, len(names), allow_cross_region)
@@ -97,7 +97,7 @@ def _check_free(host: str, port: int) -> None:
     try:
         socket.create_server((host, port)).close()
     except OSError as error:
-        raise UserError(f"cannot listen on {host}:{port} ({error})", mend="see --host and --port") from None
+        raise UserError(f"cannot listen on {host}:{port} ({error})", hint="see --host and --port") from None
 
 
 @contextmanager

@@ -59,10 +59,10 @@ def pull(site: Site, tpu: Tpu, worker: int, source: str, to: Path, overwrite: bo
     if name in ("", ".", ".."):
         raise UserError(f"{source!r} does not end in the name of a file or folder")
     if worker >= len(tpu.workers):
-        raise UserError(f"{tpu.name} has no worker {worker}", mend=f"it has 0 to {len(tpu.workers) - 1}")
+        raise UserError(f"{tpu.name} has no worker {worker}", hint=f"it has 0 to {len(tpu.workers) - 1}")
     target = to / name
     if os.path.lexists(target) and not overwrite:
-        raise UserError("this exists already", target, mend="choose another --to, or give --overwrite")
+        raise UserError("this exists already", target, hint="choose another --to, or give --overwrite")
     # Status 1 from tar only says that a file grew meanwhile, as a running job's log does.
     script = f"cd {shlex.quote(parent)} && {{ tar -czhf - {shlex.quote('./' + name)} || [ $? = 1 ]; }}"
     if site.dry_run:

@@ -64,7 +64,7 @@ def _job(site: Site, name: str, wanted: Job | None) -> Job:
     ):
         return recorded  # so a second `watch` returns to the job, and does not start another
     if wanted is None:
-        raise UserError(f"no job was started on {name} from this machine", mend="give its command after --")
+        raise UserError(f"no job was started on {name} from this machine", hint="give its command after --")
     tpu = site.find(name)
     if recorded and tpu and tpu.ready and jobs.Follower(site, tpu, shown=()).poll().state == "running":
         raise UserError(f"{name}: {agent.OCCUPIED}")
@@ -149,7 +149,7 @@ class _Keeper:
         self._stop()  # returns once the job has saved, which must come before any deleting
 
     def _tend(self, spec: Spec, job: Job, since: float | None) -> bool:
-        """Look once and mend what is wrong. True if the job is over."""
+        """Look once and repair what is wrong. True if the job is over."""
         tpu = self._site.find(self._name, since)
         if tpu is None and not spec.interruptible and not self._replacing:
             raise _GiveUp(f"{self._name} is gone, and only a person can have deleted it")

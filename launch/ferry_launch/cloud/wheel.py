@@ -10,7 +10,7 @@ import zipfile
 from contextlib import suppress
 from importlib import metadata
 
-from ferry.tf1_runtime import package_folder
+from ferry.backends.tf1_runtime import package_folder
 
 DISTRIBUTION = "tpu-ferry"
 PACKAGES = [

@@ -33,7 +33,7 @@ def convert(options: Convert) -> None:
     Reads TF1 checkpoints, Orbax, the swarm's HDF5, Hub safetensors, jax-nanoGPT's msgpack and .npz. tf1 and
     orbax keep the whole run, optimizer state included. hf, hdf5 and npz keep the weights.
     """
-    from ferry import conversion
+    from ferry.weights import conversion
     from ferry_launch import console
 
     with console.showing() as emit:

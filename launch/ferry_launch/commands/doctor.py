@@ -16,7 +16,7 @@ class Options:
 
 @command("doctor", Options, example="ferry doctor --install")
 def doctor(options: Options) -> int:
-    """Say what is present on this machine, and how to mend what is not.
+    """Say what is present on this machine, and how to get what is not.
 
     Exits 1 if something is broken. What is only absent is needed by some commands.
     """
@@ -28,10 +28,10 @@ def doctor(options: Options) -> int:
             job.install(emit)
     findings = job.examine()
     if options.json:
-        console.print_json([asdict(finding) for finding in findings])
+        console.print_json([asdict(finding) | {"mend": finding.hint} for finding in findings])
     else:
         for finding in findings:
             print(f"{finding.state:<7} {finding.subject:<16} {finding.detail}")
-            if finding.mend:
-                print(f"{'':24} -> {finding.mend}")
+            if finding.hint:
+                print(f"{'':24} -> {finding.hint}")
     return int(any(finding.state == "broken" for finding in findings))

@@ -23,7 +23,7 @@ def download(options: Download) -> None:
     The weights come from the Hugging Face Hub, or from its cache on this machine. A model that is
     already there is left as it is. Prints the model's folder.
     """
-    from ferry import models
+    from ferry.weights import models
     from ferry_launch import console
 
     with console.showing() as emit:

@@ -11,7 +11,7 @@ from ferry_core.options import REQUIRED, option
 from ferry_launch.command import command
 
 if TYPE_CHECKING:
-    from ferry.inspection import Inspection, TensorInfo
+    from ferry.weights.inspection import Inspection, TensorInfo
 
 _MODELS = {"gpt2": "GPT-2", "bert": "BERT", "unknown": "neither GPT-2 nor BERT"}
 _KINDS = ("weight", "optimizer state", "run position", "unknown")
@@ -34,7 +34,7 @@ def inspect(options: Inspect) -> int:
 
     Exits with 1 if a weight is missing, damaged or not finite.
     """
-    from ferry import inspection
+    from ferry.weights import inspection
     from ferry_launch import console
 
     with console.showing() as emit:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ferry.swarm.options import Control, Status, Worker
-from ferry_core.swarm import orders
+from ferry.gpt2.swarm.options import Control, Status, Worker
+from ferry_core.gpt2.swarm import orders
 from ferry_launch.command import command
 
 
@@ -13,7 +13,7 @@ def worker(given: Worker) -> None:
 
     Prints its target once it listens, and serves until it is stopped.
     """
-    from ferry.swarm.worker import become_server
+    from ferry.gpt2.swarm.worker import become_server
     from ferry_launch import console
 
     with console.showing() as emit:
@@ -23,7 +23,7 @@ def worker(given: Worker) -> None:
 @command("swarm status", Status, example="ferry swarm status run1")
 def status(given: Status) -> None:
     """Show each member's state, loss and tokens per second."""
-    from ferry.swarm import control
+    from ferry.gpt2.swarm import control
     from ferry_launch import console
 
     posted = control.status(given.run)
@@ -47,6 +47,6 @@ def control(given: Control) -> None:
     remove MEMBER...            by the name that `ferry swarm status` shows
     print_status                write the status to the run's log
     """
-    from ferry.swarm import control
+    from ferry.gpt2.swarm import control
 
     print(control.control(given.run, given.command, *given.values))

@@ -15,7 +15,7 @@ def tokenize(job: TokenizeJob) -> None:
     It streams, so files of any size will do. It replaces tokenize_dataset.py (add --by_line for that
     script's ids), encode.py and prepare.py.
     """
-    from ferry import tokenizing
+    from ferry.data import tokenizing
     from ferry_launch import console
 
     with console.showing() as emit:

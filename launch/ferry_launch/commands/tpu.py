@@ -86,14 +86,14 @@ def _spec(given: Create) -> Spec:
 
     # A TPU Node's version was a bare TensorFlow release, or a nightly or PyTorch build.
     if re.match(r"\d|nightly|pytorch-|tpu_driver|tpu-vm-tf-1\.", given.version or ""):
-        raise UserError(f"--version={given.version} cannot be had: {names.WITHDRAWN}", mend=names.INSTEAD)
+        raise UserError(f"--version={given.version} cannot be had: {names.WITHDRAWN}", hint=names.INSTEAD)
     if given.accelerator_type is None:
-        raise UserError("--accelerator_type is required", mend="give a type such as v4-8")
+        raise UserError("--accelerator_type is required", hint="give a type such as v4-8")
     capacities = [kind for kind in ("spot", "preemptible", "reserved") if getattr(given, kind)]
     if len(capacities) > 1:
         raise UserError(f"--{capacities[0]} and --{capacities[1]} exclude each other")
     if given.queued and given.preemptible:
-        raise UserError("a queued resource cannot be --preemptible", mend="use --spot")
+        raise UserError("a queued resource cannot be --preemptible", hint="use --spot")
     accelerator = accelerators.parse(given.accelerator_type)
     return Spec(
         accelerator_type=accelerator.name,
@@ -193,7 +193,7 @@ def describe(given: Describe) -> None:
         return
     if missing := [name for name in wanted if name not in found]:
         raise UserError(
-            f"there is no TPU {', '.join(missing)} in {site.cloud.zone}", mend="see `ferry tpu list`"
+            f"there is no TPU {', '.join(missing)} in {site.cloud.zone}", hint="see `ferry tpu list`"
         )
     if given.json:
         console.print_json([found[name] for name in wanted])
@@ -250,7 +250,7 @@ def _confirmed(found: dict[str, str], zone: str) -> bool:
     answer = sys.stdin.readline()
     if not answer:
         print(file=sys.stderr)
-        raise UserError("nobody answered, so nothing was deleted", mend="give --yes in a script")
+        raise UserError("nobody answered, so nothing was deleted", hint="give --yes in a script")
     return answer.strip().lower() in ("y", "yes")
 
 

@@ -77,6 +77,6 @@ def bucket_create(given: BucketCreate) -> None:
 
     bucket = names.bucket(given.bucket)
     if given.bucket.removeprefix("gs://").rstrip("/") != bucket:
-        raise UserError("this is a path in a bucket", given.bucket, mend=f"give gs://{bucket}")
+        raise UserError("this is a path in a bucket", given.bucket, hint=f"give gs://{bucket}")
     with connected(given.where) as site:
         buckets.create(site, bucket, given.service_account, given.allow_cross_region)

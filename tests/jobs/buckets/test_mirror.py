@@ -9,8 +9,8 @@ import pytest
 from ferry import buckets
 from ferry.buckets import lease, mirror
 from ferry.buckets.store import Bucket
-from ferry.hosts import Host
-from ferry.recording import recording
+from ferry.run.hosts import Host
+from ferry.run.recording import recording
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core import checkpoints, events
 from ferry_core.errors import JobFailed, UserError

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from ferry import runs
 from ferry.gpt2 import loading
 from ferry.gpt2.inference_options import Runtime, Weights
+from ferry.run import runs
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core import events
 from ferry_core.errors import UserError

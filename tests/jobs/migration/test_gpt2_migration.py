@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from ferry import tf1_runtime
+from ferry.backends import tf1_runtime
 from ferry.gpt2.presets import build_job
 from ferry_convert import families, open_checkpoint, write_checkpoint
 from ferry_core.gpt2.start import Position

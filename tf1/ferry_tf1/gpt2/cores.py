@@ -7,7 +7,7 @@ import tensorflow as tf
 from ferry_core.errors import UserError
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import cores_for
-from ferry_core.swarm.fleet import Lost
+from ferry_core.gpt2.swarm.fleet import Lost
 
 TPU_DEFAULT = 4  # of both --skip_cores and --max_cores: the second half of a TPU's eight cores
 CONNECT_SECONDS = 30

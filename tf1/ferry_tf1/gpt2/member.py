@@ -21,7 +21,7 @@ from ferry_core.gpt2.member import (
     in_parts,
     state_shapes,
 )
-from ferry_core.swarm.fleet import Lost
+from ferry_core.gpt2.swarm.fleet import Lost
 from ferry_tf1 import saving
 from ferry_tf1.gpt2 import cores
 from ferry_tf1.gpt2.graph import Graph
@@ -54,8 +54,8 @@ class Member:
         except _LOST as error:
             raise Lost(f"its session has ended ({cores.first_line(error)})") from None
         except tf.errors.ResourceExhaustedError as error:
-            mend = "try a smaller --batch_size, or --memory_saving_gradients"
-            raise JobFailed(f"{self.describe()}: out of memory; {mend}\n{error.message}") from None
+            hint = "try a smaller --batch_size, or --memory_saving_gradients"
+            raise JobFailed(f"{self.describe()}: out of memory; {hint}\n{error.message}") from None
 
     def describe(self) -> str:
         names = ", ".join(

@@ -33,15 +33,15 @@ def resolve(node: Tpu, service: Any = None) -> str:
         first = client.network_endpoints()[0]
     except Exception as error:  # the client passes on whatever its four libraries raise
         cause = f"cannot find the TPU {node.tpu_name} ({' '.join(str(error).split())})"
-        raise UserError(cause, mend="check --tpu_zone and --gcp_project, or give its address") from None
+        raise UserError(cause, hint="check --tpu_zone and --gcp_project, or give its address") from None
     return f"grpc://{first['ipAddress']}:{first['port']}"
 
 
 def check_cores(master: str, node: Tpu) -> None:
     cores = _device_types(master).count("TPU")
     if node.use_tpu and cores != node.num_tpu_cores:
-        mend = f"pass --num_tpu_cores={cores}" if cores else "drop --use_tpu"
-        raise UserError(f"{master} has {cores} TPU cores, not {node.num_tpu_cores}", mend=mend)
+        hint = f"pass --num_tpu_cores={cores}" if cores else "drop --use_tpu"
+        raise UserError(f"{master} has {cores} TPU cores, not {node.num_tpu_cores}", hint=hint)
 
 
 def watch(master: str, emit: events.Emit) -> None:

@@ -62,8 +62,8 @@ def _endings(row: dict[str, Any]) -> list[str]:
 def _label(row: dict[str, Any]) -> int:
     label = _LABELS.get(str(row.get("label")).strip())
     if label is None:
-        mend = "use the validation set, since the test set's labels are not public"
-        raise UserError(f'has no "label" from 0 to {ENDINGS - 1}', mend=mend)
+        hint = "use the validation set, since the test set's labels are not public"
+        raise UserError(f'has no "label" from 0 to {ENDINGS - 1}', hint=hint)
     return label
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ferry import datasets
+from ferry.data import datasets
 from ferry.gpt2.evaluation.scoring import Exam, Passage, Scored, perplexities
 from ferry.gpt2.inference_options import EvalJob
 from ferry.gpt2.loading import Trained
@@ -37,8 +37,8 @@ def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Exa
     if not chunks:
         raise UserError("holds no two tokens in a row, so there is nothing to predict", job.dataset)
     if sum(len(chunk) for chunk in chunks) > MAX_WINDOWS * stride:
-        mend = "set --limit, or a larger --stride"
-        raise UserError(f"makes more than {MAX_WINDOWS:,} windows", job.dataset, mend=mend)
+        hint = "set --limit, or a larger --stride"
+        raise UserError(f"makes more than {MAX_WINDOWS:,} windows", job.dataset, hint=hint)
     passages = [passage for chunk in chunks for passage in windows(chunk, context, stride)]
     bpe = trained.tokenizer() if source.vocabulary else None
     if bpe and max(chunk.max() for chunk in chunks) >= bpe.size:

@@ -26,11 +26,11 @@ def read_rows(job: EvalJob, parse: Callable[[dict[str, Any]], T]) -> list[T]:
     parsed: list[T] = []
     for line, row in itertools.islice(textfiles.json_lines(job.dataset, job.encoding), job.limit):
         if len(parsed) == MAX_ROWS:
-            raise UserError(f"has more than {MAX_ROWS:,} rows", job.dataset, mend="set --limit")
+            raise UserError(f"has more than {MAX_ROWS:,} rows", job.dataset, hint="set --limit")
         try:
             parsed.append(parse({key.strip().lower(): value for key, value in row.items()}))
         except UserError as error:
-            raise UserError(error.cause, job.dataset, line, error.mend) from None
+            raise UserError(error.cause, job.dataset, line, error.hint) from None
     if not parsed:
         raise UserError("holds no rows", job.dataset)
     return parsed
@@ -38,7 +38,7 @@ def read_rows(job: EvalJob, parse: Callable[[dict[str, Any]], T]) -> list[T]:
 
 def text_of(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise UserError(f'has no text under "{name}"', mend="check --task")
+        raise UserError(f'has no text under "{name}"', hint="check --task")
     if len(value) > MAX_TEXT_CHARACTERS:
         raise UserError(f'"{name}" is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters')
     return value

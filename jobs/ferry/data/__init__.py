@@ -1,0 +1,1 @@
+"""Text and token files: tokenizing, decoding, and finding a trainer its dataset."""

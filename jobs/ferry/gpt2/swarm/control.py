@@ -1,0 +1,82 @@
+"""`ferry swarm status` and `control`. Both go through the run's folder, so neither needs a port."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ferry.gpt2.presets import run_folder
+from ferry_core import files, textfiles
+from ferry_core.errors import JobFailed, UserError
+from ferry_core.gpt2.swarm import orders
+
+SILENCE_SECONDS = 60.0  # after which a coordinator counts as gone
+_POLL_SECONDS = 0.1
+
+
+def find(run: str) -> Path:
+    if run.startswith("gs://"):
+        hint = "in the folder where the swarm was started, name the run as ./commands/.."
+        raise UserError("a swarm is reached through its folder on the coordinator", run, hint=hint)
+    named = run_folder(run)
+    for folder in (named, Path(run)):
+        if (folder / orders.STATUS_FILE).is_file():
+            return folder
+    if named.is_dir() or Path(run).is_dir():
+        raise UserError("no swarm has run here", named if named.is_dir() else run)
+    raise UserError("there is no such run", named)
+
+
+def status(run: str) -> dict[str, Any]:
+    """What the coordinator last posted. A killed one could not post its end, so `running` is checked here."""
+    path = find(run) / orders.STATUS_FILE
+    posted = textfiles.read_json(path)
+    try:
+        if posted.pop("format") > orders.FORMAT:
+            raise UserError("a newer ferry wrote this", path, hint="upgrade ferry")
+        orders.summary(posted)
+        is_dead = posted["host"] == socket.gethostname() and not _is_alive(posted["pid"])
+        posted["running"] &= not is_dead and time.time() - posted["updated"] < SILENCE_SECONDS
+    except (KeyError, TypeError, ValueError):
+        raise UserError("is not a swarm's status", path) from None
+    if not posted["running"]:
+        posted["tokens_per_second"] = 0.0
+        for member in posted["members"]:
+            member.update(state="stopped", tokens_per_second=0.0, pid=None)
+    return posted
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)
+
+
+def control(run: str, command: str, *values: str) -> str:
+    """Give a running swarm an order, and return its answer."""
+    orders.check(command, values)
+    folder = find(run)
+    if not status(run)["running"]:
+        raise UserError("this swarm is not running", folder)
+    order = folder / orders.ORDERS_FOLDER / f"{time.time_ns()}-{os.getpid()}.order"
+    reply, deadline = order.with_suffix(".reply"), time.monotonic() + SILENCE_SECONDS
+    try:
+        files.write_json(order, {"format": orders.FORMAT, "command": command, "values": values})
+        while not reply.exists():
+            if (time.monotonic() > deadline or not status(run)["running"]) and not reply.exists():
+                raise JobFailed(f"{folder}: the coordinator did not answer")
+            time.sleep(_POLL_SECONDS)
+        answer = json.loads(reply.read_bytes())
+    finally:
+        files.remove(order)
+        files.remove(reply)
+    if "refused" in answer:
+        raise UserError(answer["refused"])
+    return str(answer["done"])

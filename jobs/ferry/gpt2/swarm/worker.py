@@ -1,0 +1,28 @@
+"""`ferry swarm worker`."""
+
+from __future__ import annotations
+
+import os
+from typing import NoReturn
+
+from ferry.backends import tf1_runtime
+from ferry.gpt2.swarm.options import Worker
+from ferry_core import events
+
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE", "NO_GCE_CHECK": "True"}
+
+
+def become_server(worker: Worker, emit: events.Emit) -> NoReturn:
+    """Replace this process, so that a signal to it, SIGSTOP included, is a signal to the server."""
+    python = tf1_runtime.ensure(emit)
+    script = tf1_runtime.package_folder("ferry_tf1") / "swarm" / "server.py"
+    emit(
+        events.Note(
+            f"Starting a TF 1.15 server with {worker.cores} cores, on every interface. Its target here is:"
+        )
+    )
+    os.execve(
+        python,
+        [str(python), "-I", str(script), str(worker.port), str(worker.cores)],
+        _QUIET | dict(os.environ),
+    )

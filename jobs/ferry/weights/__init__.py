@@ -1,0 +1,1 @@
+"""Pretrained models and checkpoints: downloading, converting and inspecting them."""

@@ -1,0 +1,217 @@
+"""`ferry convert`: a checkpoint in another format, with whatever that format needs beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ferry import buckets
+from ferry.weights import models
+from ferry.weights.inspection import take_inventory
+from ferry_convert import Checkpoint, bundle, configs, open_checkpoint, progress, vocabulary, write_checkpoint
+from ferry_convert.checkpoint import BFLOAT16
+from ferry_convert.formats import WRITABLE
+from ferry_convert.inventory import Inventory, Kind, some
+from ferry_core import events, files
+from ferry_core.errors import JobFailed, UserError
+
+AnyPath = str | os.PathLike[str]
+
+_HOLD_A_WHOLE_RUN = ("tf1", "orbax")
+_SINGLE_FILE = ("hdf5", "npz")
+_FORMAT_BY_NAME = {r"\.ckpt(-\d+)?": "tf1", r"\.orbax": "orbax", r"\.(hdf5|h5)": "hdf5", r"\.npz": "npz"}
+_OPENAI_VOCABULARY_SIZES = (50257, 50304)  # nanoGPT pads it to a multiple of 64
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: str
+    path: str
+    format: str
+    written: tuple[str, ...]
+    left_out: tuple[str, ...]
+    heads: int | None
+    heads_from: str | None
+
+
+def convert(
+    source: AnyPath,
+    destination: AnyPath,
+    to: str | None = None,
+    *,
+    model_name: str | None = None,
+    n_head: int | None = None,
+    fill_from: AnyPath | None = None,
+    on_event: events.Emit = events.ignore,
+) -> Conversion:
+    """Write `source` as tf1, orbax, hf, hdf5 or npz. It appears whole or not at all, and replaces nothing.
+
+    `model_name` supplies the head count and vocabulary where the source lacks them, and `fill_from` is a
+    checkpoint to take missing weights from.
+    """
+    path, format = _check_destination(destination, to)
+    with buckets.named_as_given(on_event) as emit:
+        source, fill_from = buckets.local_checkpoint(source, emit), buckets.local_checkpoint(fill_from, emit)
+        return _convert(source, path, format, buckets.local_model(model_name, emit), n_head, fill_from, emit)
+
+
+def _convert(
+    source: AnyPath,
+    path: Path,
+    format: str,
+    model_name: str | None,
+    n_head: int | None,
+    fill_from: AnyPath | None,
+    emit: events.Emit,
+) -> Conversion:
+    checkpoint = open_checkpoint(source)
+    if not checkpoint:
+        raise UserError("holds no tensors", checkpoint.path)
+    if fill_from is not None:
+        checkpoint = _filled(checkpoint, _open_base(fill_from, emit), emit)
+    inventory = take_inventory(checkpoint, model_name, n_head, emit)
+    inventory.require_whole(hint="--fill_from=MODEL takes missing weights from another checkpoint")
+    if format == "hf":
+        inventory.require_config()
+
+    kept = _what_fits(checkpoint, inventory, format, emit)
+    tensors = progress.reporting(kept, f"writing {path}", emit)
+    is_prefix = format == "tf1" and _format_by_name(path) == "tf1"
+    if format in _SINGLE_FILE or (is_prefix and _is_taken(path.parent)):
+        if inventory.config:
+            emit(events.Note(f"{path.name} holds no head count ({inventory.heads}) and no vocabulary"))
+        write_checkpoint(path, tensors, format)
+    else:
+        tokens = _vocabulary(checkpoint, inventory, model_name, emit)
+        prefix = path.name if is_prefix else models.PREFIX.get(inventory.family, "model.ckpt")
+        with files.replacing(path.parent if is_prefix else path) as folder:
+            _write_folder(folder, tensors, format, prefix)
+            _write_side_files(folder, format, tensors, inventory, tokens, emit)
+    left_out = (*(name for name in checkpoint if name not in kept), *checkpoint.skipped)
+    read_from = buckets.as_given(str(checkpoint.path))
+    heads_from = inventory.heads_from and buckets.as_given(inventory.heads_from)
+    return Conversion(read_from, str(path), format, tuple(kept), left_out, inventory.heads, heads_from)
+
+
+def _check_destination(destination: AnyPath, to: str | None) -> tuple[Path, str]:
+    if "://" in os.fspath(destination):
+        raise UserError("is not on this machine", destination, hint="convert to a local path, then copy it")
+    path = Path(destination).expanduser()
+    implied = _format_by_name(path)
+    format = to or implied
+    if format not in WRITABLE:
+        raise UserError(f"--to is one of {', '.join(WRITABLE)}" + (f", not {to!r}" if to else ""))
+    if implied not in (None, format):
+        raise UserError(f"is named as {implied}, but --to is {format}", path)
+    if path.suffix == ".safetensors" or path.resolve() == Path.cwd():
+        raise UserError("cannot be the destination", path, hint="name a new folder for the checkpoint")
+    if _is_taken(path) or Path(f"{path}.index").exists() or (format in _SINGLE_FILE and path.exists()):
+        raise UserError("already exists", path, hint="delete it, or choose another name")
+    nearest = next(parent for parent in path.absolute().parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError("is not a folder that can be written to", nearest)
+    return path.resolve() if path.is_symlink() else path, format
+
+
+def _format_by_name(path: Path) -> str | None:
+    return next((format for end, format in _FORMAT_BY_NAME.items() if re.fullmatch(end, path.suffix)), None)
+
+
+def _is_taken(path: Path) -> bool:
+    """Whether a new folder cannot take this place."""
+    return path.exists() and (not path.is_dir() or any(path.iterdir()) or path.samefile(Path.cwd()))
+
+
+def _open_base(name: AnyPath, emit: events.Emit) -> Checkpoint:
+    """A checkpoint's path, or else a model's name."""
+    is_path = Path(name).exists() or Path(f"{os.fspath(name)}.index").exists()
+    return open_checkpoint(name if is_path else models.any_folder(name, emit))
+
+
+def _filled(checkpoint: Checkpoint, base: Checkpoint, emit: events.Emit) -> Checkpoint:
+    weights = take_inventory(base, None, None, events.ignore).names(Kind.WEIGHT)
+    gaps = {name: base.lazy[name] for name in weights if name not in checkpoint}
+    shared = [name for name in weights if name in checkpoint]
+    if not shared or any(checkpoint.shapes[name] != base.shapes[name] for name in shared):
+        raise UserError(f"is another model than {checkpoint.path}, so it cannot fill its gaps", base.path)
+    if gaps:
+        emit(events.Note(f"taken from {base.path}: {some(gaps)}", warning=True))
+    return checkpoint.holding(checkpoint.lazy | gaps)
+
+
+def _what_fits(checkpoint: Checkpoint, inventory: Inventory, format: str, emit: events.Emit) -> Checkpoint:
+    """The tensors that `format` holds. The user hears of all the others."""
+    # Nothing tells the weights of an unfamiliar model from its other tensors, so all of them are kept.
+    weights = Kind.UNKNOWN if inventory.family == "unknown" else Kind.WEIGHT
+    kinds = list(Kind) if format in _HOLD_A_WHOLE_RUN else [weights]
+    for kind in Kind:
+        names = inventory.names(kind)
+        if names and kind not in kinds:
+            emit(
+                events.Note(
+                    f"{format} holds only weights; left out, as {kind}: {some(names, 2)}", warning=True
+                )
+            )
+        elif names and kind is Kind.UNKNOWN:
+            emit(events.Note(f"copied without knowing what they are: {some(names, 2)}"))
+    for reason in sorted(set(checkpoint.skipped.values())):
+        names = [name for name, why in checkpoint.skipped.items() if why == reason]
+        emit(events.Note(f"left out, as {reason}: {some(names, 2)}"))
+    kept = checkpoint.only(inventory.names(*kinds))
+    if format in _SINGLE_FILE and any(tensor.dtype == BFLOAT16 for tensor in kept.lazy.values()):
+        emit(events.Note(f"{format} has no bfloat16: those tensors are widened to float32, exactly"))
+    return kept
+
+
+def _vocabulary(
+    checkpoint: Checkpoint, inventory: Inventory, model_name: str | None, emit: events.Emit
+) -> vocabulary.Vocabulary | None:
+    if inventory.family == "unknown":
+        return None
+    size = inventory.sizes["n_vocab" if inventory.family == "gpt2" else "vocab_size"]
+    beside = (vocabulary.find(folder, inventory.family) for folder in checkpoint.folders)
+    found = next(filter(None, beside), None)
+    if found is None and model_name:
+        found = models.find_vocabulary(model_name, inventory.family, emit)
+    elif found is None and inventory.family == "gpt2" and size in _OPENAI_VOCABULARY_SIZES:
+        with contextlib.suppress(UserError, JobFailed):  # nobody asked for a download, so none may fail
+            found = models.find_vocabulary("117M", "gpt2", emit)
+            emit(events.Note(f"the vocabulary is taken to be OpenAI's, from its size of {size}"))
+    if found and len(found) <= size:
+        return found
+    cause = f"the one found has {len(found)} tokens, and the model {size}" if found else "none was found"
+    emit(events.Note(f"no vocabulary is written, since {cause}; --model_name can supply it", warning=True))
+    return None
+
+
+def _write_folder(folder: Path, tensors: Checkpoint, format: str, prefix: str) -> None:
+    write_checkpoint(folder / prefix if format == "tf1" else folder, tensors, format)
+    if format == "tf1":
+        bundle.write_state_file(folder / prefix)
+
+
+def _write_side_files(
+    folder: Path,
+    format: str,
+    tensors: Checkpoint,
+    inventory: Inventory,
+    tokens: vocabulary.Vocabulary | None,
+    emit: events.Emit,
+) -> None:
+    if format == "hf":
+        configs.write_for_hub(folder, inventory.require_config(), tensors.shapes, tokens)
+        return
+    if tokens:
+        tokens.write(folder)
+    if inventory.config:
+        configs.write(folder, inventory.config)
+    elif inventory.family != "unknown":
+        missing = configs.OWN_FILE[inventory.family]
+        emit(
+            events.Note(
+                f"no {missing} is written: give the head count by --n_head or --model_name", warning=True
+            )
+        )
