@@ -34,7 +34,7 @@ def knock(target: str) -> OSError | None:
 
 
 class Anchor:
-    """One weight's share of `ferry_core.gpt2.swarm.changes`, on the target's host so that the cores keep their memory."""
+    """One weight's share of the swarm's deltas, on the target's host so that the cores keep their memory."""
 
     def __init__(self, graph: Graph, name: str) -> None:
         copies = [replica.state[name] for replica in graph.replicas]
