@@ -15,7 +15,7 @@ from ferry.backends.tf1_runtime import package_folder
 DISTRIBUTION = "tpu-ferry"
 PACKAGES = [
     "ferry",
-    *(f"ferry_{part}" for part in ("convert", "core", "jax", "launch", "parity", "tf1", "tokenize")),
+    *(f"ferry_{part}" for part in ("convert", "core", "graph", "jax", "launch", "parity", "tf1", "tokenize")),
 ]
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: ferry\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 

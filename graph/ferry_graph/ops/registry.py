@@ -1,0 +1,69 @@
+"""The table of ops, and how one is called.
+
+An op is a small pure function, registered under TensorFlow's names for it:
+
+    @op("MatMul")
+    def matmul(a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor: ...
+
+**Inputs** are positional, in the node's order; a list of tensors is spread out. The result is a tensor, or a tuple or
+list of them. The node's dtypes must come out exactly.
+
+**Attributes** are keyword-only, under TensorFlow's names and with its defaults, because a graph may leave those out.
+Strings are `str`, types `np.dtype`, lists tuples, and shapes tuples with None for an unknown size. Raise
+`Unsupported("why")` for a case that is not covered.
+
+**Static values.** An input is a NumPy array if it is known while tracing, else a JAX array. `static(x)` and `ints(x)`
+give a shape or an axis, and refuse the node if that depends on the data. An op whose inputs are all static and small
+is folded: it runs at once, and its results are static too. Any op can be, but through JAX that costs a compilation,
+so ops that occur in shape arithmetic take the keyword `xp`: NumPy when folding, else `jax.numpy`. Mind that a NumPy
+array cannot be indexed by a traced one.
+
+**Variables.** With `updates=N` the first N inputs are variables. The function gets their values and returns their new
+values, so one function serves ref and resource variables. The interpreter orders and stores the writes.
+
+**Random ops** take the keyword `key`, a JAX key made from the seed, the step, the node, the iteration and the shard.
+
+**Checks.** The keyword `check` is a function: `check(ok, "what is wrong")` fails the step if the scalar `ok` is false.
+
+**Sizes that depend on the data.** Such an op pads its result to a static bound and returns `Padded.rows(data, count)`;
+when folding it may return the exact array. No op receives a `Padded`: `ferry_graph.padding` has a rule for each op
+that may consume one, which masks the padding and calls the plain function, and any other op is refused by name. Those
+rules point padded indices past the end, so whatever scatters or sums by index must drop indices that are out of range.
+
+**64 bits.** ferry's own commands trace with `jax.enable_x64`, so int64 and float64 are what they are in TensorFlow,
+and JAX's default dtypes are 64 bits wide: name every dtype. Under a user's own `jit` they may be narrowed to 32 bits.
+Type attributes arrive narrowed to match; for a fixed 64-bit result, cast to `int` or `float`.
+
+**Precision.** The interpreter sets float32 products to full precision, so no op passes `precision=`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Op:
+    function: Callable[..., Any]
+    keywords: frozenset[str]
+    updates: int
+
+
+OPS: dict[str, Op] = {}
+
+
+def op(*names: str, updates: int = 0) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+        for name in names:
+            assert name not in OPS, f"{name} is registered twice"
+            OPS[name] = Op(function, keywords, updates)
+        return function
+
+    return register

@@ -1,0 +1,44 @@
+"""Runs single ops on TF 1.15, for `op_cases`. Python 3.7."""
+
+import numpy as np
+import tensorflow as tf
+
+
+def run(cases):
+    """For each case: its NodeDef, the value of each input, and TensorFlow's outputs and variables afterwards."""
+    feeds, built = {}, []
+    for op, arguments in cases:
+        given, variables = {}, []
+
+        def build(argument, op=op, given=given, variables=variables):
+            kind, value = argument
+            if kind == "list":
+                return [build(each) for each in value]
+            if kind == "attribute":
+                return tf.as_dtype(value.name) if isinstance(value, np.dtype) else value
+            tensor = tf.placeholder(tf.as_dtype(value.dtype.name), value.shape)
+            feeds[tensor] = value
+            if kind == "variable":
+                resource = op.startswith("Resource") or op.endswith("VariableOp")
+                variables.append(tf.Variable(tensor, use_resource=resource))
+                tensor = variables[-1].handle if resource else variables[-1]._ref()
+            given[tensor.name] = argument
+            return tensor
+
+        keywords = {name: build(argument) for name, argument in arguments.items()}
+        getattr(tf.raw_ops, op)(**keywords)
+        graph = tf.get_default_graph()
+        node = graph._nodes_by_id[graph._last_id]
+        inputs = [given.get(each.name) or ("const", tf.get_static_value(each)) for each in node.inputs]
+        built.append((node, inputs, variables))
+
+    config = tf.ConfigProto(inter_op_parallelism_threads=-1)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    with tf.Session(config=config) as session:
+        session.run(tf.global_variables_initializer(), feeds)
+        outputs = session.run([(node, node.outputs) for node, _, _ in built], feeds)
+        after = session.run([variables for _, _, variables in built])
+    return [
+        (node.node_def.SerializeToString(), inputs, variables or results)
+        for (node, inputs, _), (_, results), variables in zip(built, outputs, after)
+    ]
