@@ -1,6 +1,11 @@
 """One small function for each TensorFlow op, in files by family. `registry` says how they are called."""
 
-from ferry_graph.ops import arrays, maths, optimizers, random, variables
+import importlib
+import pkgutil
+
 from ferry_graph.ops.registry import OPS
 
-__all__ = ["OPS", "arrays", "maths", "optimizers", "random", "variables"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
+
+__all__ = ["OPS"]

@@ -1,0 +1,97 @@
+"""Batch normalization and local response normalization."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ferry_graph.ops.maths import widened
+from ferry_graph.ops.nn import other_axes, per_channel
+from ferry_graph.ops.registry import op
+from ferry_graph.values import Tensor
+
+
+@op("FusedBatchNorm", "FusedBatchNormV2")
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-4,
+    data_format: str = "NHWC",
+    is_training: bool = True,
+) -> tuple[Tensor, ...]:
+    """The output; the mean and the unbiased variance, for moving averages; and the two as used, for the gradient."""
+    spread = functools.partial(per_channel, rank=x.ndim, data_format=data_format)
+    axes, wide, unbiased = other_axes(x.ndim, data_format), widened(x), variance
+    if is_training:
+        count = x.size // scale.size
+        mean = wide.mean(axes)
+        variance = jnp.square(wide - spread(mean)).mean(axes)
+        unbiased = variance * (count / max(count - 1, 1))
+    y = (wide - spread(mean)) * spread(lax.rsqrt(variance + epsilon) * scale) + spread(offset)
+    return y.astype(x.dtype), mean, unbiased, mean, variance
+
+
+@op("FusedBatchNormV3")
+def batch_norm_v3(
+    *inputs: Tensor, epsilon: float = 1e-4, data_format: str = "NHWC", is_training: bool = True
+) -> tuple[Tensor, ...]:
+    """Its last output is scratch space for cuDNN."""
+    outputs = batch_norm(*inputs, epsilon=epsilon, data_format=data_format, is_training=is_training)
+    return *outputs, np.zeros((), np.float32)
+
+
+@op("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
+def batch_norm_grad(
+    dy: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    _scratch: Tensor = None,
+    *,
+    epsilon: float = 1e-4,
+    data_format: str = "NHWC",
+    is_training: bool = True,
+) -> tuple[Tensor, ...]:
+    spread = functools.partial(per_channel, rank=x.ndim, data_format=data_format)
+    axes, count = other_axes(x.ndim, data_format), x.size // scale.size
+    dy, centered, inverse = widened(dy), widened(x) - spread(mean), lax.rsqrt(variance + epsilon)
+    d_offset, d_scale = dy.sum(axes), (dy * centered).sum(axes) * inverse
+    if is_training:
+        dy = dy - spread(d_offset / count) - centered * spread(d_scale * inverse / count)
+    unused = np.zeros(0, np.float32)
+    return (dy * spread(scale * inverse)).astype(x.dtype), d_scale, d_offset, unused, unused
+
+
+@op("LRN")
+def local_response_norm(
+    x: Tensor, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
+) -> Tensor:
+    window, padding = (1, 1, 1, 2 * depth_radius + 1), [(0, 0)] * 3 + [(depth_radius, depth_radius)]
+    squares = lax.reduce_window(jnp.square(widened(x)), 0.0, lax.add, window, (1,) * 4, padding)
+    return (x * (bias + alpha * squares) ** -beta).astype(x.dtype)
+
+
+@op("LRNGrad")
+def local_response_norm_grad(
+    dy: Tensor,
+    x: Tensor,
+    _y: Tensor,
+    *,
+    depth_radius: int = 5,
+    bias: float = 1.0,
+    alpha: float = 1.0,
+    beta: float = 0.5,
+) -> Tensor:
+    forward = functools.partial(
+        local_response_norm, depth_radius=depth_radius, bias=bias, alpha=alpha, beta=beta
+    )
+    return jax.vjp(forward, x)[1](dy)[0]

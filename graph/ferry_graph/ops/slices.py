@@ -1,0 +1,158 @@
+"""Slices, their gradients, and writes to them. A slice may start where the data says, if its size is static."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ferry_graph.ops.registry import op
+from ferry_graph.values import NotStatic, Tensor, ints, is_static
+
+
+@op("Slice")
+def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+    if is_static(begin):
+        spans = zip(ints(begin), ints(size), strict=True)
+        return x[tuple(slice(start, None if count == -1 else start + count) for start, count in spans)]
+    # A size of -1 means "to the end". With a start that depends on the data, its axis must be taken whole.
+    sizes = [whole if count == -1 else count for whole, count in zip(x.shape, ints(size), strict=True)]
+    return lax.dynamic_slice(x, list(begin), sizes, allow_negative_indices=False)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a strided slice takes from each axis of a tensor, and the shape that it gives the result."""
+
+    spans: tuple[range, ...]
+    shape: tuple[int, ...]
+    offsets: dict[int, Tensor]  # for axes whose one element the data chooses; their span is range(1)
+
+    def read(self, x: Tensor) -> Tensor:
+        for axis, offset in self.offsets.items():
+            x = lax.dynamic_slice_in_dim(x, offset, 1, axis)
+        if is_static(x):
+            return x[self._slices()].reshape(self.shape)
+        rising = self._rising()
+        limits = [span[-1] + 1 if span else 0 for span in rising]
+        part = lax.slice(x, [span.start for span in rising], limits, [span.step for span in rising])
+        return lax.rev(part, self._falling()).reshape(self.shape)
+
+    def spread(self, part: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Zeros of `shape` with `part` in the slice. It is one pad, which XLA fuses, and not a scatter."""
+        part = lax.rev(jnp.reshape(part, [len(span) for span in self.spans]), self._falling())
+        inner = [1 if axis in self.offsets else size for axis, size in enumerate(shape)]
+        widths = [
+            (span.start, size - span[-1] - 1, span.step - 1) if span else (0, size, 0)
+            for span, size in zip(self._rising(), inner, strict=True)
+        ]
+        part = lax.pad(part, np.zeros((), part.dtype), widths)
+        if not self.offsets:
+            return part
+        zero = np.zeros((), next(iter(self.offsets.values())).dtype)
+        starts = [self.offsets.get(axis, zero) for axis in range(len(shape))]
+        return lax.dynamic_update_slice(jnp.zeros(shape, part.dtype), part, starts)
+
+    def write(self, x: Tensor, part: Tensor) -> Tensor:
+        inside = self.spread(jnp.ones(self.shape, bool), x.shape)
+        return jnp.where(inside, self.spread(jnp.broadcast_to(part, self.shape), x.shape), x)
+
+    def _slices(self) -> tuple[slice, ...]:
+        return tuple(
+            slice(span.start, None if span.stop < 0 else span.stop, span.step) if span else slice(0)
+            for span in self.spans
+        )
+
+    def _rising(self) -> list[range]:
+        return [(span if span.step > 0 else span[::-1]) or range(0) for span in self.spans]
+
+    def _falling(self) -> list[int]:
+        return [axis for axis, span in enumerate(self.spans) if span.step < 0]
+
+
+def select(
+    shape: tuple[int, ...],
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Selection:
+    """Decode Python's `x[...]` from TensorFlow's form of it: bit i of each mask describes the i-th index."""
+    steps = ints(strides)
+    named = sum(not (ellipsis_mask | new_axis_mask) >> i & 1 for i in range(len(steps)))
+    spans: list[range] = []
+    sizes: list[int] = []
+    offsets = {}
+    for i, step in enumerate(steps):
+        axis = len(spans)
+        if ellipsis_mask >> i & 1:
+            skipped = shape[axis : axis + len(shape) - named]
+            spans += map(range, skipped)
+            sizes += skipped
+        elif new_axis_mask >> i & 1:
+            sizes.append(1)
+        elif shrink_axis_mask >> i & 1 and is_static(begin):
+            index = range(shape[axis])[begin[i]]
+            spans.append(range(index, index + 1))
+        elif shrink_axis_mask >> i & 1:
+            spans.append(range(1))
+            offsets[axis] = begin[i]
+        else:
+            start = None if begin_mask >> i & 1 else _bound(begin, i)
+            stop = None if end_mask >> i & 1 else _bound(end, i)
+            spans.append(range(shape[axis])[start:stop:step])
+            sizes.append(len(spans[-1]))
+    rest = shape[len(spans) :]
+    return Selection((*spans, *map(range, rest)), (*sizes, *rest), offsets)
+
+
+def _bound(bounds: Tensor, i: int) -> int:
+    if not is_static(bounds):
+        raise NotStatic("the size of its slice depends on the data")
+    return int(bounds[i])
+
+
+def _strided(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An op that passes its five masks on to `function`."""
+
+    def with_masks(
+        *inputs: Tensor,
+        begin_mask: int = 0,
+        end_mask: int = 0,
+        ellipsis_mask: int = 0,
+        new_axis_mask: int = 0,
+        shrink_axis_mask: int = 0,
+    ) -> Tensor:
+        return function(*inputs, (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask))
+
+    return with_masks
+
+
+@op("StridedSlice")
+@_strided
+def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, masks: tuple[int, ...]) -> Tensor:
+    return select(x.shape, begin, end, strides, *masks).read(x)
+
+
+@op("StridedSliceGrad")
+@_strided
+def strided_slice_grad(
+    shape: Tensor, begin: Tensor, end: Tensor, strides: Tensor, dy: Tensor, masks: tuple[int, ...]
+) -> Tensor:
+    return select(ints(shape), begin, end, strides, *masks).spread(dy, ints(shape))
+
+
+@op("StridedSliceAssign", "ResourceStridedSliceAssign", updates=1)
+@op("TensorStridedSliceUpdate")
+@_strided
+def strided_slice_update(
+    x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, value: Tensor, masks: tuple[int, ...]
+) -> Tensor:
+    return select(x.shape, begin, end, strides, *masks).write(x, value)
