@@ -18,6 +18,8 @@ import optax
 
 def scale_by_adam(dialect: str, b1: float, b2: float, epsilon: float) -> optax.GradientTransformation:
     """Like `optax.scale_by_adam`, and with its state."""
+    if dialect not in ("tf1", "bert", "optax"):
+        raise ValueError(f"Adam's dialect is tf1, bert or optax, not {dialect!r}")
     if dialect == "tf1":
         # TF's kernel subtracts in float32, where 1 - 0.999 is 0.00099998713, and its checkpoints show it.
         b1, b2 = float(np.float32(b1)), float(np.float32(b2))

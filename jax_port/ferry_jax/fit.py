@@ -31,7 +31,6 @@ from ferry_jax import pod
 from ferry_jax.gpt2.member import Member
 from ferry_jax.layout import Layout
 from ferry_jax.swag import step as swag_step
-from ferry_jax.swag.model import numerics_for
 
 _COMPILER_NAMES = {"v5litepod": "v5e"}
 _FLOAT32_BYTES = 4
@@ -50,7 +49,7 @@ def gpt2(accelerator: Accelerator, job: Job, hparams: Hparams) -> Memory:
 def swag(accelerator: Accelerator, plan: Plan) -> Memory:
     layout = Layout(_devices(accelerator, plan.job.machine.max_cores), plan.job.placement.fsdp)
     state = [each.shape for each in jax.tree.leaves(swag_step.state_shapes(plan, layout))]
-    return _measure(layout, state, lambda: swag_step.lower_train_step(plan, numerics_for(plan), layout))
+    return _measure(layout, state, lambda: swag_step.lower_train_step(plan, layout))
 
 
 def _devices(accelerator: Accelerator, max_cores: int | None) -> list[jax.Device]:

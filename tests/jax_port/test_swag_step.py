@@ -1,8 +1,6 @@
-import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -11,15 +9,15 @@ from flax import nnx
 from ferry.swag.start import fresh_weights
 from ferry_convert import open_checkpoint
 from ferry_core.swag.features import Features
+from ferry_jax.fast.packing import MAX_BUCKETS, Bucket, Packer, choose_buckets, packed_logits
 from ferry_jax.layout import Layout
-from ferry_jax.numerics import gelu, layer_norm
-from ferry_jax.swag import optimizer, step
-from ferry_jax.swag.model import MultipleChoice, loss, numerics_for
-from ferry_jax.swag.packing import MAX_BUCKETS, Bucket, Packer, choose_buckets
+from ferry_jax.swag import optimizers, step
+from ferry_jax.swag.model import BERT, BERTMultipleChoice
+from ferry_jax.swag.step import loss
+from ferry_jax.weights import BERT_WITH_HEAD, fill
 from support import swag
 
 PLAN = swag.plan()
-NUMERICS = numerics_for(PLAN)
 TRAIN, VAL = swag.features("default_train"), swag.features("default_val")
 ROOMY = [Bucket(11 * 4 * 40, 40)]
 
@@ -29,9 +27,10 @@ def weights():
     return dict(open_checkpoint(swag.MODEL))
 
 
-@functools.partial(jax.jit, static_argnames=["plan", "numerics"])
-def scores(weights, inputs, key=None, plan=PLAN, numerics=NUMERICS):
-    return MultipleChoice(weights, plan, numerics)(inputs, key)
+@functools.partial(jax.jit, static_argnames="plan")
+def scores(weights, inputs, key=None, plan=PLAN):
+    model = fill(step.fast_model(plan), BERT_WITH_HEAD, weights)
+    return packed_logits(model, inputs, None if key is None else nnx.Rngs(dropout=key))
 
 
 def packed(features, buckets=ROOMY):
@@ -45,10 +44,8 @@ def test_logits_are_the_tutorials(weights, name):
 
 
 def test_the_other_gelu_misses_the_tolerance(weights):
-    ours = scores(weights, packed(VAL), numerics=dataclasses.replace(NUMERICS, gelu="tanh"))
+    ours = scores(weights, packed(VAL), plan=swag.plan(gelu="tanh"))
     assert np.abs(ours - swag.logits("init_default_val")).max() > 3 * swag.LOGIT_TOLERANCE
-    x = jnp.linspace(-6, 6, 1001)
-    assert 4e-4 < jnp.abs(gelu(x, NUMERICS) - jax.nn.gelu(x, approximate=True)).max() < 5e-4
 
 
 def test_shuffling_the_endings_shuffles_the_logits(weights):
@@ -68,38 +65,20 @@ def test_an_untrained_model_has_a_loss_near_ln_4():
     )
 
 
-def test_every_weight_is_an_nnx_parameter(weights):
-    parameters = jax.tree.leaves(nnx.state(MultipleChoice(weights, PLAN, NUMERICS), nnx.Param))
-    assert sorted(p.shape for p in parameters) == sorted(PLAN.weight_shapes().values())
+def test_packing_gives_the_loss_and_gradients_of_the_plain_padded_model(weights):
+    batch, config = TRAIN[:4], step.fast_model(PLAN).bert.config
+    inputs = packed(batch, [Bucket(608, 48)])
+    plain = nnx.eval_shape(lambda: BERTMultipleChoice(BERT(config, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0)))
 
+    def padded(weights):
+        return fill(plain, BERT_WITH_HEAD, weights)(batch.input_ids, batch.input_mask, batch.segment_ids)
 
-def test_packing_gives_the_loss_and_gradients_of_the_padded_computation_in_float64(weights):
-    exact = dataclasses.replace(NUMERICS, dtype="float64")
-    batch = TRAIN[:4]
-
-    def objective(weights, inputs, tap):
-        return loss(MultipleChoice(weights, PLAN, exact)(inputs, tap=tap), inputs)
-
-    class Padded(type(packed(batch))):
-        """Every position is a token, and only the attention mask knows better."""
-
-        mask_RL = batch.input_mask.reshape(16, 40) == 1
-
-        def spread(self, x):
-            return x.reshape(16, 40, -1)
-
-        def collect(self, x):
-            return x.reshape(16 * 40, -1)
-
-    everything = packed(dataclasses.replace(batch, input_mask=np.ones_like(batch.input_mask)), ())
-    with jax.enable_x64():
-        wide = {name: weight.astype(np.float64) for name, weight in weights.items()}
-        differentiate = jax.jit(jax.value_and_grad(objective), static_argnums=2)
-        ours = differentiate(wide, packed(batch, [Bucket(608, 48)]), None)
-        padded = differentiate(wide, Padded(*everything), lambda *_: None)  # a tap keeps the last layer whole
-        assert ours[0].dtype == np.float64
-        for one, other in zip(jax.tree.leaves(ours), jax.tree.leaves(padded), strict=True):
-            np.testing.assert_allclose(one, other, atol=1e-12, rtol=0)
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(lambda weights, logits=logits: loss(logits(weights), inputs)))(weights)
+        for logits in (functools.partial(scores, inputs=inputs), padded)
+    )
+    for one, other in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(one, other, atol=2e-6, rtol=1e-5)
 
 
 def test_a_few_buckets_hold_every_batch_with_little_to_spare():
@@ -134,7 +113,7 @@ def test_a_step_on_eight_devices_with_fsdp_and_accumulation_sums_each_shards_cli
     )
     weights = {name: weights[name] for name in plan.weight_shapes()}
     packer, bucket = step.train_packer(plan, 8), Bucket(160, 40)
-    compiled = step.lower_train_step(plan, NUMERICS, layout, bucket).compile()
+    compiled = step.lower_train_step(plan, layout, bucket).compile()
     shapes = step.state_shapes(plan, layout).named()
     state = {n: layout.put(weights.get(n, np.zeros(s.shape, s.dtype)), s.sharding) for n, s in shapes.items()}
     after, outcome = compiled(step.State.from_named(state, plan), packer.pack(TRAIN[:12], [bucket]))
@@ -163,20 +142,16 @@ def test_dropout_follows_its_key(weights):
 
 
 def test_bfloat16_rounds_the_products_and_nothing_else(weights):
-    ours = scores(weights, packed(VAL), numerics=numerics_for(swag.plan(dtype="bfloat16")))
+    ours = scores(weights, packed(VAL), plan=swag.plan(dtype="bfloat16"))
     assert ours.dtype == np.float32
     assert 1e-4 < np.abs(ours - swag.logits("init_default_val")).max() < 0.1
 
 
-@pytest.mark.parametrize(("mean", "deviation"), [(0, 1e-3), (1000, 0.01)])
-def test_layer_norm_copes_with_narrow_rows(mean, deviation):
-    rows = np.random.RandomState(0).normal(mean, deviation, (8, 768)).astype(np.float32)
-    normal = layer_norm(jnp.asarray(rows), 1.0, 0.0, numerics_for(swag.plan(dtype="bfloat16")))
-    np.testing.assert_allclose(np.std(normal, axis=-1), 1, atol=1e-3)
-
-
 def test_adam_has_no_bias_correction_and_spares_biases_and_norms_from_decay():
-    ones = dict.fromkeys(["output_bias", "x/LayerNorm/gamma", "output_weights"], jnp.ones([]))
-    after, _ = optimizer.update(ones, optax.scale_by_adam().init(ones), ones, jnp.ones([]), NUMERICS)
-    moved = [1 - float(after[name]) for name in ones]
-    assert moved == pytest.approx([3.1622, 3.1622, 3.1722], abs=1e-4)
+    shapes = swag.plan(layers=1).weight_shapes()
+    ones = {name: np.ones((1,) * len(shape), np.float32) for name, shape in shapes.items()}
+    update = functools.partial(optimizers.update, optimizers.bert_adam(1.0))
+    after, _ = jax.jit(update)(ones, optax.scale_by_adam().init(ones), ones)
+    for name, weight in after.items():
+        is_spared = "LayerNorm" in name or "bias" in name
+        assert 1 - weight.item() == pytest.approx(3.1622 if is_spared else 3.1722, abs=1e-4), name

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from ferry import backends
-from ferry_jax.swag import optimizer
+from ferry_jax.swag import optimizers
 from ferry_parity.comparison import UNJUDGED, compare
 from support.parity import Altered, Swag, grafted, where
+from support.swag import features
 
 pytestmark = pytest.mark.tf1
 
@@ -47,6 +48,11 @@ def test_only_the_biases_that_a_softmax_cancels_go_unjudged(recorded, port):
     }
 
 
+def test_both_models_give_the_same_activations_in_the_same_order(tf1, port):
+    theirs, ours = (each.tracer.activations(features("default_train")[:4]) for each in (tf1, port))
+    assert list(ours) == list(theirs) and len(ours) == 2 + 2 * 10 + 2
+
+
 def test_a_gradient_that_should_be_zero_is_held_to_it(recorded, port):
     def gradients(batch):
         return {**port.tracer.gradients(batch), "output_bias": np.float32([1e-4])}
@@ -76,7 +82,9 @@ def test_bias_correction_is_found_though_warm_up_starts_at_zero(recorded, port):
 
 
 def test_a_decay_mask_that_forgets_the_norms_is_found(recorded, port, monkeypatch):
-    monkeypatch.setattr(optimizer, "UNDECAYED", ("bias",))
+    monkeypatch.setattr(
+        optimizers, "is_decayed", lambda weights: {name: "bias" not in name for name in weights}
+    )
     first = compare(recorded, port.trace(grafted(port, Swag(port.backend), "_step"))).first_divergence
     assert first.kind == "update" and first.name.startswith("bert/embeddings/LayerNorm/")
 

@@ -16,9 +16,10 @@ from tensorflow.python.training import monitored_session
 from ferry_core.errors import UserError
 from ferry_core.swag.job import Tpu
 from ferry_core.swag.plan import Start
+from ferry_tf1.gpt2 import model as gpt2
 from ferry_tf1.saving import Bundle
-from ferry_tf1.swag import estimator, master, optimizer, records, step
-from ferry_tf1.swag.model import Inputs, MultipleChoice, numerics_for
+from ferry_tf1.swag import estimator, master, optimizers, records, step
+from ferry_tf1.swag import model as bert
 from support import swag
 
 FOLDER = Path(sys.argv[1])
@@ -85,7 +86,7 @@ def host_batches():
 
 def as_inputs(features):
     parts = (features.input_ids, features.input_mask, features.segment_ids, features.labels)
-    return Inputs(*(tf.constant(part, tf.int32) for part in parts))
+    return step.Inputs(*(tf.constant(part, tf.int32) for part in parts))
 
 
 def weights(plan):
@@ -127,24 +128,31 @@ def shared_shard():
     plan = swag.plan(layers=1, shards=1)
     doubled = mock.patch.object(tpu_ops.gen_tpu_ops, "cross_replica_sum", lambda x, *_, **__: 2 * x)
     with tf.Graph().as_default(), tf.Session() as session, doubled:
-        arguments = weights(plan), as_inputs(TRAIN[:4]), step.dropout_key(plan, 0), plan, numerics_for(plan)
+        arguments = weights(plan), as_inputs(TRAIN[:4]), step.dropout_key(plan, 0), plan
         alone, half = session.run([step.gradients(*arguments), step.gradients(*arguments, replicas=2)])
     twice = {name: 2 * part for name, part in half[2].items()}
     return {"norms": [float(alone[1]), float(2 * half[1])], "gap": float(swag.largest_gap(twice, alone[2]))}
 
 
 def forward():
-    """Each tap, the logits in bfloat16, and one update from a gradient of 1."""
-    plan, narrow, taps = swag.plan(), swag.plan(dtype="bfloat16"), {}
+    """The logits in bfloat16, and one update from a gradient of 1."""
+    plan = swag.plan(dtype="bfloat16")
     with tf.Graph().as_default(), tf.Session() as session:
-        inputs = as_inputs(swag.features("default_val"))
-        MultipleChoice(weights(plan), plan, numerics_for(plan))(inputs, tap=taps.__setitem__)
-        rounded = MultipleChoice(weights(plan), narrow, numerics_for(narrow))(inputs)
+        rounded = step.logits(weights(plan), as_inputs(swag.features("default_val")), plan)
         zero, one = tf.zeros([]), tf.ones([])
-        moved = optimizer.update({"bias": zero, "bias/adam_m": zero, "bias/adam_v": zero}, {"bias": one}, one)
-        values, rounded, moved = session.run([taps, rounded, moved])
-    np.savez(FOLDER / "taps.npz", **values)
-    return {"scopes": list(taps), "bfloat16": rounded.tolist(), "first_update": float(moved["bias"])}
+        moved = optimizers.update(
+            {"bias": zero, "bias/adam_m": zero, "bias/adam_v": zero}, {"bias": one}, one
+        )
+        rounded, moved = session.run([rounded, moved])
+    return {"bfloat16": rounded.tolist(), "first_update": float(moved["bias"])}
+
+
+def own_variables():
+    """What each model makes by itself, with no getter to hand it weights."""
+    with tf.Graph().as_default():
+        gpt2.model(tf.zeros([1, 4], tf.int32), gpt2.GPT2Config(n_layer=1))
+        bert.multiple_choice(*as_inputs(TRAIN[:1])[:3], bert.BERTConfig(num_hidden_layers=1))
+        return [[variable.op.name, variable.shape.as_list()] for variable in tf.trainable_variables()]
 
 
 def lookups():
@@ -180,5 +188,6 @@ if __name__ == "__main__":
         hosts_asked=looked_up.call_count + len(select.select([LISTENER], [], [], 0)[0]),
         hosts=host_batches(),
         xla=xla_run(),
+        own_variables=own_variables(),
     )
     print(json.dumps({**found, "shared_shard": shared_shard(), "forward": forward()}))

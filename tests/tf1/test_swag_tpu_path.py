@@ -5,14 +5,12 @@ import os
 import subprocess
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 from ferry.backends import tf1_runtime
-from ferry_convert import open_checkpoint
-from ferry_jax.swag.model import MultipleChoice, numerics_for
-from ferry_jax.swag.packing import Bucket, Packer
+from ferry_core.gpt2.hparams import Hparams
+from ferry_core.swag.config import BertConfig
 from support import swag
 
 pytestmark = pytest.mark.tf1
@@ -102,18 +100,7 @@ def test_bfloat16_rounds_the_logits_a_little(found):
     assert 1e-4 < gap < 0.1
 
 
-def test_both_models_hand_out_the_same_activations_in_the_same_order(found, folder):
-    plan, features, order = swag.plan(), swag.features("default_val"), []
-
-    @jax.jit
-    def tapped(weights, inputs):
-        taps = {}
-        MultipleChoice(weights, plan, numerics_for(plan))(inputs, tap=taps.__setitem__)
-        order.extend(taps)
-        return taps
-
-    ours = tapped(dict(open_checkpoint(swag.MODEL)), Packer(np.arange(11)).pack(features, [Bucket(1760, 40)]))
-    assert order == found["forward"]["scopes"]
-    assert len(order) == 2 + 2 * 10 + 1
-    for scope, theirs in np.load(folder / "taps.npz").items():
-        np.testing.assert_allclose(ours[scope], theirs, atol=5e-5, err_msg=scope)
+def test_without_a_getter_the_models_make_the_variables_of_their_checkpoints(found):
+    bert = BertConfig(num_hidden_layers=1)
+    shapes = {**Hparams(n_layer=1).weight_shapes(), **bert.weight_shapes(), **bert.head_shapes()}
+    assert [(name, tuple(shape)) for name, shape in found["own_variables"]] == list(shapes.items())

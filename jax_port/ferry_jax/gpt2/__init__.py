@@ -1,1 +1,1 @@
-"""GPT-2 in Flax NNX. Each module has a twin of the same name in `ferry_tf1.gpt2`."""
+"""GPT-2 in Flax NNX. `model`, `step`, `optimizers`, `sampling`, `member` and `tracing` pair with `ferry_tf1.gpt2`'s."""

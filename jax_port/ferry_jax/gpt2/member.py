@@ -26,11 +26,13 @@ from ferry_core.gpt2.member import (
     cores_for,
     optimizer_shapes,
     state_shapes,
+    trained_names,
 )
 from ferry_core.gpt2.plan import batch_shape
-from ferry_jax import devices, pod
-from ferry_jax.gpt2 import losses, sampling, training
-from ferry_jax.gpt2.model import NUMERICS, Config, Gpt2
+from ferry_jax import devices, pod, weights
+from ferry_jax.gpt2 import sampling
+from ferry_jax.gpt2.model import GPT2Config
+from ferry_jax.gpt2.step import Inputs, TrainStep, fast_model, token_scores
 from ferry_jax.layout import Layout
 
 
@@ -47,32 +49,53 @@ class Member:
         layout: Layout | None = None,
         numerics: Mapping[str, Any] | None = None,
     ) -> None:
-        """`numerics` replaces fields of GPT-2's `Numerics`. With dtype float64, the state is float64 too."""
-        self.job, self.layout = job, layout or _choose_layout(job)
+        """`numerics` replaces fields of the model's config, or as `adam` the optimizer's dialect."""
+        self.job, self.hparams, self.layout = job, hparams, layout or _choose_layout(job)
         if self.layout.platform == "cpu":
             check_fits_this_machine(job, hparams, jax.process_count() if self.layout.fsdp else 1)
-        chosen = dataclasses.replace(NUMERICS, **{"dtype": job.model.dtype, **(numerics or {})})
-        self.config = Config(hparams, chosen, job.regularization, self.layout)
+        rates, chosen = (
+            job.regularization,
+            {"dtype": job.model.dtype, "precision": "default", **(numerics or {})},
+        )
+        adam = chosen.pop("adam", "tf1")
+        config = GPT2Config(
+            **dataclasses.asdict(hparams),
+            embd_dropout=rates.embd_dropout,
+            attn_dropout=rates.attention,
+            res_dropout=rates.residual,
+            **chosen,
+        )
+        self.model = model = fast_model(config, self.layout, job.optimizer.memory_saving_gradients)
+        self.train_step = TrainStep(
+            model,
+            self.layout,
+            trained_names(job, hparams),
+            job.data.shifted_targets,
+            rates.noise,
+            job.optimizer,
+            job.schedule,
+            adam,
+        )
         self.state: dict[str, jax.Array] = {}
-        wide = jnp.promote_types(chosen.dtype, jnp.float32)
         self._specs = {
             name: jax.ShapeDtypeStruct(
-                shape, jnp.int32 if name == OPTIMIZER_STEP else wide, sharding=self.layout.state(shape)
+                shape, jnp.int32 if name == OPTIMIZER_STEP else jnp.float32, sharding=self.layout.state(shape)
             )
             for name, shape in state_shapes(job, hparams).items()
         }
         shardings = {name: spec.sharding for name, spec in self._specs.items()}
         replicated = self.layout.replicated
         self._step = jax.jit(
-            functools.partial(training.train_step, job, self.config),
+            self.train_step.__call__,
             in_shardings=(shardings, self.layout.rows(axis=1), replicated),
             out_shardings=(shardings, replicated, replicated),
             donate_argnums=0,
         )
         self._score = jax.jit(
-            lambda weights, *inputs: losses.token_scores(Gpt2(weights, self.config), *inputs),
+            lambda named, *inputs: token_scores(weights.fill(model, weights.GPT2, named), *inputs),
             out_shardings=replicated,
         )
+        self._generator = sampling.Generator(model)
         self.any_host = pod.Vote(self.layout)
 
     def describe(self) -> str:
@@ -95,7 +118,7 @@ class Member:
             self.state[name] = self.layout.put(np.asarray(value, spec.dtype), spec.sharding)
 
     def reset_optimizer(self) -> None:
-        for name, shape in optimizer_shapes(self.job, self.config.hparams).items():
+        for name, shape in optimizer_shapes(self.job, self.hparams).items():
             self.write({name: np.broadcast_to(np.zeros((), self._specs[name].dtype), shape)})
 
     def is_finite(self) -> bool:
@@ -103,7 +126,7 @@ class Member:
 
     def step(self, batch: Batch, clock: Clock) -> Outcome:
         windows = self.layout.put(batch, self.layout.rows(axis=1))
-        self.state, loss, rate = self._step(self.state, windows, training.Inputs.at(clock, self.job))
+        self.state, loss, rate = self._step(self.state, windows, Inputs.at(clock, len(windows)))
         return Outcome(loss, rate)
 
     def score(self, tokens: np.ndarray, positions: np.ndarray | None = None) -> Scores:
@@ -121,8 +144,7 @@ class Member:
     def generate(
         self, prompts: np.ndarray, length: int, options: Sampling, seed: int
     ) -> Iterator[np.ndarray]:
-        config = dataclasses.replace(self.config, layout=None)  # there may be fewer rows than devices
-        return sampling.generate(config, self._weights(), prompts, length, options, seed)
+        return self._generator.generate(self._weights(), prompts, length, options, seed)
 
     def save(self, path: Path, extras: Mapping[str, np.ndarray]) -> None:
         self._saver.save(path, {**self.state, **self.read([OPTIMIZER_STEP]), **extras})
@@ -135,12 +157,12 @@ class Member:
 
     def lower(self) -> jax.stages.Lowered:
         """The training step, ready to compile. It needs no weights, and no real devices."""
-        shape = batch_shape(self.job, self.config.hparams)
+        shape = batch_shape(self.job, self.hparams)
         windows = jax.ShapeDtypeStruct((shape.accumulated, shape.rows, shape.length), jnp.int32)
-        return self._step.lower(self._specs, windows, training.Inputs.at(Clock(), self.job))
+        return self._step.lower(self._specs, windows, Inputs.at(Clock(), shape.accumulated))
 
     def _weights(self) -> dict[str, jax.Array]:
-        return {name: self.state[name] for name in self.config.hparams.weight_shapes()}
+        return {name: self.state[name] for name in self.hparams.weight_shapes()}
 
     @functools.cached_property
     def _saver(self) -> Any:

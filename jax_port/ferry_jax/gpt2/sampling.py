@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ferry_core.gpt2.member import Sampling, random_keys
-from ferry_jax.gpt2.attention import MASKED, Cache
-from ferry_jax.gpt2.model import Config, Gpt2, Pass, Weights
+from ferry_jax import weights
+from ferry_jax.gpt2.model import GPT2, MASKED, Cache
 
 BUCKET = 64  # prompts and caches are padded to multiples of this, to bound the number of compilations
 
@@ -38,40 +37,40 @@ def choose(logits_BV: jax.Array, sampling: Sampling, key: jax.Array) -> jax.Arra
     return jax.random.categorical(key, filter_logits(logits_BV / sampling.temperature, sampling))
 
 
-@functools.partial(jax.jit, static_argnames=("config", "sampling"), donate_argnames="cache")
-def next_tokens(
-    config: Config,
-    sampling: Sampling,
-    weights: Weights,
-    cache: Cache,
-    tokens_BT: jax.Array,
-    real: int,
-    key: jax.Array,
-) -> tuple[jax.Array, Cache]:
-    """Feed tokens, of which the first `real` count. The padding's place in the cache is written over later."""
-    model = Gpt2(weights, config)
-    x_BTE = model(tokens_BT, Pass(cache=cache))
-    logits_BV = model.logits(jax.lax.dynamic_slice_in_dim(x_BTE, real - 1, 1, axis=1))[:, 0]
-    return choose(logits_BV, sampling, key)[:, None], Cache(cache.length + real, cache.layers)
+class Generator:
+    def __init__(self, model: GPT2) -> None:
+        def next_tokens(
+            sampling: Sampling,
+            named: Mapping,
+            cache: list[Cache],
+            tokens_BT: jax.Array,
+            first: int,
+            real: int,
+            key: jax.Array,
+        ) -> tuple[jax.Array, list[Cache]]:
+            """Of the tokens, the first `real` count. The padding's place in the cache is written over later."""
+            filled = weights.fill(model, weights.GPT2, named)
+            x_BTE = filled.hidden(tokens_BT, cache=cache, first=first)
+            logits_BV = filled.logits(jax.lax.dynamic_slice_in_dim(x_BTE, real - 1, 1, axis=1))[:, 0]
+            return choose(logits_BV, sampling, key)[:, None], cache
 
+        self._model = model
+        self._next_tokens = jax.jit(next_tokens, static_argnames="sampling", donate_argnames="cache")
 
-def generate(
-    config: Config, weights: Weights, prompts_BT: np.ndarray, length: int, sampling: Sampling, seed: int
-) -> Iterator[np.ndarray]:
-    hparams, (rows, real) = config.hparams, prompts_BT.shape
+    def generate(
+        self, named: Mapping, prompts_BT: np.ndarray, length: int, sampling: Sampling, seed: int
+    ) -> Iterator[np.ndarray]:
+        def bucket(count: int) -> int:
+            return min(count + -count % BUCKET, self._model.config.n_ctx)
 
-    def bucket(count: int) -> int:
-        return min(count + -count % BUCKET, hparams.n_ctx)
-
-    shape = (rows, hparams.n_head, bucket(real + length), hparams.n_embd // hparams.n_head)
-    empty = functools.partial(np.zeros, shape, jnp.dtype(config.numerics.dtype))
-    layers = {f"model/h{i}/attn": (empty(), empty()) for i in range(hparams.n_layer)}
-    cache = Cache(np.int32(0), layers)  # type: ignore[arg-type]
-    tokens = np.pad(prompts_BT, [(0, 0), (0, 0 if real == 1 else bucket(real) - real)]).astype(np.int32)
-    for index, key in enumerate(random_keys(length, seed)):
-        before = tokens
-        tokens, cache = next_tokens(config, sampling, weights, cache, tokens, 1 if index else real, key)
-        if index:  # one behind, so that the devices stay busy while the caller prints
-            yield np.asarray(before)[:, 0]
-    if length:
-        yield np.asarray(tokens)[:, 0]
+        first, (rows, real) = 0, prompts_BT.shape
+        cache = self._model.new_cache(rows, bucket(real + length))
+        tokens = np.pad(prompts_BT, [(0, 0), (0, 0 if real == 1 else bucket(real) - real)]).astype(np.int32)
+        for key in random_keys(length, seed):
+            before = tokens
+            tokens, cache = self._next_tokens(sampling, named, cache, tokens, first, real, key)
+            if first:  # one behind, so that the devices stay busy while the caller prints
+                yield np.asarray(before)[:, 0]
+            first, real = first + real, 1
+        if length:
+            yield np.asarray(tokens)[:, 0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +13,29 @@ from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Clock
 from ferry_core.tracing import LOGITS, Taken, Tensors
-from ferry_jax.gpt2 import training
+from ferry_jax import weights
 from ferry_jax.gpt2.member import Member
-from ferry_jax.gpt2.model import Config, Gpt2, Pass, Weights
+from ferry_jax.gpt2.model import GPT2
+from ferry_jax.gpt2.step import fast_model
 from ferry_jax.versions import versions
+
+# The layers and methods whose outputs are compared, in the order of computation, and their TF1 scopes.
+_IN_A_BLOCK = (
+    "ln_1",
+    "attn.c_attn",
+    "attn.heads",
+    "attn.c_proj",
+    "ln_2",
+    "mlp.c_fc",
+    "mlp.gelu",
+    "mlp.c_proj",
+)
+SCOPES = {
+    "embeddings": "model/embeddings",
+    **{"h.{}." + part: "model/h{}/" + part.replace(".", "/") for part in _IN_A_BLOCK},
+    "h.{}": "model/h{}",
+    "ln_f": "model/ln_f",
+}
 
 
 class Tracer:
@@ -26,11 +44,13 @@ class Tracer:
     def __init__(self, job: Job, hparams: Hparams, numerics: Mapping[str, Any] | None = None) -> None:
         # By default a TPU multiplies float32 in bfloat16, and a GPU in TF32.
         self.member = Member(job, hparams, numerics={"precision": "highest", **(numerics or {})})
-        self._activations = jax.jit(functools.partial(_activations, self.member.config))
-        self._gradients = jax.jit(functools.partial(training.accumulate, job, self.member.config))
+        # A recomputed block's outputs could not leave it.
+        model = fast_model(self.member.model.config, self.member.layout, recompute=False)
+        self._activations = jax.jit(functools.partial(_activations, model))
+        self._gradients = jax.jit(self.member.train_step.accumulate)
 
     def describe(self) -> dict[str, str]:
-        precision = self.member.config.numerics.precision
+        precision = str(self.member.model.config.precision)
         return {"devices": self.member.describe(), **versions(), "matrix precision": precision}
 
     def widen_softmax(self, is_wide: bool) -> None:
@@ -50,8 +70,8 @@ class Tracer:
         return Taken(float(loss), float(rate), gradients)
 
 
-def _activations(config: Config, weights: Weights, tokens_BT: jax.Array) -> Mapping[str, jax.Array]:
-    seen: OrderedDict[str, jax.Array] = OrderedDict()  # jit would sort a plain dict
-    model = Gpt2(weights, config)
-    seen[LOGITS] = model.logits(model(tokens_BT, Pass(tap=seen.__setitem__)))
+def _activations(model: GPT2, named: Mapping, tokens_BT: jax.Array) -> Mapping[str, jax.Array]:
+    scopes = weights.numbered(SCOPES, len(model.h))
+    logits_BTV, seen = weights.outputs(weights.fill(model, weights.GPT2, named), scopes, tokens_BT)
+    seen[LOGITS] = logits_BTV
     return seen

@@ -1,1 +1,1 @@
-"""BERT on SWAG in Flax NNX."""
+"""BERT in Flax NNX. `model`, `step`, `optimizers`, `trainer` and `tracing` pair with `ferry_tf1.swag`'s."""

@@ -7,6 +7,7 @@ shards as divide the devices evenly run side by side, and the others follow in t
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -16,17 +17,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
-from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP
+from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD_WEIGHTS
 from ferry_core.swag.plan import Plan
+from ferry_jax.fast.layers import speed_up
+from ferry_jax.fast.packing import Bucket, Inputs, Packer, deal, packed_logits
 from ferry_jax.layout import Layout
-from ferry_jax.numerics import Numerics
-from ferry_jax.swag import optimizer
-from ferry_jax.swag.model import MultipleChoice, loss
-from ferry_jax.swag.optimizer import Tensors
-from ferry_jax.swag.packing import Bucket, Inputs, Packer, deal
+from ferry_jax.swag import optimizers
+from ferry_jax.swag.model import BERT, BERTConfig, BERTMultipleChoice
+from ferry_jax.swag.optimizers import Tensors
+from ferry_jax.weights import BERT_WITH_HEAD, fill, numbered
 
 DEVICE_AXIS = 2  # of a training batch's grid: [turns, accumulated batches, devices]
+# To rename a site is to change the masks of every run that resumes.
+DROPOUT_SITES = {
+    "bert.embeddings.dropout": "bert/embeddings",
+    "bert.layers.{}.attention.dropout": "bert/encoder/layer_{}/attention/self",
+    "bert.layers.{}.attention_output.dropout": "bert/encoder/layer_{}/attention/output",
+    "bert.layers.{}.output.dropout": "bert/encoder/layer_{}/output",
+    "dropout": HEAD_WEIGHTS,
+}
 
 
 class State(NamedTuple):
@@ -57,6 +68,26 @@ class Outcome(NamedTuple):
     learning_rate: jax.Array
 
 
+def fast_model(plan: Plan, **numerics: Any) -> BERTMultipleChoice:
+    """The shapes of a model with the speed tricks passed in. `numerics` replaces fields of its config."""
+    chosen = {"gelu": plan.job.model.gelu, "dtype": plan.job.model.dtype, "precision": "default", **numerics}
+    config = BERTConfig(**dataclasses.asdict(plan.config), **chosen)
+
+    def build() -> BERTMultipleChoice:
+        bert = BERT(config, rngs=nnx.Rngs(0))
+        return BERTMultipleChoice(bert, rngs=nnx.Rngs(0), dropout=plan.head_dropout)
+
+    model = nnx.eval_shape(build)
+    speed_up(model, numbered(DROPOUT_SITES, config.num_hidden_layers))
+    return model
+
+
+def loss(logits_QC: jax.Array, inputs: Inputs) -> jax.Array:
+    """These questions' part of their shard's mean cross-entropy."""
+    right_QC = jax.nn.one_hot(inputs.labels_Q, logits_QC.shape[-1], dtype=logits_QC.dtype)
+    return -(inputs.share_Q * (right_QC * jax.nn.log_softmax(logits_QC)).sum(axis=-1)).sum()
+
+
 def train_packer(plan: Plan, devices: int) -> Packer:
     shards, abreast = plan.job.shards, math.gcd(plan.job.shards, devices)
     batches = plan.job.training.accumulate_gradients
@@ -66,30 +97,33 @@ def train_packer(plan: Plan, devices: int) -> Packer:
 
 
 def shard_gradients(
-    weights: Tensors, shard: Inputs, keys: jax.Array, plan: Plan, numerics: Numerics
+    weights: Tensors, shard: Inputs, keys: jax.Array, model: BERTMultipleChoice
 ) -> tuple[jax.Array, Tensors]:
     """The mean loss of one shard [accumulated batches, its devices, ...], and its gradient."""
 
     def batch_loss(weights: Tensors, batch: Inputs, keys: jax.Array) -> jax.Array:
-        model = MultipleChoice(weights, plan, numerics)
-        return _side_by_side(lambda inputs, key: loss(model(inputs, key), inputs), batch, keys).sum()
+        def piece_loss(inputs: Inputs, key: jax.Array) -> jax.Array:
+            return loss(packed_logits(filled, inputs, nnx.Rngs(dropout=key)), inputs)
+
+        filled = fill(model, BERT_WITH_HEAD, weights)
+        return _side_by_side(piece_loss, batch, keys).sum()
 
     return _sum_in_turn(functools.partial(jax.value_and_grad(batch_loss), weights), shard, keys)
 
 
 def gradients(
-    weights: Tensors, inputs: Inputs, key: jax.Array, plan: Plan, numerics: Numerics
+    weights: Tensors, inputs: Inputs, key: jax.Array, model: BERTMultipleChoice, shards: int
 ) -> tuple[jax.Array, jax.Array, Tensors]:
     """The loss, the norm, and the sum of the shards' clipped gradients, for a batch from `train_packer`."""
-    grid = inputs.ids_T.shape[:-1]
-    shards, abreast = plan.job.shards, plan.job.shards // grid[0]
+    grid = inputs.ids_N.shape[:-1]
+    abreast = shards // grid[0]
 
     def by_shard(x: jax.Array) -> jax.Array:
         return x.reshape(*grid[:DEVICE_AXIS], abreast, -1, *x.shape[len(grid) :]).swapaxes(1, 2)
 
     def one_shard(shard: Inputs, keys: jax.Array) -> tuple[jax.Array, jax.Array, Tensors]:
-        mean_loss, raw = shard_gradients(weights, shard, keys, plan, numerics)
-        clipped, norm = optimizer.clip(raw)
+        mean_loss, raw = shard_gradients(weights, shard, keys, model)
+        clipped, norm = optimizers.clip(raw)
         return mean_loss / shards, norm / shards, clipped
 
     def one_turn(shards: Inputs, keys: jax.Array) -> Any:
@@ -98,17 +132,20 @@ def gradients(
     return _sum_in_turn(one_turn, *jax.tree.map(by_shard, (inputs, jax.random.split(key, grid))))
 
 
-def train_step(state: State, inputs: Inputs, plan: Plan, numerics: Numerics) -> tuple[State, Outcome]:
+def train_step(
+    state: State, inputs: Inputs, plan: Plan, model: BERTMultipleChoice, adam: str
+) -> tuple[State, Outcome]:
     step = state.slots.count
     key = jax.random.fold_in(jax.random.key(plan.job.training.seed), step)
-    mean_loss, norm, summed = gradients(state.weights, inputs, key, plan, numerics)
-    rate = optimizer.learning_rate(jnp.asarray(step, mean_loss.dtype), plan)
-    return State(*optimizer.update(*state, summed, rate, numerics)), Outcome(mean_loss, norm, rate)
+    mean_loss, norm, summed = gradients(state.weights, inputs, key, model, plan.job.shards)
+    rate = optimizers.learning_rate(jnp.asarray(step, mean_loss.dtype), plan)
+    after = optimizers.update(optimizers.bert_adam(rate, dialect=adam), *state, summed)
+    return State(*after), Outcome(mean_loss, norm, rate)
 
 
-def score_step(weights: Tensors, inputs: Inputs, plan: Plan, numerics: Numerics) -> jax.Array:
-    """Logits [devices, B, C]."""
-    return _side_by_side(MultipleChoice(weights, plan, numerics), inputs)
+def score_step(weights: Tensors, inputs: Inputs, model: BERTMultipleChoice) -> jax.Array:
+    """Logits [devices, questions, choices]."""
+    return _side_by_side(functools.partial(packed_logits, fill(model, BERT_WITH_HEAD, weights)), inputs)
 
 
 def _side_by_side(function: Callable[..., Any], *stacked: Any) -> Any:
@@ -140,26 +177,24 @@ def state_shapes(plan: Plan, layout: Layout) -> State:
     return State(weights, optax.ScaleByAdamState(count, weights, weights))
 
 
-def jit_train_step(plan: Plan, numerics: Numerics, layout: Layout) -> Any:
+def jit_train_step(plan: Plan, model: BERTMultipleChoice, layout: Layout, adam: str = "bert") -> Any:
     """`(state, inputs) -> (state, outcome)`. The old state's memory becomes the new one's."""
     state = jax.tree.map(lambda shape: shape.sharding, state_shapes(plan, layout))
     return jax.jit(
-        functools.partial(train_step, plan=plan, numerics=numerics),
+        functools.partial(train_step, plan=plan, model=model, adam=adam),
         in_shardings=(state, layout.rows(DEVICE_AXIS)),
         out_shardings=(state, layout.replicated),
         donate_argnums=0,
     )
 
 
-def jit_score_step(plan: Plan, numerics: Numerics, layout: Layout) -> Any:
-    return jax.jit(
-        functools.partial(score_step, plan=plan, numerics=numerics), out_shardings=layout.replicated
-    )
+def jit_score_step(model: BERTMultipleChoice, layout: Layout) -> Any:
+    return jax.jit(functools.partial(score_step, model=model), out_shardings=layout.replicated)
 
 
-def lower_train_step(plan: Plan, numerics: Numerics, layout: Layout, bucket: Bucket | None = None) -> Any:
+def lower_train_step(plan: Plan, layout: Layout, bucket: Bucket | None = None) -> Any:
     """The step, ready to compile, with nothing allocated. Without a `bucket`, every sequence is full."""
     packer, data = train_packer(plan, len(layout.devices)), plan.job.data
     full = Bucket(packer.seats.shape[-1] * data.num_labels * data.max_seq_length, data.max_seq_length)
     inputs = packer.shapes(data.num_labels, bucket or full)
-    return jit_train_step(plan, numerics, layout).lower(state_shapes(plan, layout), inputs)
+    return jit_train_step(plan, fast_model(plan), layout).lower(state_shapes(plan, layout), inputs)

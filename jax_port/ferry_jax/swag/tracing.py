@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,13 +13,32 @@ from ferry_convert import open_checkpoint
 from ferry_core.swag.features import Features
 from ferry_core.swag.plan import Plan
 from ferry_core.tracing import LOGITS, Tensors
-from ferry_jax import devices
-from ferry_jax.numerics import Numerics
+from ferry_jax import devices, weights
+from ferry_jax.fast.packing import Inputs, choose_buckets
 from ferry_jax.swag import step as steps
-from ferry_jax.swag.model import MultipleChoice, Weights, numerics_for
-from ferry_jax.swag.packing import Bucket, Inputs, Packer, choose_buckets
+from ferry_jax.swag.model import BERTMultipleChoice
 from ferry_jax.swag.trainer import choose_layout
 from ferry_jax.versions import versions
+
+# The layers and methods whose outputs are compared, in the order of computation, and their TF1 scopes.
+_IN_A_LAYER = {
+    "attention.query": "attention/self/query",
+    "attention.key": "attention/self/key",
+    "attention.value": "attention/self/value",
+    "attention": "attention/self",
+    "attention_output.dense": "attention/output/dense",
+    "attention_output.norm": "attention/output/LayerNorm",
+    "intermediate": "intermediate/dense",
+    "activate": "intermediate",
+    "output.dense": "output/dense",
+    "output.norm": "output/LayerNorm",
+}
+SCOPES = {
+    "bert.embeddings.look_up": "bert/embeddings",
+    "bert.embeddings.norm": "bert/embeddings/LayerNorm",
+    **{"bert.layers.{}." + part: "bert/encoder/layer_{}/" + scope for part, scope in _IN_A_LAYER.items()},
+    "bert.pool": "bert/pooler",
+}
 
 
 class Tracer:
@@ -35,20 +52,20 @@ class Tracer:
     ) -> None:
         self._plan, self._layout = plan, choose_layout(plan)
         # By default a TPU multiplies float32 in bfloat16, and a GPU in TF32.
-        self.numerics = dataclasses.replace(
-            numerics_for(plan), **{"precision": "highest", **(numerics or {})}
-        )
+        chosen = {"precision": "highest", **(numerics or {})}
+        adam, self._precision = chosen.pop("adam", "bert"), chosen["precision"]
+        model = steps.fast_model(plan, **chosen)
         self._packer = steps.train_packer(plan, len(self._layout.devices))
         self._buckets = choose_buckets([self._packer.need(batch.lengths()) for batch in batches])
         self._specs = steps.state_shapes(plan, self._layout).named()
         self._tensors: dict[str, jax.Array] = {}
-        self._activations = jax.jit(functools.partial(_activations, plan, self.numerics))
-        self._gradients = jax.jit(functools.partial(steps.gradients, plan=plan, numerics=self.numerics))
-        self._step = steps.jit_train_step(plan, self.numerics, self._layout)
+        self._activations = jax.jit(functools.partial(_activations, model))
+        self._gradients = jax.jit(functools.partial(steps.gradients, model=model, shards=plan.job.shards))
+        self._step = steps.jit_train_step(plan, model, self._layout, adam)
 
     def describe(self) -> dict[str, str]:
         where = devices.describe(self._layout.devices)
-        return {"devices": where, **versions(), "matrix precision": self.numerics.precision}
+        return {"devices": where, **versions(), "matrix precision": self._precision}
 
     def read(self, names: Sequence[str]) -> Tensors:
         return {name: self._layout.fetch(self._tensors[name]) for name in names}
@@ -59,10 +76,8 @@ class Tracer:
             self._tensors[name] = self._layout.put(np.asarray(value, spec.dtype), spec.sharding)
 
     def activations(self, questions: Features) -> Tensors:
-        full = Bucket(questions.input_ids.size, questions.input_ids.shape[-1])  # TF1's shapes
-        inputs = Packer(np.arange(len(questions))[None]).pack(questions, [full])
-        seen = self._activations(self._state().weights, jax.tree.map(lambda x: x[0], inputs))
-        return jax.device_get(seen)
+        inputs = questions.input_ids, questions.input_mask, questions.segment_ids
+        return jax.device_get(self._activations(self._state().weights, *inputs))
 
     def gradients(self, batch: Features) -> Tensors:
         return jax.device_get(self._gradients(self._state().weights, self._put(batch), jax.random.key(0))[-1])
@@ -80,7 +95,12 @@ class Tracer:
         return jax.tree.map(lambda x: self._layout.put(x, rows), self._packer.pack(batch, self._buckets))
 
 
-def _activations(plan: Plan, numerics: Numerics, weights: Weights, inputs: Inputs) -> Mapping[str, jax.Array]:
-    seen: OrderedDict[str, jax.Array] = OrderedDict()  # jit would sort a plain dict
-    seen[LOGITS] = MultipleChoice(weights, plan, numerics)(inputs, tap=seen.__setitem__)
+def _activations(model: BERTMultipleChoice, named: Mapping, *inputs: jax.Array) -> Mapping[str, jax.Array]:
+    """Of the padded model, with zeros for padding. The loss and the gradients are those of the packed one."""
+    ids_BT, mask_BT, segments_BT = (x.reshape(-1, x.shape[-1]) for x in inputs)
+    filled = weights.fill(model, weights.BERT_WITH_HEAD, named)
+    scopes = weights.numbered(SCOPES, len(model.bert.layers))
+    logits_B, seen = weights.outputs(filled, scopes, ids_BT, mask_BT, segments_BT)
+    seen.update({scope: x * mask_BT[..., None] for scope, x in seen.items() if x.ndim == 3})
+    seen[LOGITS] = logits_B.reshape(inputs[0].shape[:2])
     return seen

@@ -17,11 +17,10 @@ from ferry_core.swag.config import GLOBAL_STEP
 from ferry_core.swag.features import Features
 from ferry_core.swag.plan import CHECKPOINTS_KEPT, Plan, Reached, Start, check_finite
 from ferry_jax import devices, pod
+from ferry_jax.fast.packing import Inputs, Packer, choose_buckets, deal
 from ferry_jax.layout import Layout
 from ferry_jax.saving import Saver
 from ferry_jax.swag import step as steps
-from ferry_jax.swag.model import numerics_for
-from ferry_jax.swag.packing import Inputs, Packer, choose_buckets, deal
 
 
 class _Running(NamedTuple):
@@ -70,8 +69,9 @@ class Trainer:
         self._step = start.step
         trains = plan.job.actions.do_train and start.step < plan.steps
         self._tensors = load_state(plan, start, self._layout, weights_only=not trains)
-        self._train_step = steps.jit_train_step(plan, numerics_for(plan), self._layout)
-        self._score_step = steps.jit_score_step(plan, numerics_for(plan), self._layout)
+        model = steps.fast_model(plan)
+        self._train_step = steps.jit_train_step(plan, model, self._layout)
+        self._score_step = steps.jit_score_step(model, self._layout)
         self._any_host = pod.Vote(self._layout)
         self._saver = Saver()
         self._saving: int | None = None

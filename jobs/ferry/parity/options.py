@@ -29,7 +29,7 @@ class Length:
 
 @dataclass(frozen=True)
 class NumericalSettings:
-    """The fields of `ferry_jax.numerics.Numerics`, each of which `--jax_set` can replace."""
+    """What `--jax_set` can replace: fields of a Flax model's config, and Adam's dialect."""
 
     layer_norm_epsilon: float | None = option(None, "Added to the variance.", minimum=0)
     gelu: str | None = option(None, "The activation's formula.", choices=("erf", "tanh"))

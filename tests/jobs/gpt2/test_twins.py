@@ -51,13 +51,17 @@ def test_cores_accumulation_and_recomputation_leave_the_step_as_it_is(both, plai
 def test_nanogpts_arithmetic_agrees_with_optax_on_both(both):
     import jax
     import optax
+    from flax import nnx
 
     from ferry_convert import open_checkpoint
-    from ferry_jax.gpt2.model import Config, Gpt2, Pass
+    from ferry_jax.gpt2.model import GPT2, GPT2Config
+    from ferry_jax.weights import GPT2 as TABLE
+    from ferry_jax.weights import fill
+
+    shapes = nnx.eval_shape(lambda: GPT2(GPT2Config(**vars(gpt2.HPARAMS)), rngs=nnx.Rngs(0)))
 
     def loss(weights, windows):
-        model = Gpt2(weights, Config(gpt2.HPARAMS))
-        logits = model.logits(model(windows[:, :-1], Pass()))
+        logits = fill(shapes, TABLE, weights)(windows[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
     schedule = optax.warmup_cosine_decay_schedule(0, 0.01, 1, 3, 0.001)

@@ -1,1 +1,1 @@
-"""GPT-2 as a TF 1.15 graph. Each module has a twin of the same name in `ferry_jax.gpt2`."""
+"""GPT-2 on TF 1.15. `model`, `step`, `optimizers`, `sampling`, `member` and `tracing` pair with `ferry_jax.gpt2`'s."""

@@ -11,10 +11,10 @@ import tensorflow as tf
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Sampling, optimizer_shapes, state_shapes
-from ferry_tf1.gpt2 import losses
-from ferry_tf1.gpt2.model import NUMERICS, Config, Gpt2
+from ferry_tf1.gpt2.model import GPT2Config
 from ferry_tf1.gpt2.sampling import Generator
-from ferry_tf1.gpt2.training import Replica, TrainStep
+from ferry_tf1.gpt2.step import Replica, TrainStep, token_scores
+from ferry_tf1.scopes import using
 
 T = TypeVar("T")
 
@@ -30,8 +30,14 @@ class Graph:
 
     def __init__(self, job: Job, hparams: Hparams, devices: Sequence[str | None]) -> None:
         self.job, self.graph = job, tf.Graph()
-        numerics = dataclasses.replace(NUMERICS, dtype=job.model.dtype, on_tpu="TPU" in (devices[0] or ""))
-        self.config = Config(hparams, numerics, job.regularization)
+        self.config = GPT2Config(
+            **dataclasses.asdict(hparams),
+            embd_dropout=job.regularization.embd_dropout,
+            attn_dropout=job.regularization.attention,
+            res_dropout=job.regularization.residual,
+            dtype=job.model.dtype,
+            on_tpu="TPU" in (devices[0] or ""),
+        )
         self._parts: dict[Hashable, Any] = {}
         self._building = threading.Lock()
         with self.graph.as_default():
@@ -60,12 +66,12 @@ class Graph:
                 self._parts[key] = build()
             return self._parts[key]
 
-    def on_first_core(self, key: Hashable, build: Callable[[Any], T]) -> T:
-        """Like `part`, for a function of the first core's variables."""
+    def on_first_core(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Like `part`, on the first core and with its variables."""
 
         def placed() -> T:
-            with tf.device(self.replicas[0].device):
-                return build(self.replicas[0].state)
+            with tf.device(self.replicas[0].device), using(self.replicas[0].state):
+                return build()
 
         return self.part(key, placed)
 
@@ -73,24 +79,19 @@ class Graph:
         return self.part("train", lambda: TrainStep(self.job, self.config, self.replicas))
 
     def generator(self, sampling: Sampling) -> Generator:
-        return self.on_first_core(sampling, lambda state: Generator(self.config, state, sampling))
+        return self.on_first_core(sampling, lambda: Generator(self.config, sampling))
 
     def scorer(self) -> Scorer:
-        def build(state: Any) -> Scorer:
+        def build() -> Scorer:
             tokens_BT, positions_BK = (tf.placeholder(tf.int32, [None, None]) for _ in range(2))
-            return Scorer(
-                tokens_BT,
-                positions_BK,
-                losses.token_scores(Gpt2(state, self.config), tokens_BT, positions_BK),
-            )
+            return Scorer(tokens_BT, positions_BK, token_scores(self.config, tokens_BT, positions_BK))
 
         return self.on_first_core("score", build)
 
     def all_finite(self) -> tf.Tensor:
-        def build(state: Any) -> tf.Tensor:
-            return tf.reduce_all(
-                [tf.reduce_all(tf.is_finite(x)) for x in state.values() if x.dtype.is_floating]
-            )
+        def build() -> tf.Tensor:
+            floats = [x for x in self.replicas[0].state.values() if x.dtype.is_floating]
+            return tf.reduce_all([tf.reduce_all(tf.is_finite(x)) for x in floats])
 
         return self.on_first_core("finite", build)
 
@@ -101,7 +102,7 @@ class Graph:
             resets = []
             for device, state in self.replicas:
                 with tf.device(device):
-                    for name, shape in optimizer_shapes(self.job, self.config.hparams).items():
+                    for name, shape in optimizer_shapes(self.job, self.config).items():
                         resets.append(
                             state[name].assign(tf.zeros(shape, state[name].dtype), read_value=False)
                         )

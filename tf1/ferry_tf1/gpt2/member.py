@@ -103,7 +103,7 @@ class Member:
 
     def save(self, path: Path, extras: Mapping[str, np.ndarray]) -> None:
         def parts() -> Iterator[Mapping[str, np.ndarray]]:
-            yield from map(self.read, in_parts(state_shapes(self.job, self.graph.config.hparams)))
+            yield from map(self.read, in_parts(state_shapes(self.job, self.graph.config)))
             yield extras
 
         saving.save(path, parts())

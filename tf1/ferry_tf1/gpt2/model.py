@@ -1,150 +1,157 @@
-"""GPT-2. Read it beside `ferry_jax/gpt2/model.py`.
+"""GPT-2 as functions under `tf.variable_scope`. The scopes are the names in its checkpoints.
 
-Shapes are in the names: B rows, T tokens, N = B x T, S tokens attended to, E width, H heads, D head width,
-V vocabulary. A layer is built from the weights under its scope, which is its name in checkpoints.
+Shapes are in the names: B rows, T tokens, S tokens attended to, E width, H heads, D head width, V vocabulary.
+Its Flax twin is `ferry_jax/gpt2/model.py`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Callable, Mapping
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Callable, Optional, Sequence
 
 import tensorflow as tf
 
 from ferry_core.gpt2.hparams import Hparams
-from ferry_core.gpt2.job import Regularization
-from ferry_tf1.dropout import Dropout
-from ferry_tf1.gpt2.attention import Cache, attend
-from ferry_tf1.numerics import Numerics, gelu, layer_norm, product
+from ferry_tf1.numerics import product
+from ferry_tf1.scopes import drop, sow
 
-Weights = Mapping[str, tf.Tensor]
+MASKED = -1e10
 
-NUMERICS = Numerics(layer_norm_epsilon=1e-5, gelu="tanh")
-
-
-@dataclass(frozen=True)
-class Config:
-    hparams: Hparams
-    numerics: Numerics = NUMERICS
-    rates: Regularization = field(default_factory=Regularization)
+Cache = Sequence[tf.Variable]  # one block's keys and values so far, each [B, H, S, D]
+Key = Optional[tf.Tensor]  # given to a function, it turns dropout on
 
 
 @dataclass(frozen=True)
-class Pass:
-    """What belongs to one pass through the model."""
-
-    dropout: Dropout = field(default_factory=Dropout)
-    cache: Cache | None = None
-    tap: Callable[[str, tf.Tensor], None] | None = None  # is shown each layer's output, as [B, T, ...]
-    enter_block: Callable[..., tf.Tensor] = lambda block, x_NE: block(x_NE)
-    shape_BT: tuple[int | tf.Tensor, ...] = ()  # the model fills this in
-
-    def show(self, scope: str, x_NE: tf.Tensor) -> tf.Tensor:
-        if self.tap:
-            self.tap(scope, tf.reshape(x_NE, [*self.shape_BT, x_NE.shape[-1].value]))
-        return x_NE
+class GPT2Config(Hparams):
+    embd_dropout: float = 0.0
+    attn_dropout: float = 0.0
+    res_dropout: float = 0.0
+    layer_norm_epsilon: float = 1e-5
+    dtype: str = "float32"  # of the operands of matrix products; all else is float32
+    on_tpu: bool = False
 
 
-class Norm:
-    def __init__(self, weights: Weights, scope: str, config: Config) -> None:
-        self.scope, self.config = scope, config
-        self.g = weights[f"{scope}/g"]
-        self.b = weights[f"{scope}/b"]
-
-    def __call__(self, x_NE: tf.Tensor, run: Pass) -> tf.Tensor:
-        return run.show(self.scope, layer_norm(x_NE, self.g, self.b, self.config.numerics))
+def sizes(x: tf.Tensor) -> list[Any]:
+    """Numbers where the graph knows them, and tensors where it does not."""
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape.as_list())]
 
 
-class Dense:
-    def __init__(self, weights: Weights, scope: str, config: Config) -> None:
-        self.scope, self.config = scope, config
-        self.w = tf.squeeze(weights[f"{scope}/w"], axis=0)
-        self.b = weights[f"{scope}/b"]
-
-    def __call__(self, x_NI: tf.Tensor, run: Pass) -> tf.Tensor:
-        return run.show(self.scope, tf.nn.bias_add(product(x_NI, self.w, self.config.numerics), self.b))
-
-
-class Attention:
-    def __init__(self, weights: Weights, scope: str, config: Config) -> None:
-        self.scope, self.config = scope, config
-        self.c_attn = Dense(weights, f"{scope}/c_attn", config)
-        self.c_proj = Dense(weights, f"{scope}/c_proj", config)
-
-    def __call__(self, x_NE: tf.Tensor, run: Pass) -> tf.Tensor:
-        # Thirds first, heads second. The other order also runs, and is a different model.
-        thirds = tf.split(self.c_attn(x_NE, run), 3, axis=-1)
-        q_BHTD, k_BHSD, v_BHSD = (self.split_heads(third, run) for third in thirds)
-        if run.cache is not None:
-            k_BHSD, v_BHSD = run.cache.extend(self.scope, k_BHSD, v_BHSD)
-
-        def drop(weights_BHTS: tf.Tensor) -> tf.Tensor:
-            return run.dropout(weights_BHTS, self.config.rates.attention, self.scope)
-
-        y_BHTD = attend(q_BHTD, k_BHSD, v_BHSD, self.config.numerics, drop)
-        y_NE = tf.reshape(tf.transpose(y_BHTD, [0, 2, 1, 3]), [-1, self.config.hparams.n_embd])
-        run.show(f"{self.scope}/heads", y_NE)
-        return run.dropout(self.c_proj(y_NE, run), self.config.rates.residual, f"{self.scope}/c_proj")
-
-    def split_heads(self, x_NE: tf.Tensor, run: Pass) -> tf.Tensor:
-        heads, width = self.config.hparams.n_head, self.config.hparams.n_embd
-        return tf.transpose(tf.reshape(x_NE, [*run.shape_BT, heads, width // heads]), [0, 2, 1, 3])
+def linear(x: tf.Tensor, scope: str, outputs: int, config: GPT2Config) -> tf.Tensor:
+    with tf.variable_scope(scope):
+        *rows, inputs = sizes(x)
+        w = tf.get_variable("w", [1, inputs, outputs], initializer=tf.random_normal_initializer(stddev=0.02))
+        b = tf.get_variable("b", [outputs], initializer=tf.zeros_initializer())
+        y = tf.nn.bias_add(product(tf.reshape(x, [-1, inputs]), tf.squeeze(w, axis=0), config), b)
+        return sow(tf.reshape(y, [*rows, outputs]))
 
 
-class Mlp:
-    def __init__(self, weights: Weights, scope: str, config: Config) -> None:
-        self.scope, self.config = scope, config
-        self.c_fc = Dense(weights, f"{scope}/c_fc", config)
-        self.c_proj = Dense(weights, f"{scope}/c_proj", config)
-
-    def __call__(self, x_NE: tf.Tensor, run: Pass) -> tf.Tensor:
-        wide = run.show(f"{self.scope}/gelu", gelu(self.c_fc(x_NE, run), self.config.numerics))
-        return run.dropout(self.c_proj(wide, run), self.config.rates.residual, f"{self.scope}/c_proj")
+def norm(x_BTE: tf.Tensor, scope: str, config: GPT2Config) -> tf.Tensor:
+    with tf.variable_scope(scope):
+        g = tf.get_variable("g", [config.n_embd], initializer=tf.ones_initializer())
+        b = tf.get_variable("b", [config.n_embd], initializer=tf.zeros_initializer())
+        centred_BTE = x_BTE - tf.reduce_mean(x_BTE, axis=-1, keepdims=True)
+        variance_BT1 = tf.reduce_mean(tf.square(centred_BTE), axis=-1, keepdims=True)
+        return sow(centred_BTE * tf.rsqrt(variance_BT1 + config.layer_norm_epsilon) * g + b)
 
 
-class Block:
-    def __init__(self, weights: Weights, scope: str, config: Config) -> None:
-        self.scope = scope
-        self.ln_1 = Norm(weights, f"{scope}/ln_1", config)
-        self.attn = Attention(weights, f"{scope}/attn", config)
-        self.ln_2 = Norm(weights, f"{scope}/ln_2", config)
-        self.mlp = Mlp(weights, f"{scope}/mlp", config)
-
-    def __call__(self, x_NE: tf.Tensor, run: Pass) -> tf.Tensor:
-        x_NE += self.attn(self.ln_1(x_NE, run), run)
-        x_NE += self.mlp(self.ln_2(x_NE, run), run)
-        return run.show(self.scope, x_NE)
+def attend(
+    q_BHTD: tf.Tensor, k_BHSD: tf.Tensor, v_BHSD: tf.Tensor, config: GPT2Config, key: Key
+) -> tf.Tensor:
+    """The queries stand at the last T of the S positions, and each sees the keys up to its own."""
+    (*_, queries, head_width), keys = sizes(q_BHTD), sizes(k_BHSD)[2]
+    scores_BHTS = product(q_BHTD, k_BHSD, config, transpose_b=True, wide=True) / math.sqrt(head_width)
+    hidden_TS = tf.range(keys) > tf.range(keys - queries, keys)[:, None]
+    weights_BHTS = tf.nn.softmax(scores_BHTS + MASKED * tf.cast(hidden_TS, tf.float32))
+    return product(drop(weights_BHTS, config.attn_dropout, key), v_BHSD, config)
 
 
-class Gpt2:
-    def __init__(self, weights: Weights, config: Config) -> None:
-        self.config = config
-        self.wpe = weights["model/wpe"]
-        self.wte = weights["model/wte"]
-        self.blocks = [Block(weights, f"model/h{i}", config) for i in range(config.hparams.n_layer)]
-        self.ln_f = Norm(weights, "model/ln_f", config)
-
-    def __call__(self, tokens_BT: tf.Tensor, run: Pass) -> tf.Tensor:
-        """The last layer's output, from which `logits` follow."""
-        first = 0 if run.cache is None else run.cache.length
-        # Through a reshape, the lookup's gradient is dense. Left sparse, it would make the logits' sparse too.
-        wte = tf.reshape(self.wte, self.wte.shape)
-        x_BTE = tf.gather(wte, tokens_BT) + self.wpe[first : first + rows_and_tokens(tokens_BT)[1]]
-        run = replace(run, shape_BT=rows_and_tokens(tokens_BT))
-        # A matrix from here on, which is all that `tf.matmul` takes.
-        x_NE = run.show("model/embeddings", tf.reshape(x_BTE, [-1, x_BTE.shape[-1]]))
-        x_NE = run.dropout(x_NE, self.config.rates.embd_dropout, "model/embeddings")
-        for block in self.blocks:
-            x_NE = run.enter_block(lambda x_NE, block=block: block(x_NE, run), x_NE)
-        return tf.reshape(self.ln_f(x_NE, run), [*run.shape_BT, self.config.hparams.n_embd])
-
-    def logits(self, x_BTE: tf.Tensor) -> tf.Tensor:
-        # Wide, because GPT-2's logits lie near -100, where bfloat16 moves in steps of 0.5.
-        x_NE = tf.reshape(x_BTE, [-1, x_BTE.shape[-1]])
-        logits_NV = product(x_NE, self.wte, self.config.numerics, transpose_b=True, wide=True)
-        return tf.reshape(logits_NV, [*rows_and_tokens(x_BTE), self.config.hparams.n_vocab])
+def attn(x_BTE: tf.Tensor, config: GPT2Config, key: Key, cache: Cache | None) -> tf.Tensor:
+    with tf.variable_scope("attn"):
+        y_BTE = heads(linear(x_BTE, "c_attn", 3 * config.n_embd, config), config, key, cache)
+        return drop(linear(y_BTE, "c_proj", config.n_embd, config), config.res_dropout, key, "c_proj")
 
 
-def rows_and_tokens(x: tf.Tensor) -> tuple[int | tf.Tensor, ...]:
-    """The first two sizes: numbers where the graph knows them."""
-    return tuple(x.shape[axis].value or tf.shape(x)[axis] for axis in (0, 1))
+def heads(qkv: tf.Tensor, config: GPT2Config, key: Key, cache: Cache | None) -> tf.Tensor:
+    # Thirds first, heads second. The other order also runs, and is a different model.
+    rows, tokens, _ = sizes(qkv)
+    shape_BTHD = [rows, tokens, config.n_head, config.n_embd // config.n_head]
+    q_BHTD, k_BHSD, v_BHSD = (
+        tf.transpose(tf.reshape(third, shape_BTHD), [0, 2, 1, 3]) for third in tf.split(qkv, 3, axis=-1)
+    )
+    if cache is not None:
+        k_BHSD, v_BHSD = (
+            tf.identity(held.assign(tf.concat([held, new], axis=2)))
+            for held, new in zip(cache, (k_BHSD, v_BHSD))
+        )
+    y_BTHD = tf.transpose(attend(q_BHTD, k_BHSD, v_BHSD, config, key), [0, 2, 1, 3])
+    return sow(tf.reshape(y_BTHD, [rows, tokens, config.n_embd]), "heads")
+
+
+def mlp(x_BTE: tf.Tensor, config: GPT2Config, key: Key) -> tf.Tensor:
+    with tf.variable_scope("mlp"):
+        wide = gelu(linear(x_BTE, "c_fc", 4 * config.n_embd, config))
+        return drop(linear(wide, "c_proj", config.n_embd, config), config.res_dropout, key, "c_proj")
+
+
+def gelu(x: tf.Tensor) -> tf.Tensor:
+    return sow(0.5 * x * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))), "gelu")
+
+
+def block(x_BTE: tf.Tensor, scope: str, config: GPT2Config, key: Key, cache: Cache | None) -> tf.Tensor:
+    with tf.variable_scope(scope):
+        x_BTE += attn(norm(x_BTE, "ln_1", config), config, key, cache)
+        return sow(x_BTE + mlp(norm(x_BTE, "ln_2", config), config, key))
+
+
+def model(
+    tokens_BT: tf.Tensor, config: GPT2Config, key: Key = None, cache: list[Cache] | None = None
+) -> tf.Tensor:
+    """Logits [B, T, V]. With a `cache`, the tokens follow those in it."""
+    return logits(hidden(tokens_BT, config, key, cache), config)
+
+
+def hidden(
+    tokens_BT: tf.Tensor,
+    config: GPT2Config,
+    key: Key = None,
+    cache: list[Cache] | None = None,
+    call_block: Callable[..., tf.Tensor] = lambda block, x_BTE: block(x_BTE),  # a trainer's may recompute
+) -> tf.Tensor:
+    with tf.variable_scope("model"):
+        first = tf.shape(cache[0][0].read_value())[2] if cache else 0
+        x_BTE = drop(embeddings(tokens_BT, config, first), config.embd_dropout, key, "embeddings")
+        for index in range(config.n_layer):
+            this = functools.partial(
+                block, scope=f"h{index}", config=config, key=key, cache=cache[index] if cache else None
+            )
+            x_BTE = call_block(this, x_BTE)
+        return norm(x_BTE, "ln_f", config)
+
+
+def embeddings(tokens_BT: tf.Tensor, config: GPT2Config, first: Any) -> tf.Tensor:
+    normal = tf.random_normal_initializer
+    wpe = tf.get_variable("wpe", [config.n_ctx, config.n_embd], initializer=normal(stddev=0.01))
+    wte = tf.get_variable("wte", [config.n_vocab, config.n_embd], initializer=normal(stddev=0.02))
+    # Through a reshape, the lookup's gradient is dense. Left sparse, it would make the logits' sparse too.
+    words_BTE = tf.gather(tf.reshape(wte, wte.shape), tokens_BT)
+    return sow(words_BTE + wpe[first : first + sizes(tokens_BT)[1]], "embeddings")
+
+
+def logits(x_BTE: tf.Tensor, config: GPT2Config) -> tf.Tensor:
+    with tf.variable_scope("model", reuse=True):
+        wte = tf.get_variable("wte")
+    # Wide, because GPT-2's logits lie near -100, where bfloat16 moves in steps of 0.5.
+    flat = product(tf.reshape(x_BTE, [-1, config.n_embd]), wte, config, transpose_b=True, wide=True)
+    return tf.reshape(flat, [*sizes(x_BTE)[:2], config.n_vocab])
+
+
+def new_cache(config: GPT2Config, rows: tf.Tensor) -> list[Cache]:
+    """Variables that stay on the target, and grow with each call. Their initializers empty them."""
+    shape = [None, config.n_head, None, config.n_embd // config.n_head]
+    empty = tf.zeros([rows, shape[1], 0, shape[3]])
+    return [
+        [tf.Variable(empty, trainable=False, shape=shape, use_resource=True) for _ in "kv"]
+        for _ in range(config.n_layer)
+    ]

@@ -1,4 +1,4 @@
-"""The optimizers, as ops that update one core's named variables."""
+"""The schedules, and the optimizers as ops that update one core's named variables."""
 
 from __future__ import annotations
 
@@ -9,40 +9,40 @@ import numpy as np
 import tensorflow as tf
 
 from ferry_core.gpt2 import hparams as names
-from ferry_core.gpt2.job import Optimizer
+from ferry_core.gpt2.job import Optimizer, Schedule
 
 Named = Mapping[str, tf.Variable]
 
 
-def apply(
-    options: Optimizer, state: Named, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor
-) -> tf.Operation:
-    """One update. The caller sees to it that no weight is still being read."""
-    if options.clip_norm:
-        gradients = dict(
-            zip(gradients, tf.clip_by_global_norm(list(gradients.values()), options.clip_norm)[0])
-        )
-    count = tf.cast(state[names.OPTIMIZER_STEP].assign_add(1), tf.float32)
-    updates = [count]
-    for name, gradient in gradients.items():
-        weight = state[name]
-        slots = {
-            slot: state[f"{name}/{slot}"]
-            for slot in names.slot_shapes(options.optimizer, tuple(weight.shape))
-        }
-        share = decay(options, weight, rate)
-        with tf.control_dependencies(
-            [] if share is None else [weight.assign_sub(share * weight, read_value=False)]
-        ):
-            if options.optimizer == "sgd":
-                updates.append(
-                    tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=rate, delta=gradient)
-                )
-            elif options.optimizer in ("ada", "adaw"):
-                updates.append(adafactor(options, weight, gradient, slots, count, rate))
-            else:
-                updates.append(adam(options, weight, gradient, slots, count, rate))
-    return tf.group(updates)
+def learning_rate(options: Schedule, step: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
+    """For the step after `step` finished ones."""
+    if options.learning_rate_cos:
+        return repeating_cosine(options, counter + options.learning_rate_initial_step)
+    if options.learning_rate_decay_steps:
+        return warmup_cosine(options, step + options.learning_rate_initial_step)
+    return tf.constant(options.learning_rate, tf.float32)
+
+
+def repeating_cosine(options: Schedule, position: tf.Tensor) -> tf.Tensor:
+    """The swarm's. Its phase counts from 0, not from the end of warm-up, and its minimum is a floor."""
+    period = options.learning_rate_period
+    cosine = 0.5 * (1 + tf.cos(math.pi * tf.cast(position % period, tf.float32) / period))
+    return tf.maximum(
+        after_warmup(options, position, options.learning_rate * cosine), options.learning_rate_min
+    )
+
+
+def warmup_cosine(options: Schedule, position: tf.Tensor) -> tf.Tensor:
+    """nanoGPT's: up from 0, then down to the minimum, where it stays."""
+    warmup, floor = options.learning_rate_warmup, options.learning_rate_min
+    steps = max(options.learning_rate_decay_steps - warmup, 1)
+    above_floor = tf.train.cosine_decay(options.learning_rate - floor, position - warmup, steps)
+    return after_warmup(options, position, floor + above_floor)
+
+
+def after_warmup(options: Schedule, position: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    rising = tf.cast(position, tf.float32) * options.learning_rate / max(options.learning_rate_warmup, 1)
+    return tf.where(position < options.learning_rate_warmup, rising, rate)
 
 
 def decay(options: Optimizer, weight: tf.Variable, rate: tf.Tensor) -> tf.Tensor | float | None:
@@ -113,3 +113,34 @@ def one_minus_power(base: float | np.floating, exponent: tf.Tensor) -> tf.Tensor
 
 def rms(x: tf.Tensor) -> tf.Tensor:
     return tf.sqrt(tf.reduce_mean(tf.square(x)))
+
+
+def apply(
+    options: Optimizer, state: Named, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor
+) -> tf.Operation:
+    """One update. The caller sees to it that no weight is still being read."""
+    if options.clip_norm:
+        gradients = dict(
+            zip(gradients, tf.clip_by_global_norm(list(gradients.values()), options.clip_norm)[0])
+        )
+    count = tf.cast(state[names.OPTIMIZER_STEP].assign_add(1), tf.float32)
+    updates = [count]
+    for name, gradient in gradients.items():
+        weight = state[name]
+        slots = {
+            slot: state[f"{name}/{slot}"]
+            for slot in names.slot_shapes(options.optimizer, tuple(weight.shape))
+        }
+        share = decay(options, weight, rate)
+        with tf.control_dependencies(
+            [] if share is None else [weight.assign_sub(share * weight, read_value=False)]
+        ):
+            if options.optimizer == "sgd":
+                updates.append(
+                    tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=rate, delta=gradient)
+                )
+            elif options.optimizer in ("ada", "adaw"):
+                updates.append(adafactor(options, weight, gradient, slots, count, rate))
+            else:
+                updates.append(adam(options, weight, gradient, slots, count, rate))
+    return tf.group(updates)

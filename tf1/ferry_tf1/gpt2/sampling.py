@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from ferry_core.gpt2.member import Sampling, random_keys
-from ferry_tf1.gpt2.attention import MASKED, Cache
-from ferry_tf1.gpt2.model import Config, Gpt2, Pass, Weights
+from ferry_tf1.gpt2 import model
+from ferry_tf1.gpt2.model import MASKED, GPT2Config
 
 
 def filter_logits(logits_BV: tf.Tensor, sampling: Sampling) -> tf.Tensor:
@@ -35,20 +35,20 @@ def choose(logits_BV: tf.Tensor, sampling: Sampling, key: tf.Tensor) -> tf.Tenso
 
 
 class Generator:
-    def __init__(self, config: Config, weights: Weights, sampling: Sampling) -> None:
+    def __init__(self, config: GPT2Config, sampling: Sampling) -> None:
         self._tokens_BT = tf.placeholder(tf.int32, [None, None], "tokens")
         self._key = tf.placeholder(tf.int32, [2], "key")
-        self._cache = Cache(config.hparams, tf.shape(self._tokens_BT)[0])
-        model = Gpt2(weights, config)
-        x_BTE = model(self._tokens_BT, Pass(cache=self._cache))
-        self._next_B = choose(model.logits(x_BTE[:, -1:])[:, 0], sampling, self._key)
+        cache = model.new_cache(config, tf.shape(self._tokens_BT)[0])
+        self._clear_cache = tf.variables_initializer(tf.nest.flatten(cache))
+        x_BTE = model.hidden(self._tokens_BT, config, cache=cache)
+        self._next_B = choose(model.logits(x_BTE[:, -1:], config)[:, 0], sampling, self._key)
 
     def generate(
         self, run: Callable[..., Any], prompts_BT: np.ndarray, length: int, seed: int
     ) -> Iterator[np.ndarray]:
         tokens_BT = prompts_BT
-        run(self._cache.clear, {self._tokens_BT: tokens_BT})
+        run(self._clear_cache, {self._tokens_BT: tokens_BT})
         for key in random_keys(length, seed).view(np.int32):
-            next_B, _ = run([self._next_B, self._cache.updates], {self._tokens_BT: tokens_BT, self._key: key})
+            next_B = run(self._next_B, {self._tokens_BT: tokens_BT, self._key: key})
             yield next_B
             tokens_BT = next_B[:, None]

@@ -12,7 +12,8 @@ from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Clock
 from ferry_core.tracing import LOGITS, Taken, Tensors
 from ferry_tf1.gpt2.member import Member
-from ferry_tf1.gpt2.model import Gpt2, Pass, Weights
+from ferry_tf1.gpt2.model import model
+from ferry_tf1.scopes import capture
 from ferry_tf1.versions import versions
 
 
@@ -29,10 +30,10 @@ class Tracer:
         self.member.is_wide = is_wide
 
     def activations(self, tokens: np.ndarray) -> Tensors:
-        def build(weights: Weights) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-            seen: dict[str, tf.Tensor] = {}
-            model, tokens_BT = Gpt2(weights, self.member.graph.config), tf.placeholder(tf.int32, tokens.shape)
-            seen[LOGITS] = model.logits(model(tokens_BT, Pass(tap=seen.__setitem__)))
+        def build() -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+            tokens_BT = tf.placeholder(tf.int32, tokens.shape)
+            with capture() as seen:
+                seen[LOGITS] = model(tokens_BT, self.member.graph.config)
             return tokens_BT, seen
 
         tokens_BT, seen = self.member.graph.on_first_core(("activations", tokens.shape), build)

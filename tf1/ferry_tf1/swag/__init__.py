@@ -1,1 +1,1 @@
-"""BERT on SWAG under TPUEstimator."""
+"""BERT under TPUEstimator. `model`, `step`, `optimizers`, `trainer` and `tracing` pair with `ferry_jax.swag`'s."""

@@ -13,8 +13,7 @@ from tensorflow_estimator.python.estimator.tpu import tpu_estimator
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE
 from ferry_core.swag.plan import CHECKPOINTS_KEPT, Plan, Start
 from ferry_tf1.saving import Bundle
-from ferry_tf1.swag import optimizer, records, step
-from ferry_tf1.swag.model import Inputs, MultipleChoice, numerics_for
+from ferry_tf1.swag import optimizers, records, step
 
 # `tf.contrib.tpu` holds these same classes, and takes seconds to import.
 tpu = tf.estimator.tpu
@@ -64,21 +63,21 @@ def make_estimator(
 def model_fn(
     features: Mapping[str, tf.Tensor], mode: str, plan: Plan, start: Start
 ) -> tf.estimator.tpu.TPUEstimatorSpec:
-    inputs = Inputs(*(features[name] for name in (*records.SEQUENCES, records.LABEL)))
+    inputs = step.Inputs(*(features[name] for name in (*records.SEQUENCES, records.LABEL)))
     weights = _variables(plan, suffix="", trainable=True)
     scaffold_fn = functools.partial(_scaffold, weights, start)
     if mode == tf.estimator.ModeKeys.PREDICT:
-        logits = MultipleChoice(weights, plan, numerics_for(plan))(inputs)
+        logits = step.logits(weights, inputs, plan)
         return tpu.TPUEstimatorSpec(mode, predictions={"logits": logits}, scaffold_fn=scaffold_fn)
 
     replicas = plan.job.tpu.num_tpu_cores if plan.job.tpu.use_tpu else 1
     global_step = tf.train.get_global_step()
     number = tf.cast(global_step, tf.int32)
     key = step.dropout_key(plan, number, features[records.PLACE][0])
-    loss, norm, gradients = step.gradients(weights, inputs, key, plan, numerics_for(plan), replicas)
-    rate = optimizer.learning_rate(tf.cast(number, tf.float32), plan)
+    loss, norm, gradients = step.gradients(weights, inputs, key, plan, replicas)
+    rate = optimizers.learning_rate(tf.cast(number, tf.float32), plan)
     slots = {**_variables(plan, f"/{ADAM_MEAN}", False), **_variables(plan, f"/{ADAM_SQUARE}", False)}
-    adam = optimizer.BertAdam({**weights, **slots}, rate)
+    adam = optimizers.BertAdam({**weights, **slots}, rate)
     if plan.job.tpu.use_tpu:
         # This sums over the cores. The division is in its compute_gradients, which BERT never calls.
         adam = tf.tpu.CrossShardOptimizer(adam)

@@ -6,26 +6,47 @@ the results are summed. On a TPU a replica is normally one shard; anywhere else 
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import dataclasses
+from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
 from ferry_core.swag.plan import Plan
-from ferry_tf1.numerics import Numerics
-from ferry_tf1.swag import optimizer
-from ferry_tf1.swag.model import Inputs, MultipleChoice, loss
-from ferry_tf1.swag.optimizer import Tensors
+from ferry_tf1.scopes import using
+from ferry_tf1.swag import optimizers
+from ferry_tf1.swag.model import BERTConfig, Key, multiple_choice
+from ferry_tf1.swag.optimizers import Tensors
 
 
-def shard_gradients(
-    weights: Tensors, shard: Inputs, key: tf.Tensor, plan: Plan, numerics: Numerics
-) -> tuple[tf.Tensor, Tensors]:
+class Inputs(NamedTuple):
+    """A batch of `Features`, as int32 tensors whose shapes are fully known: Q questions, C choices, T tokens."""
+
+    ids_QCT: tf.Tensor
+    mask_QCT: tf.Tensor
+    segments_QCT: tf.Tensor
+    labels_Q: tf.Tensor
+
+
+def logits(weights: Tensors, inputs: Inputs, plan: Plan, key: Key = None) -> tf.Tensor:
+    model, on_tpu = plan.job.model, plan.job.tpu.use_tpu
+    config = BERTConfig(**dataclasses.asdict(plan.config), gelu=model.gelu, dtype=model.dtype, on_tpu=on_tpu)
+    with using(weights):
+        return multiple_choice(*inputs[:3], config, key, plan.head_dropout)
+
+
+def loss(logits_QC: tf.Tensor, inputs: Inputs) -> tf.Tensor:
+    """The mean cross-entropy of these questions."""
+    right_QC = tf.one_hot(inputs.labels_Q, logits_QC.shape[-1], dtype=logits_QC.dtype)
+    return -tf.reduce_mean(tf.reduce_sum(right_QC * tf.nn.log_softmax(logits_QC), axis=-1))
+
+
+def shard_gradients(weights: Tensors, shard: Inputs, key: tf.Tensor, plan: Plan) -> tuple[tf.Tensor, Tensors]:
     """The mean loss of one shard, and its gradient."""
     batches = plan.job.training.accumulate_gradients
 
     def one_batch(batch: Inputs, key: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
         local = {name: tf.identity(weight) for name, weight in weights.items()}  # inside any enclosing loop
-        part = loss(MultipleChoice(local, plan, numerics)(batch, key), batch) / batches
+        part = loss(logits(local, batch, plan, key), batch) / batches
         # Dense, because the norm of a gather's slices counts each occurrence of a word apart.
         dense = map(tf.convert_to_tensor, tf.gradients(part, list(local.values())))
         return part, dict(zip(local, dense))
@@ -34,7 +55,7 @@ def shard_gradients(
 
 
 def gradients(
-    weights: Tensors, inputs: Inputs, key: tf.Tensor, plan: Plan, numerics: Numerics, replicas: int = 1
+    weights: Tensors, inputs: Inputs, key: tf.Tensor, plan: Plan, replicas: int = 1
 ) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
     """This replica's terms of the loss, the norm, and the sum of the shards' clipped gradients."""
     shards = plan.job.shards
@@ -42,12 +63,12 @@ def gradients(
     terms = shards * sharing
 
     def one_shard(shard: Inputs, key: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
-        mean_loss, raw = shard_gradients(weights, shard, key, plan, numerics)
+        mean_loss, raw = shard_gradients(weights, shard, key, plan)
         if sharing == 1:
-            clipped, norm = optimizer.clip(raw)
+            clipped, norm = optimizers.clip(raw)
         else:
             groups = [list(range(first, first + sharing)) for first in range(0, replicas, sharing)]
-            clipped, norm = optimizer.clip(
+            clipped, norm = optimizers.clip(
                 {name: tf.tpu.cross_replica_sum(part, groups) / sharing for name, part in raw.items()}
             )
             clipped = {name: whole / sharing for name, whole in clipped.items()}
@@ -69,7 +90,7 @@ def _sum_in_turn(
     """The sum of `function` over `count` equal runs of questions, with one's activations alive at a time."""
     if count == 1:
         return function(inputs, key)
-    size = int(inputs.labels_B.shape[0]) // count
+    size = int(inputs.labels_Q.shape[0]) // count
     stacked = [tf.reshape(x, [count, size, *x.shape[1:]]) for x in inputs]
 
     def add(index: tf.Tensor, total: Any) -> tuple[tf.Tensor, Any]:

@@ -12,8 +12,9 @@ from ferry_core.swag.features import Features
 from ferry_core.swag.plan import Plan, Start
 from ferry_core.tracing import LOGITS, Tensors
 from ferry_tf1.saving import Bundle
+from ferry_tf1.scopes import capture
 from ferry_tf1.swag import estimator, records, step
-from ferry_tf1.swag.model import Inputs, MultipleChoice, numerics_for
+from ferry_tf1.swag.step import Inputs
 from ferry_tf1.versions import versions
 
 
@@ -38,7 +39,7 @@ class Tracer:
             self._variables = {variable.op.name: variable for variable in tf.global_variables()}
             self._weights = {name: self._variables[name] for name in plan.weight_shapes()}
             key = step.dropout_key(plan, tf.train.get_global_step())
-            *_, self._gradients = step.gradients(self._weights, self._inputs, key, plan, numerics_for(plan))
+            *_, self._gradients = step.gradients(self._weights, self._inputs, key, plan)
             self._session.run(self._history.initializer)
 
     def describe(self) -> dict[str, str]:
@@ -52,15 +53,19 @@ class Tracer:
         self._session.run(list(writes), {write.inputs[1]: value for write, value in writes.items()})
 
     def activations(self, questions: Features) -> Tensors:
+        """As [rows, tokens, ...], with zeros for padding."""
         if len(questions) not in self._watchers:
-            with self._session.graph.as_default():
-                seen: dict[str, tf.Tensor] = {}
+            with self._session.graph.as_default(), capture() as seen:
                 inputs = _placeholders(questions)
-                model = MultipleChoice(self._weights, self._plan, numerics_for(self._plan))
-                seen[LOGITS] = model(inputs, tap=seen.__setitem__)
-                self._watchers[len(questions)] = inputs, seen
+                seen[LOGITS] = step.logits(self._weights, inputs, self._plan)
+            del seen["bert/pooler/dense"]  # a trace holds the pooler only after its tanh
+            self._watchers[len(questions)] = inputs, seen
         inputs, seen = self._watchers[len(questions)]
-        return dict(zip(seen, self._session.run(list(seen.values()), _feeds(inputs, questions))))
+        values = dict(zip(seen, self._session.run(list(seen.values()), _feeds(inputs, questions))))
+        mask_BT1 = questions.input_mask.reshape(-1, questions.input_mask.shape[-1], 1) > 0
+        for scope in set(values) - {"bert/pooler", LOGITS}:
+            values[scope] = values[scope].reshape(*mask_BT1.shape[:2], -1) * mask_BT1
+        return values
 
     def gradients(self, batch: Features) -> Tensors:
         return self._session.run(self._gradients, _feeds(self._inputs, batch))

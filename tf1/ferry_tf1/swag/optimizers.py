@@ -1,4 +1,4 @@
-"""BERT's schedule, clipping and Adam. Its twin is ferry_jax/swag/optimizer.py."""
+"""BERT's schedule, clipping and Adam. Its twin is ferry_jax/swag/optimizers.py."""
 
 from __future__ import annotations
 

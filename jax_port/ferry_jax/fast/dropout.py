@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 
 def site_key(key: jax.Array, site: str) -> jax.Array:
@@ -32,21 +33,22 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Dropout:
-    """Drops nothing without a key."""
+def drop(x: jax.Array, key: jax.Array, rate: float, site: str) -> jax.Array:
+    keep = random_bits(key, site, x.shape) >= jnp.uint32(rate * 2**32)
+    return jnp.where(keep, x / (1 - rate), 0)
 
-    key: jax.Array | None = None
 
-    def __call__(self, x: jax.Array, rate: float, site: str) -> jax.Array:
-        if self.key is None or rate == 0:
-            return x
-        keep = random_bits(self.key, site, x.shape) >= jnp.uint32(rate * 2**32)
-        return jnp.where(keep, x / (1 - rate), 0)
+class HashedDropout(nnx.Module):
+    """Stands in for `nnx.Dropout`. It reads the `dropout` stream's key, and does not advance the stream."""
 
-    def at(self, rate: float, name: str) -> Site | None:
-        return Site(self, rate, name) if self.key is not None and rate else None
+    def __init__(self, rate: float, site: str) -> None:
+        self.rate, self.site = rate, site
+
+    def __call__(self, x: jax.Array, rngs: nnx.Rngs) -> jax.Array:
+        return drop(x, rngs.dropout.key[...], self.rate, self.site) if self.rate else x
+
+    def bound(self, rngs: nnx.Rngs | None) -> Site | None:
+        return Site(rngs.dropout.key[...], self.rate, self.site) if rngs is not None and self.rate else None
 
 
 @jax.tree_util.register_dataclass
@@ -54,10 +56,10 @@ class Dropout:
 class Site:
     """One place's dropout, as an argument for a function whose own gradient must draw the masks again."""
 
-    dropout: Dropout
+    key: jax.Array
     rate: float = field(metadata={"static": True})
     name: str = field(metadata={"static": True})
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Arrays of one shape get the same mask, and other shapes get masks of their own."""
-        return self.dropout(x, self.rate, f"{self.name}/{x.shape}")
+        return drop(x, self.key, self.rate, f"{self.name}/{x.shape}")

@@ -1,7 +1,7 @@
 """Sequences without their padding, in a few shapes that are known before the first step.
 
 Nearly all of BERT's work is done token by token, so the real tokens of a batch are laid end to end. Only
-attention spreads them out again. The letters are those of model.py.
+attention spreads them out again. The letters are BERT's, with N for those tokens and Q for questions.
 """
 
 from __future__ import annotations
@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from ferry_core.swag.features import Features
+from ferry_jax.swag.model import BERTMultipleChoice, attend
 
 MAX_BUCKETS = 4  # and so compilations
 BATCHES_PER_BUCKET = 50  # a shape must be used about this often to be worth compiling
@@ -23,36 +25,55 @@ TOKEN_MULTIPLE, LENGTH_MULTIPLE = 16, 8
 
 
 class Bucket(NamedTuple):
-    tokens: int  # T
-    length: int  # L
+    tokens: int  # N
+    length: int  # T
 
 
 class Inputs(NamedTuple):
     """The questions that one device works on at a time. An index past the end means "nothing"."""
 
-    ids_T: Any
-    segments_T: Any
-    positions_T: Any
-    slot_T: Any  # where each token lies in the flattened [R, L]
-    token_RL: Any  # its inverse
-    labels_B: Any
-    share_B: Any  # each question's weight in its shard's mean; 0 for one that only fills up a device
+    ids_N: Any
+    segments_N: Any
+    positions_N: Any
+    slot_N: Any  # where each token lies in the flattened [B, T]
+    token_BT: Any  # its inverse
+    labels_Q: Any
+    share_Q: Any  # each question's weight in its shard's mean; 0 for one that only fills up a device
 
     @property
-    def mask_RL(self) -> jax.Array:
-        return self.token_RL < len(self.ids_T)
+    def mask_BT(self) -> jax.Array:
+        return self.token_BT < len(self.ids_N)
 
-    def spread(self, x_TD: jax.Array) -> jax.Array:
-        """To [R, L, D], with zeros for padding."""
-        return _move(x_TD, self.token_RL.reshape(-1), self.slot_T).reshape(*self.token_RL.shape, -1)
+    def spread(self, x_NE: jax.Array) -> jax.Array:
+        """To [B, T, E], with zeros for padding."""
+        return _move(x_NE, self.token_BT.reshape(-1), self.slot_N).reshape(*self.token_BT.shape, -1)
 
-    def collect(self, x_RLD: jax.Array) -> jax.Array:
-        """Back to [T, D]."""
-        return _move(x_RLD.reshape(self.token_RL.size, -1), self.slot_T, self.token_RL.reshape(-1))
+    def collect(self, x_BTE: jax.Array) -> jax.Array:
+        """Back to [N, E]."""
+        return _move(x_BTE.reshape(self.token_BT.size, -1), self.slot_N, self.token_BT.reshape(-1))
 
-    def firsts(self, x_TD: jax.Array) -> jax.Array:
-        """Each sequence's first token: [R, D]."""
-        return _take(x_TD, self.token_RL[:, 0])
+    def firsts(self, x_NE: jax.Array) -> jax.Array:
+        """Each sequence's first token: [B, E]."""
+        return _take(x_NE, self.token_BT[:, 0])
+
+
+def packed_logits(model: BERTMultipleChoice, inputs: Inputs, rngs: nnx.Rngs | None = None) -> jax.Array:
+    """What `model` gives for the padded questions: [Q, choices]."""
+
+    def among_all(q_NE: jax.Array, k_NE: jax.Array, v_NE: jax.Array, *rest: Any) -> jax.Array:
+        q_BTE, k_BTE, v_BTE = map(inputs.spread, (q_NE, k_NE, v_NE))
+        return inputs.collect(attend(inputs.mask_BT, q_BTE, k_BTE, v_BTE, *rest))
+
+    def from_firsts(q_BE: jax.Array, k_NE: jax.Array, v_NE: jax.Array, *rest: Any) -> jax.Array:
+        return attend(inputs.mask_BT, q_BE[:, None], inputs.spread(k_NE), inputs.spread(v_NE), *rest)[:, 0]
+
+    x_NE = model.bert.embeddings(inputs.ids_N, inputs.segments_N, inputs.positions_N, rngs)
+    *earlier, last = model.bert.layers
+    for layer in earlier:
+        x_NE = layer(x_NE, x_NE, among_all, rngs)
+    # The pooler reads only each sequence's first token, so the last layer makes no other.
+    first_BE = last(inputs.firsts(x_NE), x_NE, from_firsts, rngs)
+    return model.logits(first_BE[:, None], rngs).reshape(len(inputs.labels_Q), -1)
 
 
 def _take(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -75,7 +96,7 @@ _move.defvjp(
 class Packer:
     """Deals a batch out to a grid of pieces, whose last axis is the devices. It runs on the host.
 
-    `seats` [..., devices, B] holds each seat's question, as an index into the batch, or -1 for none.
+    `seats` [..., devices, Q] holds each seat's question, as an index into the batch, or -1 for none.
     """
 
     seats: np.ndarray
@@ -113,18 +134,18 @@ class Packer:
             return np.append(values, np.full(size - len(values), filler)).astype(np.int32)
 
         return Inputs(
-            ids_T=filled(questions.input_ids[real], bucket.tokens),
-            segments_T=filled(questions.segment_ids[real], bucket.tokens),
-            positions_T=filled(position, bucket.tokens),
-            slot_T=filled(slot, bucket.tokens, filler=len(token)),
-            token_RL=token.reshape(-1, bucket.length),
-            labels_B=filled(questions.labels, seats),
-            share_B=(np.arange(seats) < len(questions)) * np.float32(self.share),
+            ids_N=filled(questions.input_ids[real], bucket.tokens),
+            segments_N=filled(questions.segment_ids[real], bucket.tokens),
+            positions_N=filled(position, bucket.tokens),
+            slot_N=filled(slot, bucket.tokens, filler=len(token)),
+            token_BT=token.reshape(-1, bucket.length),
+            labels_Q=filled(questions.labels, seats),
+            share_Q=(np.arange(seats) < len(questions)) * np.float32(self.share),
         )
 
 
 def deal(questions: np.ndarray, devices: int) -> np.ndarray:
-    """Seats [..., devices, B] for `questions` [..., count], in order, with -1 in those left over."""
+    """Seats [..., devices, Q] for `questions` [..., count], in order, with -1 in those left over."""
     spare = -questions.shape[-1] % devices
     padded = np.pad(questions, [(0, 0)] * (questions.ndim - 1) + [(0, spare)], constant_values=-1)
     return padded.reshape(*questions.shape[:-1], devices, -1)

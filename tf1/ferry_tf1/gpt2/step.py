@@ -1,4 +1,4 @@
-"""One training step, as a graph with a replica of the model on each core."""
+"""The loss and one training step, as a graph with a replica of the model on each core."""
 
 from __future__ import annotations
 
@@ -11,11 +11,40 @@ import tensorflow as tf
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import FLOAT16_LOSS_SCALE, Clock, trained_names
 from ferry_core.gpt2.plan import batch_shape
-from ferry_tf1.dropout import Dropout, site_key
-from ferry_tf1.gpt2 import losses, optimizers, schedule
-from ferry_tf1.gpt2.model import Config, Gpt2, Pass
+from ferry_tf1.gpt2 import model, optimizers
+from ferry_tf1.gpt2.model import GPT2Config
+from ferry_tf1.scopes import site_key, using
 
 Named = Mapping[str, tf.Tensor]
+
+
+def add_noise(tokens_BT: tf.Tensor, chance: float, n_vocab: int, key: tf.Tensor) -> tf.Tensor:
+    if chance == 0:
+        return tokens_BT
+    shape = tf.shape(tokens_BT)
+    swapped_BT = tf.random.stateless_uniform(shape, site_key(key, "noise/where")) < chance
+    others_BT = tf.random.stateless_uniform(shape, site_key(key, "noise/what"), 0, n_vocab, tf.int32)
+    return tf.where(swapped_BT, others_BT, tokens_BT)
+
+
+def training_loss(
+    config: GPT2Config, tokens_BT: tf.Tensor, labels_BT: tf.Tensor, key: tf.Tensor, call_block: Callable
+) -> tf.Tensor:
+    """The mean cross-entropy. The last token may lack a label."""
+    x_BTE = model.hidden(tokens_BT, config, key, call_block=call_block)
+    logits_BTV = model.logits(x_BTE[:, : labels_BT.shape[1]], config)
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels_BT, logits=logits_BTV))
+
+
+def token_scores(
+    config: GPT2Config, tokens_BT: tf.Tensor, positions_BK: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The cross-entropy of the tokens at `positions_BK`, and whether each was the likeliest."""
+    x_BTE = model.hidden(tokens_BT[:, : config.n_ctx], config)
+    logits_BKV = model.logits(tf.gather(x_BTE, positions_BK - 1, batch_dims=1), config)
+    labels_BK = tf.gather(tokens_BT, positions_BK, batch_dims=1)
+    losses_BK = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels_BK, logits=logits_BKV)
+    return losses_BK, tf.equal(tf.argmax(logits_BKV, axis=-1, output_type=tf.int32), labels_BK)
 
 
 class Replica(NamedTuple):
@@ -26,39 +55,41 @@ class Replica(NamedTuple):
 class Recomputation:
     """Memory-saving gradients: keep only each block's input, and build the block again on the way back."""
 
-    def __init__(self) -> None:
-        self._blocks: list[tuple[Callable[[tf.Tensor], tf.Tensor], tf.Tensor, tf.Tensor]] = []
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
+        self._blocks: list[tuple[Callable, tf.VariableScope, tf.Tensor, tf.Tensor]] = []
 
-    def enter_block(self, block: Callable[[tf.Tensor], tf.Tensor], x_NE: tf.Tensor) -> tf.Tensor:
-        self._blocks.append((block, x_NE, tf.stop_gradient(block(x_NE))))
-        return self._blocks[-1][2]
+    def call_block(self, block: Callable[[tf.Tensor], tf.Tensor], x_BTE: tf.Tensor) -> tf.Tensor:
+        if not self._is_on:
+            return block(x_BTE)
+        self._blocks.append((block, tf.get_variable_scope(), x_BTE, tf.stop_gradient(block(x_BTE))))
+        return self._blocks[-1][-1]
 
     def gradients(self, loss: tf.Tensor, weights: list[tf.Tensor], **options: Any) -> list[tf.Tensor]:
         """Like `tf.gradients`, which is all it is if no block was run here."""
         pieces, top, incoming = [], loss, None
-        for block, x_NE, y_NE in reversed(self._blocks):
-            incoming, *piece = tf.gradients(top, [y_NE, *weights], incoming, **options)
+        for block, scope, x_BTE, y_BTE in reversed(self._blocks):
+            incoming, *piece = tf.gradients(top, [y_BTE, *weights], incoming, **options)
             pieces.append(piece)
-            with tf.control_dependencies([incoming]):  # or TF would run the copy early, and hold it
-                top = block(tf.identity(x_NE))
+            # Without the dependency, TF would run the copy early, and hold it.
+            with tf.control_dependencies([incoming]), tf.variable_scope(scope, reuse=True):
+                top = block(tf.identity(x_BTE))
         pieces.append(tf.gradients(top, weights, incoming, **options))
         return [total([piece for piece in column if piece is not None]) for column in zip(*pieces)]
 
 
 def loss_and_gradients(
-    job: Job, config: Config, state: Named, windows_BT: tf.Tensor, key: tf.Tensor
+    job: Job, config: GPT2Config, state: Named, windows_BT: tf.Tensor, key: tf.Tensor
 ) -> tuple[tf.Tensor, Named]:
     """Of one core's rows."""
-    scale = FLOAT16_LOSS_SCALE if config.numerics.dtype == "float16" else 1.0
-    tape, dropout = Recomputation(), Dropout(key)
-    run = (
-        Pass(dropout, enter_block=tape.enter_block)
-        if job.optimizer.memory_saving_gradients
-        else Pass(dropout)
-    )
-    weights = {name: tf.identity(state[name]) for name in config.hparams.weight_shapes()}
-    loss = losses.training_loss(Gpt2(weights, config), windows_BT, job.data.shifted_targets, run)
-    trained = trained_names(job, config.hparams)
+    scale = FLOAT16_LOSS_SCALE if config.dtype == "float16" else 1.0
+    tape = Recomputation(job.optimizer.memory_saving_gradients)
+    tokens_BT = windows_BT[:, :-1] if job.data.shifted_targets else windows_BT
+    tokens_BT = add_noise(tokens_BT, job.regularization.noise, config.n_vocab, key)
+    weights = {name: tf.identity(state[name]) for name in config.weight_shapes()}
+    with using(weights):
+        loss = training_loss(config, tokens_BT, windows_BT[:, 1:], key, tape.call_block)
+    trained = trained_names(job, config)
     scaled = tape.gradients(
         scale * loss,
         [weights[name] for name in trained],
@@ -72,14 +103,14 @@ def loss_and_gradients(
 class TrainStep:
     """Core i takes the i-th block of rows. Every core then applies the mean gradient to its own weights."""
 
-    def __init__(self, job: Job, config: Config, replicas: Sequence[Replica]) -> None:
-        shape = batch_shape(job, config.hparams)
+    def __init__(self, job: Job, config: GPT2Config, replicas: Sequence[Replica]) -> None:
+        shape = batch_shape(job, config)
         self._windows_BT = tf.placeholder(tf.int32, [shape.rows, shape.length], "windows")
         self._key = tf.placeholder(tf.int32, [2], "key")
         self._step = tf.placeholder(tf.int32, [], "step")
         self._counter = tf.placeholder(tf.int32, [], "counter")
         self._rate_scale = tf.placeholder(tf.float32, [], "rate_scale")
-        self.rate = self._rate_scale * schedule.learning_rate(job.schedule, self._step, self._counter)
+        self.rate = self._rate_scale * optimizers.learning_rate(job.schedule, self._step, self._counter)
 
         by_core = []
         for core, (replica, rows_BT) in enumerate(zip(replicas, tf.split(self._windows_BT, len(replicas)))):
