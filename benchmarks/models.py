@@ -16,7 +16,7 @@ import numpy as np
 
 from ferry.backends import tf1_runtime
 from ferry.demo import TEXT
-from ferry.swag.inputs import prepare
+from ferry.swag.prepare import prepare
 from ferry.weights import models
 from ferry_convert import hub
 from ferry_core import events, options

@@ -14,7 +14,7 @@ def main(model, batches):
     from ferry_core import options
     from ferry_core.gpt2.hparams import STOCK
     from ferry_core.gpt2.job import Job
-    from ferry_core.gpt2.member import Clock
+    from ferry_core.gpt2.member import StepInfo
     from ferry_tf1.gpt2.member import Member
 
     batches = np.load(batches)[:-1]
@@ -27,7 +27,7 @@ def main(model, batches):
     member.reset_optimizer()
     step, times, losses = member.graph.train_step(), [time.perf_counter()], []
     for batch in batches:
-        losses.append(step.run(member._session.run, batch[None], Clock())[0])
+        losses.append(step.run(member._session.run, batch[None], StepInfo())[0])
         times.append(time.perf_counter())
     print(json.dumps({"seconds": np.diff(times).tolist(), "results": losses}))
 

@@ -45,15 +45,15 @@ def swag(**flags):
 
 def sample(model_name, prompts, length):
     from ferry import backends
-    from ferry.gpt2 import presets, starting
-    from ferry_core.gpt2 import start
+    from ferry.gpt2 import presets, start
     from ferry_core.gpt2.member import Sampling
+    from ferry_core.gpt2.plan import load_start
 
     job, prompts = presets.build_job({"model_name": model_name, "optimizer": "sgd"}), np.load(prompts)
-    source, seconds = starting.resolve(job, None, events.ignore), []
+    source, seconds = start.resolve(job, None, events.ignore), []
     with backends.start("jax") as backend:
         member = backend.create("gpt2.member:Member", job, source.hparams)
-        start.load(member, source.start, job, source.hparams)
+        load_start(member, source.start, job, source.hparams)
         greedy = np.stack(list(member.generate(prompts, 8, Sampling(temperature=0), 0)), axis=1)
         for seed in range(2):
             began = time.perf_counter()

@@ -13,6 +13,7 @@ import random
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -23,10 +24,9 @@ from ferry_core import events, options
 from ferry_core.gpt2.hparams import STOCK, Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Outcome, state_shapes
-from ferry_core.gpt2.plan import Course, Plan
-from ferry_core.gpt2.start import Start
-from ferry_core.gpt2.swarm.coordinator import Muster
-from ferry_core.gpt2.swarm.fleet import Lost, Workers
+from ferry_core.gpt2.plan import Cursor, Plan, Start
+from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
+from ferry_core.gpt2.swarm.fleet import MemberLost, Workers
 
 MODEL = Hparams(n_vocab=4096, n_ctx=64, n_embd=256, n_head=4, n_layer=4)
 STEP_SECONDS, CYCLES, LOST_SHARE = 0.1, 5, 0.01
@@ -49,14 +49,14 @@ class Simulated:
         for value in tensors.values():
             value.copy()
 
-    def step(self, batch, clock):
+    def step(self, batch, info):
         time.sleep(STEP_SECONDS)
         self._answer()
         return Outcome(1.0, 1.0)
 
     def _answer(self):
         if self.is_dead:
-            raise Lost("preempted")
+            raise MemberLost("preempted")
 
     def describe(self):
         return "nothing"
@@ -88,21 +88,21 @@ def coordinate(count: int, sync_every: int, folder: Path) -> dict[str, float]:
     np.arange(1, 4000, dtype="<u2").tofile(folder / "tokens.bin")
     job = options.build(Job, {"optimizer": "adam", "sample_every": 0, "sync_every": sync_every})
     plan = Plan(job, MODEL, Start(), folder, (folder / "tokens.bin",))
-    fleet, course, chance = Fleet(job, count), Course(plan), random.Random(0)
+    fleet, cursor, chance = Fleet(job, count), Cursor(plan), random.Random(0)
     seconds, killed = [], 0
-    with Muster(fleet, job.swarm).coordinating(course, plan, events.ignore) as team:
-        team.begin()
+    with ConnectedSwarm(fleet, job.swarm).coordinating(cursor, plan, events.ignore) as group:
+        group.begin(threading.Event())
         for cycle in range(1, CYCLES + 1):
             while killed < int(cycle * count * LOST_SHARE):
                 chance.choice([each for each in fleet.members.values() if not each.is_dead]).is_dead = True
                 killed += 1
-            while team.averager.cycles < cycle:
-                team.advance(course)
-            seconds.append(team.averager.cycle_seconds)
+            while group.averager.cycles < cycle:
+                group.advance(cursor)
+            seconds.append(group.averager.cycle_seconds)
         return {
             "seconds": statistics.median(seconds),
             "killed": killed,
-            "moved": team.averager.bytes_moved / CYCLES,
+            "moved": group.averager.bytes_moved / CYCLES,
         }
 
 
@@ -112,12 +112,12 @@ def size(hparams: Hparams) -> int:
 
 def main() -> None:
     rows = []
-    for pace, sync_every in PACES.items():
+    for scheduler, sync_every in PACES.items():
         for count in SIZES:
             run = harness.run([sys.executable, __file__, str(count), str(sync_every)])
             found = json.loads(run.stdout)
             sizes = map(harness.megabytes, (found["moved"], run.peak_bytes))
-            rows.append((pace, count, found["killed"], f"{found['seconds']:.1f} s", *sizes))
+            rows.append((scheduler, count, found["killed"], f"{found['seconds']:.1f} s", *sizes))
     print(f"{harness.megabytes(size(MODEL))} of weights, median of {CYCLES} cycles; {harness.machine()}\n")
     print(harness.table(("pace", "members", "killed", "cycle", "moved in a cycle", "peak resident"), rows))
     print(f"\n100 members of 1558M move {2 * 100 * size(STOCK['1558M']) / 1e9:,.0f} GB in a cycle")

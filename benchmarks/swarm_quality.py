@@ -21,9 +21,8 @@ import numpy as np
 from ferry_core import events, options
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
-from ferry_core.gpt2.plan import Plan
-from ferry_core.gpt2.start import Position, Start
-from ferry_core.gpt2.swarm.orders import STATUS_FILE
+from ferry_core.gpt2.plan import Plan, Position, Start
+from ferry_core.gpt2.swarm.commands import STATUS_FILE
 from ferry_jax import devices
 from ferry_jax.gpt2.swarm import in_process
 
@@ -55,7 +54,7 @@ def train(folder: Path, flags: dict, steps_each: int, seed: int) -> tuple[float,
         job, MODEL, Start(position=Position(seed=seed)), run, (folder / "train.bin",), (folder / "val.bin",)
     )
     seen: list[events.Event] = []
-    in_process.muster(job, MODEL).train(plan, seen.append)
+    in_process.connect(job, MODEL).train(plan, seen.append)
     (validation,) = (event for event in seen if isinstance(event, events.Validation))
     return validation.scores["val_loss"], json.loads((run / STATUS_FILE).read_text())
 

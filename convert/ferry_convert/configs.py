@@ -9,7 +9,7 @@ from typing import Any
 
 from ferry_convert.vocabulary import END_OF_TEXT, BytePairs, Vocabulary
 from ferry_core import files, textfiles
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, as_given
 from ferry_core.gpt2.hparams import LIMITS, Hparams
 from ferry_core.swag.config import BertConfig
 
@@ -60,7 +60,7 @@ def stated_in(folder: Path, family: str) -> Stated | None:
         return None
     if path.name == HUB_FILE and {"n_head", "num_attention_heads"}.isdisjoint(textfiles.read_json(path)):
         return None  # many programs call their settings config.json
-    return Stated(read(path, family), str(path) + NANO_READING * _is_nanos(path))
+    return Stated(read(path, family), as_given(path) + NANO_READING * _is_nanos(path))
 
 
 def read(path: Path, family: str) -> Config:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import zipfile
 from pathlib import Path
 
 from ferry_convert.orbax import METADATA
-from ferry_core import checkpoints
+from ferry_core import checkpoints, textfiles
 from ferry_core.errors import UserError
 
 BUNDLE_PART = re.compile(r"(.+)\.(?:index|meta|data-\d{5}-of-\d{5})")
 
 _OLD_SAVE = re.compile(r"model-(\d+)(\.index|\.hdf5|-\d+\.npy)")
-_STATE_LINE = re.compile(rb'^\s*model_checkpoint_path:\s*"(.*)"', re.MULTILINE)
+_STATE_LINE = re.compile(rb'^\s*model_checkpoint_path:\s*"(.*?)"\s*$', re.MULTILINE)
 # In order of preference. A pickle is found only to be refused by name, which says more than "nothing here".
 _OTHERS = (
     ("model.safetensors", "model.safetensors.index.json"),
@@ -35,9 +34,12 @@ def find_checkpoint(folder: Path) -> Path | None:
         return None
     if (folder / METADATA).is_file():
         return folder
-    if own := checkpoints.stored(folder):
-        return own[-1].path
     named = _named_by_state_file(folder)
+    if saves := checkpoints.stored(folder):
+        # TF's record decides among an Estimator's saves, and knows nothing of those that ferry has made since.
+        ours = checkpoints.own(folder)
+        known = [each for each in saves if each.path == named or each in ours or each.backend == "jax"]
+        return (known if any(each.path == named for each in saves) else saves)[-1].path
     return _old_trainers_latest(folder, named) or named or _any_other(folder)
 
 
@@ -46,8 +48,7 @@ def _named_by_state_file(folder: Path) -> Path | None:
     state = folder / "checkpoint"
     if not state.is_file():
         return None
-    with state.open("rb") as file:
-        match = _STATE_LINE.search(file.read(1 << 16).removeprefix(codecs.BOM_UTF8))
+    match = _STATE_LINE.search(textfiles.read_text(state).encode())
     if not match:
         return None
     name = re.split(rb"/|\\\\", match[1])[-1]

@@ -2,16 +2,20 @@
 
 The arrays are reached through TensorStore, as Orbax itself reaches them. Going through Orbax would hold the
 whole tree in memory and start a JAX back end, which takes the machine's TPU from whoever is training on it.
+
+Neither checks the arrays' bytes, so ferry adds `checksums/host-N.json`: the CRC-32C of each file that a host wrote.
 """
 
 from __future__ import annotations
 
 import json
 import time
-from functools import partial
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import google_crc32c
 import numpy as np
 
 from ferry_convert.checkpoint import Checkpoint, LazyTensor, Tensors, is_numeric, plain, reading
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     import tensorstore
 
 METADATA = "_METADATA"
+CHECKSUMS, CHECKSUMS_FORMAT = "checksums", 1
 _WHAT = "a whole Orbax checkpoint"
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 _STORES_ZEROS = "store_array_data_equal_to_fill_value"
@@ -39,7 +44,7 @@ def to_name(key: str) -> str:
 
 def read(path: Path) -> Checkpoint:
     files.check_utf8_name(path)
-    lazy, skipped = {}, {}
+    lazy, skipped, verify = {}, {}, cache(partial(_verify, path))
     with reading(path, _WHAT, AttributeError, KeyError, TypeError, ValueError):
         metadata = json.loads((path / METADATA).read_bytes())
         spec = {
@@ -55,7 +60,7 @@ def read(path: Path) -> Checkpoint:
             if array is None or not is_numeric(array.dtype.numpy_dtype):
                 skipped[to_name(key)] = "not numbers"
             else:
-                load = partial(_read_tensor, path, array)
+                load = partial(_read_tensor, path, array, verify)
                 lazy[to_name(key)] = LazyTensor(array.shape, array.dtype.numpy_dtype, load)
     return Checkpoint(path, "orbax", lazy, skipped)
 
@@ -74,6 +79,38 @@ def write(path: Path, tensors: Tensors) -> None:
         times = {"init_timestamp_nsecs": started, "commit_timestamp_nsecs": time.time_ns()}
         files.write_json(scratch / "_CHECKPOINT_METADATA", {"item_handlers": _HANDLER, **times})
         files.write_text(scratch / "commit_success.txt", "Checkpoint commit was successful\n")
+        write_checksums(scratch)
+
+
+def write_checksums(path: Path, host: int = 0) -> None:
+    """The files at the top are left out: they are JSON or carry a CRC, and a pod's hosts each have their own."""
+    below = (file for file in sorted(path.glob("*/**/*")) if file.is_file())
+    sums = {file.relative_to(path).as_posix(): _checksum(file) for file in below}
+    files.write_json(path / CHECKSUMS / f"host-{host}.json", {"format": CHECKSUMS_FORMAT, "crc32c": sums})
+
+
+def _verify(path: Path) -> None:
+    """A checkpoint without checksums passes."""
+    with reading(path, _WHAT, AttributeError, KeyError, TypeError, ValueError):
+        for record in sorted((path / CHECKSUMS).glob("host-*.json")):
+            for name, expected in json.loads(record.read_bytes())["crc32c"].items():
+                if not (path / name).is_file() or _checksum(path / name) != expected:
+                    raise ValueError(f"{name} does not match its checksum")
+
+
+def _checksum(file: Path) -> int:
+    status = file.stat()
+    return _checksum_of(file, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=4096)
+def _checksum_of(file: Path, *stamp: int) -> int:
+    """Remembered, because a job opens its checkpoint several times."""
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 22):
+            crc = google_crc32c.extend(crc, block)
+    return crc
 
 
 def _leaf(key: str) -> dict[str, Any]:
@@ -98,7 +135,8 @@ def _open_array(store: tensorstore.KvStore, key: str, spec: dict[str, Any]) -> t
     return tensorstore.open(spec, kvstore=store / f"{key}/", read=True).result()
 
 
-def _read_tensor(path: Path, array: tensorstore.TensorStore) -> np.ndarray:
+def _read_tensor(path: Path, array: tensorstore.TensorStore, verify: Callable[[], None]) -> np.ndarray:
+    verify()
     with reading(path, _WHAT, ValueError):
         return array.read().result()
 

@@ -97,3 +97,18 @@ def parse(name: str) -> Accelerator:
             f"there is no {name}", hint=f"{prefix} comes as {small}, or a multiple of {step} from 16"
         )
     return Accelerator(generation, size)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on each device."""
+
+    devices: int  # that the step runs on
+    capacity: int  # what the runtime leaves to programs
+    state: int  # the weights and the optimizer's state
+    needed: int  # the state and all the rest; only a lower bound if the step was not compiled
+    compiled: bool
+
+    @property
+    def fits(self) -> bool:
+        return self.compiled and self.needed <= self.capacity

@@ -1,18 +1,24 @@
-"""The checkpoints that ferry keeps in a run folder, from either back end.
+"""The checkpoints in a run folder, from either back end.
 
 `model.ckpt-STEP.index` with its `.data-*` files is TF1's, and `model.ckpt-STEP.orbax/` is JAX's. In
-both, the name that is matched here appears last and by rename, so whatever is listed is whole. The old
-GPT-2 trainers wrote `model-N.*`, which this module never lists and so never deletes.
+both, the name that is matched here appears last and by rename, so whatever is listed is whole. TF's
+Estimator names its saves alike, so `saves.json` records those that ferry wrote, and only they are pruned.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Iterable
 
 from ferry_core import files
+from ferry_core.errors import JobFailed
+
+LEDGER, LEDGER_FORMAT = "saves.json", 1
+BEST_FOLDER, BEST_FILE = "best", "best.json"
 
 _NAME = re.compile(r"model\.ckpt-(\d+)\.(index|orbax)")
 _PRIVATE = ".private"
@@ -50,20 +56,68 @@ def is_private(folder: Path) -> bool:
     return any((each / _PRIVATE).exists() for each in (folder, folder.parent))
 
 
+def encode_ledger(names: Iterable[str]) -> str:
+    return json.dumps({"format": LEDGER_FORMAT, "written": list(names)}, indent=2) + "\n"
+
+
+def decode_ledger(content: bytes) -> list[str]:
+    """A damaged ledger names nothing, so nothing is pruned on its word."""
+    try:
+        return [
+            name
+            for name in json.loads(content)["written"]
+            if re.fullmatch(r"model\.ckpt-\d+(\.orbax)?", name)
+        ]
+    except (ValueError, KeyError, TypeError):
+        return []
+
+
+def own(folder: Path) -> list[Stored]:
+    """The whole checkpoints that ferry wrote, oldest first."""
+    names = decode_ledger((folder / LEDGER).read_bytes()) if (folder / LEDGER).is_file() else []
+    return [each for each in stored(folder) if each.path.name in names]
+
+
+def record(folder: Path, paths: Iterable[Path]) -> None:
+    """Say that these are ferry's, and no others."""
+    files.write_text(folder / LEDGER, encode_ledger(path.name for path in paths))
+
+
+def reserve(path: Path) -> None:
+    """Call this before a save, so that one which a kill cuts off from its pruning is still known for ours."""
+    if any(each.path == path for each in stored(path.parent)):
+        raise JobFailed(f"{path}: another program has saved this step meanwhile, and its save stays")
+    record(path.parent, [*(each.path for each in own(path.parent)), path])
+
+
 def prune(folder: Path, keep: int) -> None:
-    """Delete all but the newest `keep` checkpoints; 0 keeps all."""
-    discard(folder, stored(folder)[:-keep])
+    """Call this after a save. Of ferry's own checkpoints the newest `keep` stay; 0 keeps all."""
+    ours = own(folder)
+    discard(folder, ours[:-keep])
+    if ours and ours[-1].backend == "tf1":
+        _write_state_file(folder)
 
 
 def discard(folder: Path, unwanted: list[Stored]) -> None:
-    """Delete checkpoints, and list the rest in TF's `checkpoint` file."""
     for old in unwanted:
-        # Out of the listing first: a kill midway must not leave half a checkpoint in it.
-        listed = old.path if old.backend == "jax" else Path(f"{old.path}.index")
-        hidden = folder / f".{listed.name}.{os.getpid()}.tmp"
-        listed.rename(hidden)
-        for part in [hidden, *folder.glob(f"{old.path.name}.data-*"), *folder.glob(f"{old.path.name}.meta")]:
-            files.remove(part)
+        hidden = folder / f".{old.path.name}.{os.getpid()}.tmp"
+        move(old, hidden)
+        files.remove(hidden)
+
+
+def move(checkpoint: Stored, folder: Path) -> None:
+    """Into a new folder. It leaves the listing first: a kill midway must not leave half a checkpoint there."""
+    path = checkpoint.path
+    folder.mkdir()
+    bundle = [part for end in ("index", "data-*", "meta") for part in path.parent.glob(f"{path.name}.{end}")]
+    for part in bundle if checkpoint.backend == "tf1" else [path]:
+        part.rename(folder / part.name)
+    if bundle:
+        _write_state_file(path.parent)
+
+
+def _write_state_file(folder: Path) -> None:
+    """TF's own list of the bundles, through which plain TF resumes the run."""
     names = [each.path.name for each in stored(folder) if each.backend == "tf1"]
     if names:
         lines = [
@@ -76,5 +130,5 @@ def discard(folder: Path, unwanted: list[Stored]) -> None:
 def sweep(folder: Path) -> None:
     """Delete what killed saves left behind. Only the holder of the run's lock may call this."""
     for pattern in (".*.[0-9]*.tmp", "model.ckpt-*.orbax.orbax-checkpoint-tmp*"):
-        for leftover in [*folder.glob(pattern), *folder.glob(f"best/{pattern}")]:
+        for leftover in [*folder.glob(pattern), *folder.glob(f"{BEST_FOLDER}/{pattern}")]:
             files.remove(leftover)

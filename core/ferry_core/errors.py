@@ -4,6 +4,14 @@ from __future__ import annotations
 
 import os
 
+COPY_OF_BUCKETS = "gs@"  # in the path of a local copy, this folder stands for `gs://`
+
+
+def as_given(path: str | os.PathLike[str]) -> str:
+    """What the user calls a path, or a comma list of them. The copy of a `gs://` input carries its name."""
+    parts = (part.partition(f"/{COPY_OF_BUCKETS}/") for part in str(path).split(","))
+    return ",".join(f"gs://{key}" if is_copy else local for local, is_copy, key in parts)
+
 
 class UserError(Exception):
     """Bad usage or bad input: where it is, what is wrong, and a hint at the way out. Exit status 2.
@@ -21,7 +29,7 @@ class UserError(Exception):
         mend: str | None = None,
     ) -> None:
         self.cause = cause
-        self.path = None if path is None else str(path)
+        self.path = None if path is None else as_given(path)
         self.line = line
         self.hint = hint or mend
         super().__init__(cause, self.path, line, self.hint)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import shutil
+import tempfile
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from ferry_core.errors import UserError
 
@@ -21,6 +23,22 @@ def check_is_local(path: Path) -> None:
         )
 
 
+def check_writable(folder: Path) -> Path:
+    """Refuse a folder that could not be made or filled, and make nothing. Returns the part of it that exists."""
+    check_is_local(folder)
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UserError(f"cannot be written to ({error.strerror})", nearest) from None
+    return nearest
+
+
+def check_not_an_input(output: Path, inputs: Iterable[str | Path]) -> None:
+    if output.exists() and any(os.path.exists(each) and output.samefile(each) for each in inputs):
+        raise UserError("is both the input and the output", output, hint="choose another output")
+
+
 def check_utf8_name(path: Path) -> None:
     """TensorFlow and TensorStore take no other path, and would say so only at the first save."""
     try:
@@ -29,6 +47,24 @@ def check_utf8_name(path: Path) -> None:
         raise UserError(
             "this folder's name is not UTF-8", path, hint="rename it, or set PYTHONUTF8=1"
         ) from None
+
+
+def is_plain(name: str) -> bool:
+    """TensorFlow reads a path as a glob, and TensorStore takes a backslash for a slash."""
+    return not set(name) & set("*?[]\\")
+
+
+@contextlib.contextmanager
+def plainly_named(folder: Path) -> Iterator[Path]:
+    """The folder's absolute path or, if that is not plain, a link to it that is."""
+    if is_plain(str(folder.absolute())):
+        yield folder.absolute()
+        return
+    with tempfile.TemporaryDirectory(
+        prefix="ferry-", dir=None if is_plain(tempfile.gettempdir()) else "/tmp"
+    ) as links:
+        Path(links, "folder").symlink_to(folder.absolute())
+        yield Path(links, "folder")
 
 
 def remove(path: Path) -> None:
@@ -50,6 +86,17 @@ def flush_to_disk(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """The system reports a full disk without the file's name. Add it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+        raise
+
+
+@contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch name beside `path`; the file or folder made there becomes `path` on success.
 
@@ -61,17 +108,22 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     remove(scratch)
     try:
-        yield scratch
-        if durable:
-            flush_to_disk(scratch)
-        os.replace(scratch, path)
+        with writing(path):
+            yield scratch
+            if durable:
+                flush_to_disk(scratch)
+            os.replace(scratch, path)
     finally:
         remove(scratch)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as scratch:
-        scratch.write_bytes(text.encode("utf-8"))
+        scratch.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode("utf-8"))
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -152,6 +152,28 @@ def build(cls: type[T], given: Mapping[str, Any]) -> T:
     return _assemble(cls, {name: flags[name].parse(value) for name, value in given.items()})
 
 
+def split(cls: type[T], given: Mapping[str, Any]) -> tuple[T, dict[str, Any]]:
+    """`cls`, built from the flags that it declares, and the other flags as they were given."""
+    own = {flag.name for flag in declared(cls)}
+    others = {name: value for name, value in given.items() if name not in own}
+    return build(cls, {name: value for name, value in given.items() if name in own}), others
+
+
+def without(cls: type, other: type, title: str) -> Any:
+    """For a command that takes the flags of two jobs: a group of those of `cls` whose names `other` lacks."""
+    taken = {flag.name for flag in declared(other)}
+    fields = [
+        (
+            flag.name,
+            flag.annotation,
+            option(None if flag.default is REQUIRED else flag.default, flag.help, choices=flag.choices),
+        )
+        for flag in declared(cls)
+        if flag.name not in taken
+    ]
+    return dataclasses.make_dataclass(cls.__name__, fields, namespace={"__doc__": title}, frozen=True)
+
+
 def _assemble(cls: Any, values: Mapping[str, Any]) -> Any:
     fields = {}
     for field in dataclasses.fields(cls):

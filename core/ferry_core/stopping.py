@@ -1,20 +1,34 @@
-"""Turn Ctrl-C and SIGTERM into a request that a training loop answers by saving."""
+"""Turn Ctrl-C, SIGTERM and a hang-up into a request that a training loop answers by saving."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import threading
+import time
 from typing import Any, Callable, Iterator
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+ECHO_SECONDS = 1.0  # a wrapper such as `timeout` or `uv run` passes on the Ctrl-C that has just reached us
+
+_came_early = threading.Event()
 
 
 @contextlib.contextmanager
-def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Send both signals to `handler` for a while. Python allows that only in the main thread."""
-    in_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in SIGNALS if in_main}
+def on_stop(action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` at each signal, for a while. A second Ctrl-C does not wait for what the first began."""
+    times: list[float] = []
+
+    def handler(number: int, frame: Any) -> None:
+        times.append(time.monotonic())
+        if number == signal.SIGINT and times[-1] - times[0] > ECHO_SECONDS:
+            raise KeyboardInterrupt
+        action()
+
+    in_main = threading.current_thread() is threading.main_thread()  # Python allows no other
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    wanted = [number for number in SIGNALS if in_main and not (under_nohup and number == signal.SIGHUP)]
+    before = {number: signal.signal(number, handler) for number in wanted}
     try:
         yield
     finally:
@@ -24,13 +38,16 @@ def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stop_request() -> Iterator[threading.Event]:
-    """An event that the first signal sets. A second Ctrl-C does not wait for the save."""
+    """An event that the first signal sets."""
     request = threading.Event()
-
-    def on_signal(number: int, frame: Any) -> None:
-        if request.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        request.set()
-
-    with handling(on_signal):
+    with on_stop(request.set):
+        if _came_early.is_set():
+            _came_early.clear()
+            request.set()
         yield request
+
+
+def defer() -> None:
+    """Keep any signal for the next `stop_request`. For a child, whose parent decides when it ends."""
+    for number in SIGNALS:
+        signal.signal(number, lambda *_: _came_early.set())

@@ -29,22 +29,6 @@ BLOCK_BYTES = 1 << 18  # small enough to stay in the processor's cache
 _HEAD_BYTES = 512
 
 _GZIP = b"\x1f\x8b"
-_MARKS = (  # UTF-32's mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive (or an .npz, .xlsx or .docx file)",
-    b"\xfd7zXZ\x00": "an xz archive",
-    b"\x28\xb5\x2f\xfd": "a zstd archive",
-    b"BZh91AY&SY": "a bzip2 archive",
-    b"%PDF-": "a PDF",
-    b"\x93NUMPY": "a NumPy array",
-    b"PAR1\x15": "a Parquet table",
-}
 
 
 def read_text(path: AnyPath, encoding: str | None = None) -> str:
@@ -124,10 +108,9 @@ def _decoded(
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     with _opened(path, on_read) as stream:
         data = stream.read(max(BLOCK_BYTES, _HEAD_BYTES))
-        encoding, offset = _choose_encoding(path, data[:_HEAD_BYTES], encoding)
+        encoding, offset = _choose_encoding(path, data[:_HEAD_BYTES], encoding), 0
         decoder = codecs.getincrementaldecoder(encoding)()
         is_utf8 = codecs.lookup(encoding).name == "utf-8"
-        data = data[offset:] or stream.read(BLOCK_BYTES)
         while True:
             offset += len(data)
             undecoded = decoder.getstate()[0] + data  # a character may have begun in the last block
@@ -145,35 +128,27 @@ def _decoded(
             data = stream.read(BLOCK_BYTES)
 
 
-def _choose_encoding(path: AnyPath, head: bytes, named: str | None) -> tuple[str, int]:
-    """The encoding of a file that starts with `head`, and the length of its byte-order mark."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding, len(mark)
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise UserError(f"is {kind}, not text", path, hint="give plain or gzipped text")
-    if head[257:262] == b"ustar" and b"\0" in head[:257]:
-        raise UserError("is a tar archive, not text", path, hint="unpack it first")
+def _choose_encoding(path: AnyPath, head: bytes, named: str | None) -> str:
+    """The encoding of a file that starts with `head`."""
+    marked = json.detect_encoding(head)
+    if marked in ("utf-8-sig", "utf-16", "utf-32"):  # the codecs that read a byte-order mark
+        return marked
     # UTF-16 without its mark can be valid UTF-8, and would be misread in silence.
     if named is None and b"\0" in head:
-        order = "be" if head.index(b"\0") % 2 == 0 else "le"
         raise UserError(
             f"holds a zero byte at offset {head.index(0)}, so it is binary, or UTF-16 without its mark",
             path,
-            hint=f"save it as UTF-8, or name its encoding, such as --encoding=utf-16-{order}",
+            hint="give plain or gzipped text in UTF-8, or name its encoding, such as --encoding=utf-16-le",
         )
-    return named or "utf-8", 0
+    return named or "utf-8"
 
 
 def _undecodable(path: AnyPath, encoding: str, error: UnicodeError, end: int, offer_flag: bool) -> UserError:
     """`end` is the offset just past the bytes that the decoder was given."""
     if not isinstance(error, UnicodeDecodeError):
         return UserError(f"is not {encoding}: {error}", path)
-    data = error.object
-    cause = (
-        f"is not {encoding.upper()}: byte 0x{data[error.start]:02X} at offset {end - len(data) + error.start}"
-    )
+    data, name = error.object, encoding.upper().replace("-SIG", "")
+    cause = f"is not {name}: byte 0x{data[error.start]:02X} at offset {end - len(data) + error.start}"
     flag = ", or name its encoding, such as --encoding=latin-1 (cp1252 if it came from Windows)"
     return UserError(cause, path, hint="save it as UTF-8" + (flag if offer_flag else ""))
 

@@ -39,7 +39,7 @@ class Taken(NamedTuple):
     gradients: Tensors  # empty, unless they were asked for
 
 
-class Subject(Protocol):
+class TracedRun(Protocol):
     """A model with its starting state and its batches. Steps are counted from 0."""
 
     steps: int
@@ -69,89 +69,85 @@ class Subject(Protocol):
 
 
 def record(
-    subject: Subject,
+    run: TracedRun,
     with_noise: bool,
     label: str,
     emit: events.Emit,
     widen: Callable[[bool], None] = lambda is_wide: None,
 ) -> list[Entry]:
     """`widen` turns float64 on and off in kernels whose rounding has a bias, which no nudge would change."""
-    total, done = (PINNED_STEPS + subject.steps) * (1 + with_noise), itertools.count()
+    total, done = (PINNED_STEPS + run.steps) * (1 + with_noise), itertools.count()
 
     def tick() -> None:
         emit(events.Progress(label, next(done), total, "steps"))
 
     tick()
-    entries = list(_run(subject, np.asarray, tick))
+    entries = list(_run(run, np.asarray, tick))
     if not with_noise:
         return entries
 
     def noise(entry: Entry, twin: Entry) -> float:
         # No weight enters a schedule. It rounds a share of the peak, however small that share is.
-        return ROUNDING * subject.peak_rate if entry.key.kind == "rate" else distance(entry, twin)
+        return ROUNDING * run.peak_rate if entry.key.kind == "rate" else distance(entry, twin)
 
     widen(True)
-    twins = list(_run(subject, nudge, tick))
+    twins = list(_run(run, nudge, tick))
     widen(False)
     return [dataclasses.replace(entry, noise=noise(entry, twin)) for entry, twin in zip(entries, twins)]
 
 
 def _run(
-    subject: Subject, alter: Callable[[np.ndarray], np.ndarray], tick: Callable[[], None]
+    run: TracedRun, alter: Callable[[np.ndarray], np.ndarray], tick: Callable[[], None]
 ) -> Iterator[Entry]:
     def restore_weights() -> None:
-        for part in subject.starting_weights():
-            subject.write({name: alter(weight) for name, weight in part.items()})
+        for part in run.starting_weights():
+            run.write({name: alter(weight) for name, weight in part.items()})
 
     restore_weights()
-    subject.restart_optimizer()
-    start = {
-        name: Entry.of(Key("start", 0, "weight", name), x) for name, x in _read(subject, subject.weights)
-    }
+    run.restart_optimizer()
+    start = {name: Entry.of(Key("start", 0, "weight", name), x) for name, x in _read(run, run.weights)}
     yield from start.values()
     for step in range(PINNED_STEPS):
-        yield from _pinned(subject, step, start)
+        yield from _pinned(run, step, start)
         restore_weights()
         tick()
-    subject.restart_optimizer()
-    for step, taken in enumerate(subject.free_run()):
-        yield from _free(subject, step, taken)
+    run.restart_optimizer()
+    for step, taken in enumerate(run.free_run()):
+        yield from _free(run, step, taken)
         tick()
 
 
-def _read(subject: Subject, shapes: Shapes) -> Iterator[tuple[str, np.ndarray]]:
+def _read(run: TracedRun, shapes: Shapes) -> Iterator[tuple[str, np.ndarray]]:
     """In a few large parts, because TF goes over its whole graph for each new set of fetches."""
     for names in in_parts(shapes):
-        tensors = subject.read(names)
+        tensors = run.read(names)
         yield from ((name, tensors[name]) for name in names)
 
 
-def _pinned(subject: Subject, step: int, start: Mapping[str, Entry]) -> Iterator[Entry]:
+def _pinned(run: TracedRun, step: int, start: Mapping[str, Entry]) -> Iterator[Entry]:
     def entry(kind: str, name: str, tensor: object) -> Entry:
         return Entry.of(Key("pinned", step + 1, kind, name), tensor)
 
-    yield from (entry("input", *named) for named in subject.inputs(step % subject.steps).items())
+    yield from (entry("input", *named) for named in run.inputs(step % run.steps).items())
     yield from (
         entry(LOGITS if name == LOGITS else "activation", name, tensor)
-        for name, tensor in subject.activations(step % subject.steps).items()
+        for name, tensor in run.activations(step % run.steps).items()
     )
-    loss, rate, gradients = subject.pinned_step(step)
+    loss, rate, gradients = run.pinned_step(step)
     yield entry("loss", "loss", loss)
     # Backwards, as they are computed: the first one that differs then names the layer at fault.
     yield from (
-        entry("gradient", name, gradients[name])
-        for name in reversed(list(subject.weights))
-        if name in gradients
+        entry("gradient", name, gradients[name]) for name in reversed(list(run.weights)) if name in gradients
     )
     del gradients
     yield entry("rate", "learning_rate", rate)
-    yield from (entry("slot", *named) for named in _read(subject, subject.slots))
-    for name, weight in _read(subject, subject.weights):
+    yield from (entry("slot", *named) for named in _read(run, run.slots))
+    for name, weight in _read(run, run.weights):
         after = entry("update", name, weight)
         yield dataclasses.replace(after, values=after.values - start[name].values)  # a fold is linear
 
 
-def _free(subject: Subject, step: int, taken: Taken) -> Iterator[Entry]:
-    yield from (Entry.of(Key("free", step + 1, "input", name), x) for name, x in subject.inputs(step).items())
+def _free(run: TracedRun, step: int, taken: Taken) -> Iterator[Entry]:
+    yield from (Entry.of(Key("free", step + 1, "input", name), x) for name, x in run.inputs(step).items())
     yield Entry.of(Key("free", step + 1, "loss", "loss"), taken.loss)
     yield Entry.of(Key("free", step + 1, "rate", "learning_rate"), taken.rate)

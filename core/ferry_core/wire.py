@@ -1,6 +1,6 @@
-"""Messages on the private pipes between ferry and its TF1 child. Never used for files.
+"""Messages on the private pipes between ferry and its children. Never used for files.
 
-The two sides run different versions of Python and NumPy, whose pickles of arrays and paths do not
+The two sides may run different versions of Python and NumPy, whose pickles of arrays and paths do not
 load in each other, so those travel as plain values.
 """
 

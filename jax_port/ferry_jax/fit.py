@@ -1,31 +1,25 @@
 """Compile a training step for TPUs that are not there, and read off its memory.
 
-`python -m ferry_jax.fit` answers requests on its standard input and output. It is a process of its own
-because libtpu reads its settings from the environment once, logs freely, and aborts when it is unhappy.
+This runs in a process of its own, because libtpu reads its settings from the environment once, logs freely,
+and aborts when it is unhappy.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-import os
 import re
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterable
-from typing import IO, Any
+from typing import Any
 
 import jax
 from jax.experimental import topologies
 
-from ferry_core import wire
-from ferry_core.accelerators import Accelerator
+from ferry_core.accelerators import Accelerator, Memory
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import cores_for, state_shapes
-from ferry_core.memory import Memory
 from ferry_core.swag.plan import Plan
 from ferry_jax import pod
 from ferry_jax.gpt2.member import Member
@@ -99,27 +93,3 @@ def _wanted_bytes(refusal: str) -> int:
 
 def _gist(error: Exception) -> str:
     return str(error).partition("\n")[0][:500]
-
-
-def _answer(replies: IO[bytes], trainer: str, arguments: tuple[Any, ...]) -> None:
-    measure: Any = {"gpt2": gpt2, "swag": swag}[trainer]
-    try:
-        wire.send(replies, measure(*arguments))
-    except (UserError, JobFailed) as error:
-        wire.send(replies, error)
-    except Exception:
-        wire.send(replies, RuntimeError(traceback.format_exc()))
-
-
-def _serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    try:
-        while True:  # still reading while it compiles, so that it ends as soon as its parent does
-            threading.Thread(target=_answer, args=(replies, *wire.receive(sys.stdin.buffer))).start()
-    except EOFError:
-        os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve()

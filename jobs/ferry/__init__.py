@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from ferry import parity
     from ferry.data.tokenizing import tokenize
     from ferry.gpt2.evaluation import eval_gpt2
-    from ferry.gpt2.sampling import sample_gpt2
-    from ferry.gpt2.training import train_gpt2
+    from ferry.gpt2.sample import sample_gpt2
+    from ferry.gpt2.train import train_gpt2
     from ferry.migration.run import migrate
     from ferry.swag.run import run_swag
     from ferry.weights.conversion import convert
@@ -47,9 +47,9 @@ _HOMES = {
     "migrate": "ferry.migration.run",
     "open_checkpoint": "ferry_convert",
     "run_swag": "ferry.swag.run",
-    "sample_gpt2": "ferry.gpt2.sampling",
+    "sample_gpt2": "ferry.gpt2.sample",
     "tokenize": "ferry.data.tokenizing",
-    "train_gpt2": "ferry.gpt2.training",
+    "train_gpt2": "ferry.gpt2.train",
 }
 
 

@@ -15,8 +15,9 @@ from ferry.backends import tf1_runtime
 from ferry.backends.cache import cache_folder
 from ferry.weights import models
 from ferry_convert import hub
-from ferry_core import events, network
+from ferry_core import events, files, network
 from ferry_core.errors import UserError
+from ferry_core.installation import DISTRIBUTION, install_hint
 
 ENOUGH_BYTES = 5 * 10**9  # for the TF1 runtime and a few converted checkpoints
 _EXTRAS = {
@@ -51,7 +52,7 @@ def examine() -> list[Finding]:
     """Looks at this machine only, and changes nothing."""
     system = f"Python {platform.python_version()}, {sys.platform} on {platform.machine()}"
     return [
-        Finding("ferry", "ok", f"{importlib.metadata.version('tpu-ferry')} ({system})"),
+        Finding("ferry", "ok", f"{importlib.metadata.version(DISTRIBUTION)} ({system})"),
         _jax(),
         _tf1(),
         _gpt2(),
@@ -105,9 +106,10 @@ def _gpt2() -> Finding:
 
 def _cache() -> Finding:
     folder = cache_folder("")
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    free, hint = shutil.disk_usage(nearest).free, "make room, or set FERRY_CACHE to another folder"
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+    hint = "make room, or set FERRY_CACHE to another folder"
+    try:
+        free = shutil.disk_usage(files.check_writable(folder)).free
+    except UserError:
         return Finding("cache", "broken", f"cannot write to {folder}", hint)
     detail = f"{folder}, {free / 1e9:.0f} GB free"
     return (
@@ -127,12 +129,7 @@ def _extra(extra: str) -> Finding:
     try:
         return Finding(f"{extra} extra", "ok", f"{package} {importlib.metadata.version(package)}")
     except importlib.metadata.PackageNotFoundError:
-        return Finding(
-            f"{extra} extra",
-            "absent",
-            f"needed for {purpose}",
-            f"in ferry's folder: pip install '.[{extra}]'",
-        )
+        return Finding(f"{extra} extra", "absent", f"{package} is needed for {purpose}", install_hint(extra))
 
 
 def _gcloud() -> Finding:

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from ferry_core import events
+from ferry_launch import streams
 
 LOG_SECONDS = 10.0  # between progress lines, where there is no terminal to draw a bar on
 
@@ -34,7 +35,8 @@ def showing() -> Iterator[events.Emit]:
 
 class _Display:
     def __init__(self) -> None:
-        self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        stream: Any = streams.Lossy(sys.stderr)
+        self._console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: progress.Progress | None = None
         self._label = ""
         self._logged_at = time.monotonic()

@@ -27,7 +27,7 @@ def overview(prefix: tuple[str, ...], commands: Mapping[tuple[str, ...], Command
             "",
             *(f"  {words:<{column}}  {summary}" for words, summary in summaries.items()),
             "",
-            "`ferry COMMAND --help` explains each flag and gives an example.",
+            "`ferry COMMAND --help` explains each flag and gives an example. `ferry --version` gives the version.",
         ]
     )
 
@@ -40,7 +40,9 @@ def page(words: tuple[str, ...], command: Command) -> str:
     lines.append(textwrap.indent(command.example, "  "))
     flags.sort(key=lambda flag: flag.owner is not command.options)
     for owner, section in itertools.groupby(flags, key=lambda flag: flag.owner):
-        title = "Flags" if owner is command.options else (owner.__doc__ or "").partition("\n")[0].rstrip(".")
+        summary = (owner.__doc__ or "").partition("\n")[0].rstrip(".")
+        # A dataclass without a docstring gets its signature for one.
+        title = "Flags" if owner is command.options or summary.startswith(f"{owner.__name__}(") else summary
         lines += ["", f"{title}:"]
         for flag in section:
             lines.append("  " + _spelling(flag))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import io
 import os
@@ -11,7 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferry_core.errors import JobFailed, UserError
-from ferry_launch import commands, help
+from ferry_core.installation import DISTRIBUTION
+from ferry_launch import commands, help, streams
 from ferry_launch.command import REGISTRY, read_flags
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -36,6 +38,11 @@ def fire_tree() -> dict[str, Any]:
 
 
 def _dispatch(words: list[str]) -> int:
+    if words == ["--version"]:
+        from importlib import metadata
+
+        print(f"ferry {metadata.version(DISTRIBUTION)}")
+        return 0
     load_commands(words[0] if words else "")
     path: tuple[str, ...] = ()
     while words and any(known[: len(path) + 1] == (*path, words[0]) for known in REGISTRY):
@@ -75,13 +82,25 @@ def main(words: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale says
     try:
-        return _dispatch(list(sys.argv[1:] if words is None else words))
+        status = _dispatch(list(sys.argv[1:] if words is None else words))
+        sys.stdout.flush()
+        return status
     except BrokenPipeError:  # `ferry ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        streams.discard(sys.stdout)
         return FAILED
-    except (UserError, JobFailed, OSError) as error:
-        print(f"ferry: {error}", file=sys.stderr)
-        return BAD_INPUT if isinstance(error, UserError) else FAILED
+    except (UserError, JobFailed) as error:
+        return _fail(str(error), BAD_INPUT if isinstance(error, UserError) else FAILED)
+    except OSError as error:
+        if (
+            error.filename is None and error.errno == errno.ENOSPC
+        ):  # ferry's own files go through `files.writing`
+            streams.discard(sys.stdout)
+            error.filename = "standard output"
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), FAILED)
     except KeyboardInterrupt:
-        print("ferry: interrupted", file=sys.stderr)
-        return INTERRUPTED
+        return _fail("interrupted", INTERRUPTED)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"ferry: {message}", file=streams.Lossy(sys.stderr), flush=True)
+    return status

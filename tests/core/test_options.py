@@ -50,3 +50,12 @@ def test_changed_flags_rebuild_the_job():
 def test_no_two_groups_declare_one_name():
     names = [flag.name for flag in options.declared(Job)]
     assert len(names) == len(set(names))
+
+
+def test_a_hint_is_also_called_a_mend():
+    error = UserError("is odd", "a.txt", mend="try another")
+    assert (error.hint, error.mend, str(error)) == (
+        "try another",
+        "try another",
+        "a.txt: is odd; try another",
+    )

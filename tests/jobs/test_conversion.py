@@ -101,7 +101,7 @@ def test_an_unfamiliar_model_converts_but_not_to_hf(cli):
     [
         (["taken", "--to=hf"], "already exists"),
         (["taken/notes.npz"], "already exists"),
-        (["taken/notes.npz/below", "--to=tf1"], "not a folder that can be written to"),
+        (["taken/notes.npz/below", "--to=tf1"], "notes.npz: cannot be written to"),
         (["out"], "--to is one of"),
         (["out", "--to=msgpack"], "--to is one of"),
         (["out.npz", "--to=hdf5"], "is named as npz"),

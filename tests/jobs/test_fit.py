@@ -9,9 +9,9 @@ from ferry.fit import compiler, search
 from ferry.fit.options import build
 from ferry.fit.steps import Gpt2Step, SwagStep
 from ferry_core import accelerators, events
+from ferry_core.accelerators import Memory
 from ferry_core.errors import JobFailed
 from ferry_core.gpt2.job import Job
-from ferry_core.memory import Memory
 from ferry_core.swag.job import SwagJob
 from support import gpt2
 
@@ -135,7 +135,7 @@ def test_the_step_is_the_one_that_training_would_take(workdir):
         (["--accelerator_type=v3-8", "--sample_ctx=2000"], "n_ctx, 1024"),
         (["--accelerator_type=v3-8", "--max_seq_length=513"], "the model's 512"),
         (["--accelerator_type=v3-8", "--bert_large", "--optimizer=ada"], "no flag --optimizer"),
-        (["--accelerator_type=v3-8"], "pip install 'tpu-ferry[tpu]'"),
+        (["--accelerator_type=v3-8"], "-m uv pip install 'jax[tpu]'"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused(cli, monkeypatch, words, message):

@@ -8,8 +8,8 @@ import pytest
 
 from ferry import backends
 from ferry.swag import checks
-from ferry.swag.inputs import prepare
 from ferry.swag.outputs import Scores
+from ferry.swag.prepare import prepare
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core import events, network, options
 from ferry_core.errors import JobFailed, UserError

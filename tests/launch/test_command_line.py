@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
-from ferry_core import options
+from ferry_core import installation, options
 from ferry_core.options import option
 from ferry_launch import main
 from ferry_launch.command import REGISTRY, command, read_flags
@@ -104,3 +108,29 @@ def test_a_bucket_never_becomes_a_local_folder(cli, reference, workdir):
     )
     assert "gs://b/a.npz" in cli(*tokenizing, status=2).stderr
     assert not list(workdir.iterdir())
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_no_help_page_shows_python(cli, words):
+    assert not re.search(r"\w\(\w+: '|<factory>|<class ", cli(*words, "--help").stdout)
+
+
+def test_the_version_is_the_installed_one(cli):
+    assert cli("--version").stdout == f"ferry {metadata.version('tpu-ferry')}\n"
+
+
+def test_an_extras_hint_names_what_the_extra_brings():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"] == {name: [each] for name, each in installation.EXTRAS.items()}
+    command = shlex.split(installation.install_hint("gcs"))
+    assert subprocess.run([*command, "--offline", "--dry-run"], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(("output", "named"), [("/dev/full", "/dev/full"), ("-", "standard output")])
+def test_a_full_disk_is_reported_with_its_path(spawn, reference, output, named):
+    tiny = reference / "gpt2"
+    with open("/dev/full", "w") as full:
+        process = spawn(
+            "decode", tiny / "dataset.npz", output, "--model_name", tiny / "models/tiny", stdout=full
+        )
+    assert (process.communicate()[1], process.returncode) == (f"ferry: {named}: No space left on device\n", 1)

@@ -90,8 +90,8 @@ def test_a_mistake_in_the_optimizer_is_found(recorded, port, settings, weight):
 
 
 def test_a_sum_for_the_mean_over_cores_is_found(recorded, port):
-    def step(batch, clock):
-        taken = port.tracer.step(batch, clock)
+    def step(batch, info):
+        taken = port.tracer.step(batch, info)
         return taken._replace(gradients={name: 2 * mean for name, mean in taken.gradients.items()})
 
     result = compare(recorded, port.trace(Altered(port.tracer, step=step)))
@@ -114,8 +114,8 @@ def test_a_matrix_transposed_inside_the_model_is_found(recorded, port):
 
 
 def test_a_schedule_off_by_one_is_found(recorded, port):
-    def step(batch, clock):
-        return port.tracer.member.step(batch, dataclasses.replace(clock, counter=clock.counter - 1))
+    def step(batch, info):
+        return port.tracer.member.step(batch, dataclasses.replace(info, counter=info.counter - 1))
 
     assert (
         where(compare(recorded, port.trace(with_member(port, step=step)))) == "learning_rate in pinned step 1"
@@ -123,18 +123,18 @@ def test_a_schedule_off_by_one_is_found(recorded, port):
 
 
 def test_moments_that_are_not_carried_over_are_found(recorded, port):
-    def step(batch, clock):
+    def step(batch, info):
         port.tracer.member.reset_optimizer()
-        return port.tracer.member.step(batch, clock)
+        return port.tracer.member.step(batch, info)
 
     result = compare(recorded, port.trace(with_member(port, step=step)))
     assert where(result) == "slot model/wpe/Adam in pinned step 2"
 
 
 def test_an_update_lost_in_the_free_run_is_found(recorded, port):
-    def step(batch, clock):
+    def step(batch, info):
         before = port.tracer.member.read([SQUARE])
-        outcome = port.tracer.member.step(batch, clock)
+        outcome = port.tracer.member.step(batch, info)
         port.tracer.member.write(before)
         return outcome
 
@@ -143,8 +143,8 @@ def test_an_update_lost_in_the_free_run_is_found(recorded, port):
 
 
 def test_one_wrong_number_in_a_large_gradient_is_found(recorded, port):
-    def step(batch, clock):
-        taken = port.tracer.step(batch, clock)
+    def step(batch, info):
+        taken = port.tracer.step(batch, info)
         wte = np.array(taken.gradients["model/wte"])
         wte[batch[0, 0, 0], 5] = 0
         return taken._replace(gradients={**taken.gradients, "model/wte": wte})

@@ -8,7 +8,7 @@ from gcp_storage_emulator.server import create_server
 
 from ferry.backends import tf1_runtime
 from ferry.backends.cache import cache_folder
-from ferry.buckets.store import find
+from ferry_cloud.storage.store import find
 
 NAME = "runs"
 COMPILED = cache_folder("jax")

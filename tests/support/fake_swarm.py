@@ -13,11 +13,10 @@ from ferry_core.gpt2 import loop
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Outcome, Scores, optimizer_shapes
-from ferry_core.gpt2.plan import Course, Plan
-from ferry_core.gpt2.start import Start, random_weight
-from ferry_core.gpt2.swarm.coordinator import Muster
-from ferry_core.gpt2.swarm.desk import Desk
-from ferry_core.gpt2.swarm.fleet import Hosted, Lost, Workers
+from ferry_core.gpt2.plan import Cursor, Plan, Start, random_weight
+from ferry_core.gpt2.swarm.commands import ControlFolder
+from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
+from ferry_core.gpt2.swarm.fleet import Hosted, MemberLost, Workers
 
 HPARAMS = Hparams(n_vocab=320, n_ctx=8, n_embd=32, n_head=2, n_layer=1)  # three slices
 WEIGHT, SLOT = "model/h0/mlp/c_fc/w", "model/h0/mlp/c_fc/w/Adam"
@@ -45,14 +44,14 @@ class Member:
 
     def __init__(self, plan, stride=1.0, seconds=0.0):
         self._plan, self._stride, self._seconds = plan, stride, seconds
-        self.state, self.clocks, self.writes = {}, [], 0
+        self.state, self.infos, self.writes = {}, [], 0
         self.is_dead, self.awake = False, threading.Event()
         self.awake.set()
 
     def _answer(self):
         self.awake.wait()
         if self.is_dead:
-            raise Lost("it was killed")
+            raise MemberLost("it was killed")
 
     def describe(self):
         return "no cores"
@@ -77,14 +76,14 @@ class Member:
     def is_finite(self):
         return all(np.isfinite(value).all() for value in self.state.values())
 
-    def step(self, batch, clock):
+    def step(self, batch, info):
         time.sleep(self._seconds)
         self._answer()
-        self.clocks.append(clock)
+        self.infos.append(info)
         loss, weights = float(self.state[WEIGHT].mean()), self._plan.hparams.weight_shapes()
         for name, value in self.state.items():
-            value += np.float32(self._stride * (clock.member + 1)) if name in weights else 1
-        return Outcome(loss, self._plan.job.schedule.learning_rate * clock.rate_scale)
+            value += np.float32(self._stride * (info.member + 1)) if name in weights else 1
+        return Outcome(loss, self._plan.job.schedule.learning_rate * info.rate_scale)
 
     def score(self, tokens, positions=None):
         self._answer()
@@ -107,7 +106,7 @@ class Fleet(Workers):
 
     def connect(self, name):
         if name in self.down:
-            raise Lost("nobody answers")
+            raise MemberLost("nobody answers")
         self.members[name] = self._make()
         return Hosted(self.members[name])
 
@@ -141,7 +140,7 @@ class Run(SimpleNamespace):
         return any(words in note.text for note in self.of(events.Note))
 
     def states(self):
-        return [member["state"] for member in self.team.status()["members"]]
+        return [member["state"] for member in self.group.status()["members"]]
 
     def steps_on(self, count=5):
         target = len(self.of(events.Step)) + count
@@ -160,25 +159,25 @@ class Run(SimpleNamespace):
 @contextlib.contextmanager
 def running(plan, fleet):
     """Train in the background, and quit at the end of the block."""
-    run, course = Run(events=[], errors=[], fleet=fleet), Course(plan)
+    run, cursor = Run(events=[], errors=[], fleet=fleet), Cursor(plan)
 
     def train():
         try:
-            loop.train(run.team, course, plan, run.events.append)
+            loop.train(run.group, cursor, plan, run.events.append)
         except Exception as error:
             run.errors.append(error)
 
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(str(plan.folder.parent))  # for ./commands
-        run.team = stack.enter_context(
-            Muster(fleet, plan.job.swarm).coordinating(course, plan, run.events.append)
+        run.group = stack.enter_context(
+            ConnectedSwarm(fleet, plan.job.swarm).coordinating(cursor, plan, run.events.append)
         )
-        stack.enter_context(Desk(plan.folder, run.team.status, run.team.obey).attended())
+        stack.enter_context(ControlFolder(plan.folder, run.group.status, run.group.execute).watching())
         run.thread = threading.Thread(target=train, daemon=True)
         run.thread.start()
         stack.callback(run.end)
-        stack.callback(run.team.obey, "quit", ())
+        stack.callback(run.group.execute, "quit", ())
         yield run
 
 

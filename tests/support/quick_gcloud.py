@@ -12,7 +12,7 @@ SSH_ATTEMPTS = 10
 
 
 class QuickGcloud:
-    """Takes the place of `ferry_launch.cloud.gcloud.execute`."""
+    """Takes the place of `ferry_cloud.tpu.gcloud.execute`."""
 
     def __init__(self, zone):
         self.zone = zone

@@ -38,7 +38,7 @@ def trains_on(process, steps=3):
     until(lambda: status()["step"] >= goal, process)
 
 
-def on_tf1(backend, function):
+def in_child(backend, function):
     """A function of `swarm_mishaps`, for `backend.call`."""
     backend.call(wire.Named("site:addsitedir"), str(TESTS))
     return wire.Named(f"support.swarm_mishaps:{function}")

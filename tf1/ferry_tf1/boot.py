@@ -1,13 +1,14 @@
-"""The script that starts the TF1 child: `python3.7 -I boot.py CORE_FOLDER REQUESTS REPLIES LIFELINE`.
+"""The script that starts the TF1 child: `python3.7 -I boot.py CORE_FOLDER ...`.
 
 It makes `ferry_tf1` and `ferry_core` importable and nothing else. Their parent folder cannot go on
 `sys.path`, because in an installed wheel it also holds the modern NumPy and protobuf.
 """
 
 import importlib.util
+import logging
 import os
 import sys
-import threading
+import warnings
 
 
 def load_package(folder: str) -> None:
@@ -18,15 +19,9 @@ def load_package(folder: str) -> None:
     spec.loader.exec_module(sys.modules[name])
 
 
-def die_with_parent(lifeline: int) -> None:
-    """Nothing is ever written to the lifeline: the read returns when the parent is gone."""
-    os.read(lifeline, 1)
-    os.killpg(0, 9)  # the child leads its own process group, so this takes its own children too
-
-
 if __name__ == "__main__":
-    requests, replies, lifeline = map(int, sys.argv[2:])
-    threading.Thread(target=die_with_parent, args=(lifeline,), daemon=True).start()
+    warnings.simplefilter("ignore")  # TF 1.15 deprecates most of itself
+    logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
     load_package(sys.argv[1])
     load_package(os.path.dirname(os.path.abspath(__file__)))
-    importlib.import_module("ferry_tf1.serve").serve(os.fdopen(requests, "rb"), os.fdopen(replies, "wb"))
+    importlib.import_module("ferry_core.serve").main(sys.argv[2:])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import tempfile
 from pathlib import Path
 from typing import Iterable, Iterator, Mapping
 
@@ -13,12 +15,22 @@ from ferry_core import files
 from ferry_core.errors import JobFailed, UserError
 
 
+def plain_prefix(prefix: Path) -> str:
+    """The name by which TensorFlow can read a bundle. Links go with this process's temporary folder."""
+    if files.is_plain(str(prefix.absolute())):
+        return str(prefix.absolute())
+    links = Path(tempfile.mkdtemp(), "model.ckpt")
+    for part in prefix.parent.glob(f"{glob.escape(prefix.name)}.*"):
+        Path(f"{links}{part.name[len(prefix.name) :]}").symlink_to(part.absolute())
+    return str(links)
+
+
 class Bundle(Mapping[str, np.ndarray]):
     """A checkpoint as TensorFlow itself reads it, one tensor at a time."""
 
     def __init__(self, prefix: Path) -> None:
         self.path = prefix
-        self._reader = tf.train.NewCheckpointReader(str(prefix))
+        self._reader = tf.train.NewCheckpointReader(plain_prefix(prefix))
         self.shapes = {name: tuple(shape) for name, shape in self._reader.get_variable_to_shape_map().items()}
 
     def __getitem__(self, name: str) -> np.ndarray:

@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ferry_core import events, textfiles, tokens
-from ferry_core.errors import UserError
+from ferry_core import events, files, textfiles, tokens
+from ferry_core.errors import UserError, as_given
 from ferry_tokenize.options import Mode
 
 
@@ -41,17 +41,33 @@ class Source:
         )
 
 
-def find(names: Sequence[str], mode: Mode, leave_out: Iterable[Path] = ()) -> list[Source]:
+def find(names: Sequence[str], mode: Mode, outputs: Iterable[Path] = ()) -> list[Source]:
     """Lists keep their order; folders and globs are sorted, and their hidden files are left out."""
-    unwanted = {path.resolve() for path in leave_out if path.exists()}
-    found = [path for name in names for path in _expand(name)]
-    paths = [path for path in found if not unwanted or Path(path).resolve() not in unwanted]
-    if not paths or any(Path(name).resolve() in unwanted for name in names):
-        raise UserError("is both the input and the output", names[-1], hint="choose another output")
+    paths = [path for name in names for path in _expand(name)]
+    for output in outputs:
+        paths = _without_earlier_output(paths, names, output, mode)
     if all(path != textfiles.STDIN and os.path.isfile(path) and not os.path.getsize(path) for path in paths):
         raise UserError("is empty", ", ".join(names))
     alone = len(paths) == 1 and os.path.expanduser(names[0]) == paths[0]
     return [Source(path, _kind(path, mode), alone) for path in paths]
+
+
+def _without_earlier_output(paths: list[str], names: Sequence[str], output: Path, mode: Mode) -> list[str]:
+    """A folder or glob may hold what the same command wrote before. Any other match is an input, and is refused."""
+    others = [path for path in paths if not output.exists() or Path(path).resolve() != output.resolve()]
+    named = [os.path.expanduser(part.strip()) for name in names for part in (name, *name.split(","))]
+    is_tokens = _kind(str(output), Mode(format="text")) == Kind.TOKENS
+    is_alike = not others or any((_kind(path, mode) == Kind.TOKENS) == is_tokens for path in others)
+    if others != paths:
+        files.check_not_an_input(output, paths if is_alike or _is_another_programs(output) else named)
+    return others
+
+
+def _is_another_programs(path: Path) -> bool:
+    if path.suffix.lower() != ".npz":
+        return False
+    with tokens.open_archive(path) as archive:
+        return tokens.describe(archive) is None
 
 
 def doubts(sources: Sequence[Source], mode: Mode) -> Iterator[events.Note]:
@@ -64,7 +80,7 @@ def doubts(sources: Sequence[Source], mode: Mode) -> Iterator[events.Note]:
         yield events.Note("the dataset holds both the train and the val file; name just one", warning=True)
     texts = (source.path for source in sources if source.kind == Kind.TEXT and mode.format == "auto")
     if path := next(filter(_is_named_json, texts), None):
-        cause = f"{path} is read as plain text, since its first line is not an object with {mode.field!r}"
+        cause = f"{as_given(path)} is read as plain text, since its first line is not an object with {mode.field!r}"
         yield events.Note(cause, warning=True)
 
 
@@ -84,7 +100,7 @@ def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
 
 
 def _copy(source: Source, path: Path) -> Source:
-    with open(path, "wb") as copy:
+    with files.writing(path), open(path, "wb") as copy:
         if source.path == textfiles.STDIN:
             shutil.copyfileobj(sys.stdin.buffer, copy)
         else:
@@ -126,9 +142,9 @@ def _files_under(folder: str) -> list[str]:
         raise UserError(f"cannot be read: {error.strerror}", error.filename)
 
     paths = []
-    for parent, folders, files in os.walk(folder, onerror=refuse):
+    for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = filter(_is_visible, folders)
-        paths += [os.path.join(parent, name) for name in files if _is_visible(name)]
+        paths += [os.path.join(parent, name) for name in names if _is_visible(name)]
     return sorted(paths)
 
 

@@ -27,6 +27,7 @@ SPLITS = {
     "dev": "val",
     "test": "test",
 }
+_ID_FIELDS = ("ind", "id", "rownumber")
 _UNUSED_SPLIT = "darpa"  # the tutorial accepted these rows and never read them
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(?:[.,]0*)?")  # spreadsheets save 2 as 2.0 or 2,0
 
@@ -41,7 +42,7 @@ class Question:
     endings: tuple[str, ...]
     label: int
     split: str | None = None  # if the row names one
-    number: int | None = None  # the data set's own id for the row
+    id: str = ""  # the data set's own for the row
 
 
 def to_question(row: Row, choices: int) -> Question | None:
@@ -56,8 +57,8 @@ def to_question(row: Row, choices: int) -> Question | None:
         raise UserError(f"has {len(endings)} endings, and --num_labels is {choices}")
     if not any(endings):
         raise UserError("has no text in any ending")
-    ids = (_whole_number(row[name]) for name in ("ind", "id", "rownumber") if name in row)
-    return Question(*_context(row), endings, label, SPLITS.get(split), next(ids, None))
+    ids = (_id(str(row[name]).strip()) for name in _ID_FIELDS if row.get(name) is not None)
+    return Question(*_context(row), endings, label, SPLITS.get(split), next(ids, ""))
 
 
 def _is_human_written(row: Row) -> bool:
@@ -120,6 +121,11 @@ def _label(value: object, choices: int) -> int:
     if label is None or not UNLABELLED <= label < choices:
         raise UserError(f"label must be a whole number from 0 to {choices - 1}, not {value!r:.40}")
     return label
+
+
+def _id(text: str) -> str:
+    match = _WHOLE_NUMBER.fullmatch(text)
+    return match[1] if match else text
 
 
 def _whole_number(value: object) -> int | None:

@@ -10,6 +10,7 @@ from ferry_core import events
 from ferry_core.errors import UserError
 from ferry_core.swag.features import UNLABELLED
 from ferry_core.swag.job import Data
+from ferry_core.swag.plan import PREDICTIONS_FILE
 from ferry_core.textfiles import STDIN
 from ferry_tokenize.swag_rows import SPLITS, Question, to_question
 from ferry_tokenize.swag_tables import read_rows
@@ -47,7 +48,10 @@ def read_splits(
 
 def _data_files(source: Path) -> list[Path]:
     if source.is_dir():
-        return sorted(path for path in source.iterdir() if _DATA_FILE.fullmatch(path.name) and path.is_file())
+        found = (path for path in source.iterdir() if _DATA_FILE.fullmatch(path.name) and path.is_file())
+        return sorted(
+            path for path in found if path.name != PREDICTIONS_FILE
+        )  # the folder may be the run's too
     if str(source) == STDIN or (source.exists() and not source.is_file()):
         raise UserError("is a pipe or a device", source, hint="give a file or a folder")
     return [source]

@@ -11,24 +11,60 @@ from typing import Any, Sequence, Union
 import numpy as np
 
 from ferry_core import tokens
-from ferry_core.errors import JobFailed, UserError
+from ferry_core.errors import JobFailed, UserError, as_given
 
 DRAWN_AHEAD = 200  # the original drew this many windows at a time, and used them from the last backwards
 RAREST_WINDOW = 1e-4  # below this share of usable starts, drawing again until one fits would stall the run
 _KEY_WORDS = 624  # in the state of NumPy's Mersenne Twister
 
 
+class DatasetChanged(JobFailed):
+    """Another program rewrote a mapped file in place. To read past its new end would be a bus error."""
+
+
+class Mapped:
+    """A file that is read through a map. One that is replaced by rename stays as it was for this process."""
+
+    def __init__(self, path: Path, tokens: np.ndarray) -> None:
+        self._path, self._status, self._tokens = path, path.stat(), tokens
+        self._sample = self._take_sample()
+
+    def check(self) -> None:
+        try:
+            now, then = self._path.stat(), self._status
+        except OSError:
+            return
+        if now.st_ino != then.st_ino or (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns):
+            return
+        if now.st_size < then.st_size or self._take_sample() != self._sample:  # a `touch` changes neither
+            raise DatasetChanged(
+                f"{as_given(self._path)}: was rewritten while the run read it; "
+                "once it is whole, the same command goes on from the last save"
+            )
+        self._status = now
+
+    def _take_sample(self) -> bytes:
+        return self._tokens[:1024].tobytes() + self._tokens[-1024:].tobytes()
+
+
 class Corpus:
     """Chunks of tokens, addressed as if they were joined."""
 
-    def __init__(self, chunks: Sequence[np.ndarray]) -> None:
-        self._chunks = chunks
+    def __init__(self, chunks: Sequence[np.ndarray], files: Sequence[Mapped] = ()) -> None:
+        """`files` has the file of each chunk."""
+        self._chunks, self._files = chunks, files
         self._bounds = [0, *itertools.accumulate(len(chunk) for chunk in chunks)]
         self.total = self._bounds[-1]
 
     @classmethod
     def open(cls, paths: Sequence[Path]) -> Corpus:
-        return cls([chunk for path in paths for chunk in tokens.open_chunks(path)])
+        chunks: list[np.ndarray] = []
+        files: list[Mapped] = []
+        for path in paths:
+            found = tokens.open_chunks(path)
+            chunks += found
+            files += [Mapped(path, found[0])] * len(found) if found else []
+        return cls(chunks, files)
 
     def check_holds(self, span: int, name: str) -> None:
         """Refuse a corpus from which `draw` could not take windows of `span` tokens."""
@@ -52,6 +88,8 @@ class Corpus:
     def window(self, start: int, length: int) -> np.ndarray:
         index = bisect.bisect_right(self._bounds, start) - 1
         offset = start - self._bounds[index]
+        if self._files:
+            self._files[index].check()
         return self._chunks[index][offset : offset + length]
 
 
@@ -124,10 +162,12 @@ class FixedBatches:
     def __init__(self, path: Path, shape: Shape) -> None:
         self._path, self._shape = path, shape
         self._batches = open_fixed(path)
+        self._file = Mapped(path, self._batches[0, 0])
 
     def next(self, step: int) -> np.ndarray:
         if step >= len(self._batches):
-            raise JobFailed(f"{self._path}: has no batch for step {step + 1}")
+            raise JobFailed(f"{as_given(self._path)}: has no batch for step {step + 1}")
+        self._file.check()
         batch = np.array(self._batches[step, :, : self._shape.length], np.int32)
         return batch.reshape(self._shape.accumulated, self._shape.rows, self._shape.length)
 

@@ -11,6 +11,7 @@ from ferry_core.options import group, option
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "ada", "adaw", "nanogpt")
 MAX_BATCH = 1 << 20
+MAX_POSITION = 2**31 - 1  # a schedule counts in int32
 MAX_SEED = 2**32 - 1  # NumPy's RandomState, which the original drew its windows with
 
 
@@ -117,13 +118,20 @@ class Schedule:
     learning_rate_cos: bool = option(
         False, "The swarm's schedule: warm-up, then a repeating cosine, over examples."
     )
-    learning_rate_warmup: int = option(100, "Length of a schedule's warm-up.", minimum=0)
-    learning_rate_period: int = option(100, "Examples in each period of --learning_rate_cos.", minimum=1)
-    learning_rate_initial_step: int = option(0, "Added to the position in a schedule.", minimum=0)
+    learning_rate_warmup: int = option(
+        100, "Length of a schedule's warm-up.", minimum=0, maximum=MAX_POSITION
+    )
+    learning_rate_period: int = option(
+        100, "Examples in each period of --learning_rate_cos.", minimum=1, maximum=MAX_POSITION
+    )
+    learning_rate_initial_step: int = option(
+        0, "Added to the position in a schedule.", minimum=0, maximum=MAX_POSITION // 2
+    )
     learning_rate_decay_steps: int = option(
         0,
         "nanoGPT's schedule, over steps: warm-up, then one cosine that reaches the floor at this step.",
         minimum=0,
+        maximum=MAX_POSITION,
     )
 
     def __post_init__(self) -> None:
@@ -141,7 +149,7 @@ class Saving:
     save_time: float = option(15.0, "Save every this many minutes; -1 or 0 does not.", minimum=-1)
     max_to_keep: int = option(5, "Checkpoints to keep; -1 or 0 keeps all.", minimum=-1)
     keep_best: bool = option(False, "Also keep the checkpoint with the lowest validation loss, under best/.")
-    save_on_ctrlc: bool = option(False, "No effect: Ctrl-C and SIGTERM always save.")
+    save_on_ctrlc: bool = option(False, "No effect: Ctrl-C, SIGTERM and SIGHUP always save.")
 
 
 @dataclass(frozen=True)

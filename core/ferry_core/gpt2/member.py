@@ -23,10 +23,11 @@ else:
 
 # float16 would flush small gradients to zero, so the loss is multiplied by this and the gradients divided.
 FLOAT16_LOSS_SCALE = 256.0
+_VANISHING = 1e-10
 
 
 @dataclass(frozen=True)
-class Clock:
+class StepInfo:
     """Where in the run a step falls. Members keep no time of their own."""
 
     step: int = 0  # steps finished before this one
@@ -49,6 +50,12 @@ class Sampling:
     temperature: float = 1.0  # 0 takes the likeliest token
     top_k: int = 0
     top_p: float = 0.0
+
+    @classmethod
+    def in_float32(cls, temperature: float, top_k: int, top_p: float) -> Sampling:
+        """Settings so extreme that float32 would overflow, or round them to 0, are taken to their limit."""
+        is_greedy = temperature < _VANISHING or 0 < top_p < _VANISHING
+        return cls(0.0 if is_greedy else min(temperature, 1 / _VANISHING), top_k, top_p)
 
 
 class Outcome(NamedTuple):
@@ -87,7 +94,7 @@ class Member(Protocol):
     def is_finite(self) -> bool:
         """Whether every weight and slot is."""
 
-    def step(self, batch: Batch, clock: Clock) -> Outcome:
+    def step(self, batch: Batch, info: StepInfo) -> Outcome:
         """One update on [accumulated batch, row, token]."""
 
     def score(self, tokens: np.ndarray, positions: np.ndarray | None = None) -> Scores:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -12,12 +10,10 @@ from typing import Callable, Iterator, Mapping
 import numpy as np
 
 from ferry_core import checkpoints, events, files
+from ferry_core.checkpoints import BEST_FILE, BEST_FOLDER
 from ferry_core.errors import JobFailed
 from ferry_core.gpt2.member import Protocol, Sampling, Scores
-from ferry_core.gpt2.plan import Plan
-from ferry_core.gpt2.start import Position
-
-BEST_FOLDER, BEST_FILE = "best", "best.json"
+from ferry_core.gpt2.plan import Plan, Position
 
 
 class Leader(Protocol):
@@ -49,8 +45,7 @@ class Saves:
         self._saved_at = time.monotonic()
         self._waiter = ThreadPoolExecutor(1)
         self._under_way: Future[events.Saved] | None = None
-        record = plan.folder / BEST_FOLDER / BEST_FILE
-        self._best_loss = json.loads(record.read_text())["val_loss"] if record.exists() else math.inf
+        self._best_loss = plan.best_loss
 
     def is_overdue(self) -> bool:
         return 0 < self._plan.job.saving.save_time * 60 <= time.monotonic() - self._saved_at
@@ -78,7 +73,8 @@ class Saves:
 
         def tidy() -> None:
             files.write_json(folder / BEST_FILE, {"step": position.step, "val_loss": loss})
-            checkpoints.discard(folder, [each for each in checkpoints.stored(folder) if each.path != path])
+            checkpoints.discard(folder, [each for each in checkpoints.own(folder) if each.path != path])
+            checkpoints.prune(folder, keep=1)
 
         self._begin(member, position, folder, tidy)
 
@@ -90,6 +86,8 @@ class Saves:
                 f"the weights are not finite after step {position.step}; the run stops without saving them"
             )
         path = checkpoints.path_for(folder, position.step, member.backend)
+        if self._plan.is_writer:
+            checkpoints.reserve(path)
         member.save(path, position.to_tensors())
 
         def wait() -> events.Saved:

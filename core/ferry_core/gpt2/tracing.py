@@ -9,11 +9,10 @@ from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ferry_core import events, options, tracing
-from ferry_core.gpt2 import start
+from ferry_core import events, tracing
 from ferry_core.gpt2.job import Schedule
-from ferry_core.gpt2.member import Clock, Member, Protocol, in_parts, optimizer_shapes
-from ferry_core.gpt2.plan import Course, Plan
+from ferry_core.gpt2.member import Member, Protocol, StepInfo, in_parts, optimizer_shapes
+from ferry_core.gpt2.plan import Cursor, Plan, Start, starting_tensors
 from ferry_core.gpt2.swarm.lockstep import lockstep
 from ferry_core.traces import Entry
 from ferry_core.tracing import WATCHED_TOKENS, Taken, Tensors
@@ -33,23 +32,23 @@ class Tracer(Protocol):
     def activations(self, tokens: np.ndarray) -> Tensors:
         """Of [row, token], in the order of computation."""
 
-    def step(self, batch: np.ndarray, clock: Clock) -> Taken:
+    def step(self, batch: np.ndarray, info: StepInfo) -> Taken:
         """The member's step, with its gradients."""
 
 
 def record(plan: Plan, steps: int, with_noise: bool, emit: events.Emit, *tracers: Tracer) -> list[Entry]:
     """With several `tracers`, the free run is that of a swarm in lock-step."""
-    subject = Subject(plan, steps, *tracers)
+    run = TracedRun(plan, steps, *tracers)
 
     def widen(is_wide: bool) -> None:
         for tracer in tracers:
             tracer.widen_softmax(is_wide)
 
-    return tracing.record(subject, with_noise, f"tracing {tracers[0].member.backend}", emit, widen)
+    return tracing.record(run, with_noise, f"tracing {tracers[0].member.backend}", emit, widen)
 
 
-class Subject:
-    """See `ferry_core.tracing.Subject`."""
+class TracedRun:
+    """See `ferry_core.tracing.TracedRun`."""
 
     def __init__(self, plan: Plan, steps: int, tracer: Tracer, *others: Tracer) -> None:
         self._others = [other.member for other in others]
@@ -57,11 +56,11 @@ class Subject:
         self.steps, self.peak_rate = steps, plan.job.schedule.learning_rate
         self.weights = plan.hparams.weight_shapes()
         self.slots = optimizer_shapes(plan.job, plan.hparams)
-        course, self._draws = Course(plan), []
+        cursor, self._draws = Cursor(plan), []
         for _ in range(steps):
-            batch, clock = course.draw()
-            self._draws.append((np.asarray(batch), clock))
-            course.count()
+            batch, info = cursor.draw()
+            self._draws.append((np.asarray(batch), info))
+            cursor.count()
 
     def starting_weights(self) -> Iterator[Tensors]:
         return itertools.islice(self._starting_state(), self._parts_of_weights())
@@ -88,8 +87,8 @@ class Subject:
         return self._tracer.activations(tokens[: max(WATCHED_TOKENS // tokens.shape[1], 1)])
 
     def pinned_step(self, step: int) -> Taken:
-        batch, clock = self._draws[step % self.steps]
-        return self._tracer.step(batch, _warmed_up(clock, self._plan.job.schedule) if step else clock)
+        batch, info = self._draws[step % self.steps]
+        return self._tracer.step(batch, _warmed_up(info, self._plan.job.schedule) if step else info)
 
     def free_run(self) -> Iterator[Taken]:
         outcomes = self._in_lock_step() if self._others else itertools.starmap(self._member.step, self._draws)
@@ -98,14 +97,14 @@ class Subject:
     def _in_lock_step(self) -> Iterable[Any]:
         """The swarm starts from what the first member now holds, which may have been nudged."""
         plan, first = self._plan, _AsCheckpoint(self._member, [*self.weights, *self.slots])
-        job = options.override(plan.job, steps=plan.start.position.step + self.steps)
-        begin = start.Start(Path(), with_optimizer=True, position=plan.start.position)
+        job = dataclasses.replace(plan.job, steps=plan.start.position.step + self.steps)
+        begin = Start(Path(), with_optimizer=True, position=plan.start.position)
         return lockstep(dataclasses.replace(plan, job=job, start=begin), first, *self._others).steps[
             : self.steps
         ]
 
     def _starting_state(self) -> Iterator[Tensors]:
-        return start.tensors(
+        return starting_tensors(
             self._plan.start, self._plan.job, self._plan.hparams, self._member.open_checkpoint
         )
 
@@ -130,6 +129,6 @@ class _AsCheckpoint:
         return getattr(self._member, name)
 
 
-def _warmed_up(clock: Clock, schedule: Schedule) -> Clock:
+def _warmed_up(info: StepInfo, schedule: Schedule) -> StepInfo:
     end = schedule.learning_rate_warmup - schedule.learning_rate_initial_step
-    return dataclasses.replace(clock, step=max(clock.step, end), counter=max(clock.counter, end))
+    return dataclasses.replace(info, step=max(info.step, end), counter=max(info.counter, end))

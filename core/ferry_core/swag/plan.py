@@ -17,6 +17,7 @@ from ferry_core.swag.job import SwagJob
 
 HEAD_DROPOUT = 0.1  # the tutorial's head ignored the config's rate
 CHECKPOINTS_KEPT = 5
+ACCURACIES_FILE, PREDICTIONS_FILE = "valaccs.csv", "test-predictions.csv"
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Reached:
     """Where a stretch of training ended. That step is saved."""
 
     step: int
-    stopped: bool  # Ctrl-C or SIGTERM came
+    stopped: bool  # a signal asked to stop
 
 
 @dataclass(frozen=True)

@@ -45,12 +45,12 @@ def record(
     plan: Plan, start: Start, batches: Sequence[Features], with_noise: bool, emit: events.Emit, tracer: Tracer
 ) -> list[Entry]:
     return tracing.record(
-        Subject(plan, start, batches, tracer), with_noise, f"tracing {tracer.backend}", emit
+        TracedRun(plan, start, batches, tracer), with_noise, f"tracing {tracer.backend}", emit
     )
 
 
-class Subject:
-    """See `ferry_core.tracing.Subject`."""
+class TracedRun:
+    """See `ferry_core.tracing.TracedRun`."""
 
     def __init__(self, plan: Plan, start: Start, batches: Sequence[Features], tracer: Tracer) -> None:
         self._plan, self._start, self._batches, self._tracer = plan, start, batches, tracer

@@ -18,10 +18,10 @@ from ferry_core.gpt2.batches import Batch
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import (
-    Clock,
     Outcome,
     Sampling,
     Scores,
+    StepInfo,
     check_fits_this_machine,
     cores_for,
     optimizer_shapes,
@@ -124,7 +124,7 @@ class Member:
     def is_finite(self) -> bool:
         return bool(_all_finite(self.state))
 
-    def step(self, batch: Batch, clock: Clock) -> Outcome:
+    def step(self, batch: Batch, clock: StepInfo) -> Outcome:
         windows = self.layout.put(batch, self.layout.rows(axis=1))
         self.state, loss, rate = self._step(self.state, windows, Inputs.at(clock, len(windows)))
         return Outcome(loss, rate)
@@ -159,7 +159,7 @@ class Member:
         """The training step, ready to compile. It needs no weights, and no real devices."""
         shape = batch_shape(self.job, self.hparams)
         windows = jax.ShapeDtypeStruct((shape.accumulated, shape.rows, shape.length), jnp.int32)
-        return self._step.lower(self._specs, windows, Inputs.at(Clock(), shape.accumulated))
+        return self._step.lower(self._specs, windows, Inputs.at(StepInfo(), shape.accumulated))
 
     def _weights(self) -> dict[str, jax.Array]:
         return {name: self.state[name] for name in self.hparams.weight_shapes()}

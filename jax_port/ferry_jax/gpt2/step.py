@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 
 from ferry_core.gpt2.job import Optimizer, Schedule
-from ferry_core.gpt2.member import FLOAT16_LOSS_SCALE, Clock
+from ferry_core.gpt2.member import FLOAT16_LOSS_SCALE, StepInfo
 from ferry_jax import weights
 from ferry_jax.fast import kernels, linear
 from ferry_jax.fast.cross_entropy import summed_cross_entropy
@@ -90,7 +90,7 @@ def token_scores(model: GPT2, tokens_BT: jax.Array, positions_BK: jax.Array) -> 
 
 
 class Inputs(NamedTuple):
-    """A `Clock` as numbers and arrays, which jit can trace. A is the number of accumulated batches."""
+    """A `StepInfo` as numbers and arrays, which jit can trace. A is the number of accumulated batches."""
 
     step: Any
     counter: Any
@@ -98,7 +98,7 @@ class Inputs(NamedTuple):
     keys_A2: Any
 
     @classmethod
-    def at(cls, clock: Clock, batches: int) -> Inputs:
+    def at(cls, clock: StepInfo, batches: int) -> Inputs:
         return cls(clock.step, clock.counter, clock.rate_scale, clock.keys(batches))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
-from ferry_core.gpt2.member import Clock
+from ferry_core.gpt2.member import StepInfo
 from ferry_core.tracing import LOGITS, Taken, Tensors
 from ferry_jax import weights
 from ferry_jax.gpt2.member import Member
@@ -62,7 +62,7 @@ class Tracer:
         seen = self._activations(self.member.state, layout.put(filled, layout.rows()))
         return {scope: np.asarray(output)[: len(tokens)] for scope, output in seen.items()}
 
-    def step(self, batch: np.ndarray, clock: Clock) -> Taken:
+    def step(self, batch: np.ndarray, clock: StepInfo) -> Taken:
         layout, keys = self.member.layout, clock.keys(len(batch))
         _, gradients = self._gradients(self.member.state, layout.put(batch, layout.rows(axis=1)), keys)
         gradients = jax.device_get(gradients)  # before the step takes the state's memory for its own

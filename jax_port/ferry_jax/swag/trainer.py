@@ -150,7 +150,10 @@ class Trainer:
     def _save(self) -> None:
         self._finish_save()
         tensors = {**self._tensors, GLOBAL_STEP: np.asarray(self._step, np.int64)}
-        self._saver.save(checkpoints.path_for(self._folder, self._step, "jax"), tensors)
+        path = checkpoints.path_for(self._folder, self._step, "jax")
+        if jax.process_index() == 0:
+            checkpoints.reserve(path)
+        self._saver.save(path, tensors)
         self._saving = self._step
 
     def _finish_save(self) -> None:

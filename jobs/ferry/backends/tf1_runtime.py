@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import hashlib
-import importlib.util
 import json
 import os
 import platform
@@ -19,6 +18,7 @@ from filelock import FileLock
 from ferry.backends.cache import cache_folder
 from ferry_core import events, files
 from ferry_core.errors import JobFailed, UserError
+from ferry_core.installation import package_folder
 
 OVERRIDE = "FERRY_TF1_PYTHON"
 _READY = "ferry-ready"  # written last, so an interrupted build is never taken for a runtime
@@ -31,15 +31,14 @@ print(json.dumps(dict(found, python=platform.python_version())))
 """
 
 
-def package_folder(name: str) -> Path:
-    """Where one of ferry's packages is installed. It is not imported."""
-    spec = importlib.util.find_spec(name)
-    assert spec is not None and spec.origin is not None
-    return Path(spec.origin).parent
-
-
 def lock_file() -> Path:
     return package_folder("ferry_tf1") / "requirements.txt"
+
+
+def environment(cloud: bool = False) -> dict[str, str]:
+    """For a process of TF's. Google's libraries ask the cloud's metadata host who they are, unless told not to."""
+    quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
+    return quiet | ({} if cloud else {"NO_GCE_CHECK": "True"}) | os.environ
 
 
 def home() -> Path:

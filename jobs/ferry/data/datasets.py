@@ -67,6 +67,23 @@ def prepare(
     return tuple(path.absolute() for _, path, _ in prepared)
 
 
+def digest(paths: Sequence[Path]) -> str:
+    """Changes with the contents of token or batch files. An `.npz` brings its CRCs, and another file is read once."""
+
+    def of(path: Path) -> object:
+        if path.suffix.lower() == ".npz":
+            with tokens.open_archive(path) as archive:
+                return [(member.CRC, member.file_size) for member in archive.infolist()]
+
+        def write(file: IO[bytes]) -> None:
+            with path.open("rb") as content:
+                file.write(hashlib.file_digest(content, "sha256").digest())
+
+        return _cached([Source(str(path), Kind.TOKENS)], [], ".sha256", write).read_bytes()
+
+    return hashlib.sha256(repr([of(path) for path in paths]).encode()).hexdigest()[:32]
+
+
 def _tokenized(run: Sequence[Source], vocabulary: Path, mode: Mode, emit: events.Emit) -> tuple[Path, int]:
     def write(file: IO[bytes]) -> None:
         bpe = token_writer.fitting(Bpe.load(vocabulary))

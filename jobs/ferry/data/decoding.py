@@ -28,7 +28,12 @@ def decode(job: DecodeJob, emit: events.Emit = events.ignore) -> None:
     if output and (output.is_dir() or output.suffix.lower() in tokens.SUFFIXES):
         hint = "give a text file's name; quote a glob of inputs"
         raise UserError("is the output, so it cannot be a folder or a token file", output, hint=hint)
-    found = sources.find([job.source], Mode(format="text"), leave_out=[output] if output else [])
+    found = sources.find([job.source], Mode(format="text"), outputs=[output] if output else [])
+    if output:
+        models = (Path("models", job.model_name), Path(job.model_name).expanduser())
+        files.check_not_an_input(
+            output, [folder / name for folder in models for name in ("encoder.json", "vocab.bpe")]
+        )
     bpe = encoders.load(job.model_name, emit)
     with sources.rereadable(found) as found, _writing(output) as file:
         on_read = reading.progress("decoding", found, emit if output else events.ignore)
@@ -42,7 +47,7 @@ def _writing(output: Path | None) -> Iterator[IO[bytes]]:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     elif output.exists() and not output.is_file():  # a device or a pipe must not be replaced
-        with open(output, "wb") as file:
+        with files.writing(output), open(output, "wb") as file:
             yield file
     else:
         with files.replacing(output, durable=False) as scratch, open(scratch, "wb") as file:

@@ -40,7 +40,7 @@ def tokenize(
 def run(job: TokenizeJob, emit: events.Emit) -> tuple[Tokenized, ...]:
     """Write the training tokens, and any validation tokens. A failure changes no file."""
     outputs = _outputs(job)
-    found = sources.find(job.inputs, job.mode, leave_out=outputs)
+    found = sources.find(job.inputs, job.mode, outputs=outputs)
     for note in [*sources.doubts(found, job.mode), *_notes_on(job.old)]:
         emit(note)
     mode = dataclasses.replace(job.mode, by_line=job.mode.by_line or bool(job.old.pad_lines_to))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,17 +31,7 @@ class Target:
 
 
 _BERT_NAME = re.compile(r"cased_L-\d+_H-\d+|(^|/)bert-[\w-]+$")  # Google's, and the Hub's
-_GPT2_NAMES = {flag.name for flag in options.declared(Job)}
-_SWAG_ONLY = {flag.name: flag for flag in options.declared(SwagJob) if flag.name not in _GPT2_NAMES}
-_SwagOnly: Any = dataclasses.make_dataclass(
-    "SwagOnly",
-    [
-        (name, flag.annotation, option(None if flag.default is REQUIRED else flag.default, flag.help))
-        for name, flag in _SWAG_ONLY.items()
-    ],
-    namespace={"__doc__": "SWAG's other flags."},
-    frozen=True,
-)
+_SwagOnly = options.without(SwagJob, Job, "SWAG's other flags.")
 
 
 @dataclass(frozen=True)
@@ -62,15 +51,13 @@ class FitJob:
 
 
 def build(flags: Mapping[str, Any]) -> FitJob:
-    own = {flag.name for flag in options.declared(Target)}
-    target = options.build(Target, {name: value for name, value in flags.items() if name in own})
-    rest = {name: value for name, value in flags.items() if name not in own}
+    target, rest = options.split(Target, flags)
     accelerator = accelerators.parse(target.accelerator_type)
     accelerator.topology()
     if rest.get("backend") == "tf1":
         raise UserError("only JAX's step can be compiled without a TPU", hint="leave out --backend=tf1")
     names_bert = _BERT_NAME.search(str(rest.get("model_name", "")))
-    looks_like_swag = names_bert or not _SWAG_ONLY.keys().isdisjoint(rest)
+    looks_like_swag = names_bert or any(flag.name in rest for flag in options.declared(_SwagOnly))
     if target.trainer == "swag" or (looks_like_swag and not target.trainer):
         swag = options.build(SwagJob, {"input_data": "unread", **rest, "do_train": True})
         return FitJob(accelerator, swag, target.json)

@@ -8,8 +8,8 @@ from ferry.fit import compiler
 from ferry.fit.options import FitJob
 from ferry.fit.steps import Flags, Gpt2Step, SwagStep
 from ferry_core import events, options
+from ferry_core.accelerators import Memory
 from ferry_core.gpt2.job import Job
-from ferry_core.memory import Memory
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ferry import buckets
-from ferry.gpt2 import preparing, presets, starting
-from ferry.run import runs
+from ferry.gpt2 import prepare, presets, start
+from ferry.run import buckets, runs
 from ferry.weights import models
 from ferry_core import checkpoints, events, options
-from ferry_core.accelerators import Accelerator
+from ferry_core.accelerators import Accelerator, Memory
 from ferry_core.errors import UserError
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job, Model
-from ferry_core.memory import Memory
 from ferry_core.swag.config import BertConfig
 from ferry_core.swag.job import BASE, LARGE, SwagJob
 from ferry_core.swag.plan import Plan
@@ -45,7 +43,7 @@ class Gpt2Step:
             raise UserError(
                 f"--sample_ctx {job.data.sample_ctx} is more than the model's n_ctx, {hparams.n_ctx}"
             )
-        step = cls(accelerator, preparing.with_models_settings(job, emit), hparams)
+        step = cls(accelerator, prepare.with_models_settings(job, job.model.model_name, emit), hparams)
         if accelerator.workers > 1 and job.data.batch_size == 1:
             emit(events.Note(f"--batch_size={step.available}, since every device of a pod needs a row"))
             return step.changed({"batch_size": step.available})
@@ -130,17 +128,16 @@ def _gpt2_sizes(job: Job, emit: events.Emit) -> Hparams:
     else:
         folder = presets.run_folder(job.run_name)
         if model.restore_from not in ("latest", "fresh"):
-            return starting.resolve(job, None, emit).hparams
+            return start.resolve(job, None, emit).hparams
         if (
             model.model_name == Model.model_name
             and runs.saved_job(folder, "gpt2")
             and checkpoints.stored(folder)
         ):
-            return starting.resolve(job, folder, emit).hparams
+            return start.resolve(job, folder, emit).hparams
     stated = models.stated_config(buckets.local_model(model.model_name, emit), "gpt2", emit).config
     assert isinstance(stated, Hparams)
-    sizes = {size: getattr(model, size) for size in starting.SIZES if getattr(model, size) >= 0}
-    return dataclasses.replace(stated, **sizes)
+    return start.resized(stated, model)
 
 
 def _sharding_helps(memory: Memory, devices: int) -> bool:

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ferry import buckets
-from ferry.gpt2 import preparing, presets
+from ferry.gpt2 import prepare, presets
 from ferry.migration.old import NewRun, OldRun, count_heads
 from ferry.run import runs
 from ferry.weights import models
@@ -20,12 +19,11 @@ from ferry_convert.checkpoint import Checkpoint, LazyTensor
 from ferry_convert.inventory import Inventory, Kind, some
 from ferry_core import checkpoints, events, options
 from ferry_core.accelerators import Accelerator
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, as_given
 from ferry_core.gpt2 import job as groups
-from ferry_core.gpt2 import start as starts
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.member import optimizer_shapes
-from ferry_core.gpt2.plan import Plan
+from ferry_core.gpt2.plan import Plan, starting_tensors
 from ferry_core.gpt2.swarm.options import Swarm
 
 RANDOM_TOKENS = "parity/random-tokens.npz"
@@ -58,9 +56,7 @@ def migrate(old: OldRun, folder: Path, name: str, target: Accelerator | None, em
     plan, tokens = _plan(_without_data(kept) | trial | start, emit)
     kept |= data | _implied(plan.job, kept) | _placement(plan.job.data.batch_size, target, emit)
     continuing = {"backend": "jax", "run_name": name, "restore_from": name, **kept}
-    _write(
-        plan, tokens, folder, continuing, f"migrated from {buckets.as_given(str(old.checkpoint.path))}", emit
-    )
+    _write(plan, tokens, folder, continuing, f"migrated from {as_given(old.checkpoint.path)}", emit)
 
     compared = kept if on_hand else _without_data(kept) | {"dataset": f"{name}/{RANDOM_TOKENS}"}
     heads_from = old.source_of("n_head") if inventory.heads_from == "--n_head" else inventory.heads_from
@@ -159,7 +155,7 @@ def _plan(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, Path | Non
             emit(event)
 
     job = options.build(groups.Job, flags)
-    return preparing.prepare(buckets.staged(job, emit, weights=False), None, progress_only)
+    return prepare.prepare(job, None, progress_only)
 
 
 def _implied(job: groups.Job, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -208,7 +204,7 @@ def _state(plan: Plan, path: Path) -> Checkpoint:
     """What training would start from, to be read once and in order, so that it is never all in memory."""
     slots = optimizer_shapes(plan.job, plan.hparams) if plan.start.with_optimizer else {}
     position = plan.start.position.to_tensors()
-    parts = starts.tensors(plan.start, plan.job, plan.hparams, open_checkpoint)
+    parts = starting_tensors(plan.start, plan.job, plan.hparams, open_checkpoint)
     at_hand = dict(position)
 
     def take(name: str) -> np.ndarray:
@@ -232,8 +228,8 @@ def _lost(old: OldRun, plan: Plan, inventory: Inventory, tokens: Path | None) ->
         yield f"the state of --optimizer={optimizer}: the checkpoint holds {held}, so it starts from zero"
     if not position.step:
         yield f"the step and the place in the data: steps count from 0, and the counter goes on from {position.counter}"
-    if inventory.missing:
-        yield f"weights that the checkpoint lacks, taken from {plan.start.base}: {some(inventory.missing)}"
+    if base := plan.start.base:
+        yield f"weights that the checkpoint lacks, taken from {as_given(base)}: {some(inventory.missing)}"
     if unknown := inventory.names(Kind.UNKNOWN):
         yield f"tensors that GPT-2 does not have: {some(unknown)}"
     if tokens is None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ferry import buckets
 from ferry.migration import script as scripts
 from ferry.migration.script import TRAINERS, Launch
+from ferry.run import buckets
 from ferry.weights import models
 from ferry_convert import Checkpoint, configs, families, open_checkpoint
 from ferry_convert.inventory import Inventory, classify, some

@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ferry import buckets
 from ferry import parity as checks
 from ferry.backends import tf1_runtime
 from ferry.migration import gpt2, swag
 from ferry.migration import old as old_runs
 from ferry.migration.old import NewRun
 from ferry_core import accelerators, events, files, options
-from ferry_core.errors import JobFailed, UserError
+from ferry_core.errors import JobFailed, UserError, as_given
 
 AnyPath = str | os.PathLike[str]
 
@@ -56,15 +55,14 @@ def migrate(
     target = accelerators.parse(accelerator_type) if accelerator_type else None
     folder = _check_out(out, old_run)
     name = old_runs.from_here(folder)
-    with buckets.named_as_given(on_event) as emit:
-        old = old_runs.read(os.fspath(old_run), None if script is None else Path(script), flags, emit)
-        if (old.checkpoint.path.parent / "counter").exists() or old.checkpoint.format == "tf1":
-            _check_outside(folder, old.checkpoint.path.parent)  # the run was named by one of its files
-        with files.replacing(folder) as scratch:
-            scratch.mkdir()
-            new = (gpt2 if old.kind == "gpt2" else swag).migrate(old, scratch, name, target, emit)
-            command = _command(_TRAIN[old.kind], new.flags)
-            (scratch / COMMAND_FILE).write_bytes(os.fsencode(f'{command} "$@"\n'))
+    old = old_runs.read(os.fspath(old_run), None if script is None else Path(script), flags, on_event)
+    if (old.checkpoint.path.parent / "counter").exists() or old.checkpoint.format == "tf1":
+        _check_outside(folder, old.checkpoint.path.parent)  # the run was named by one of its files
+    with files.replacing(folder) as scratch:
+        scratch.mkdir()
+        new = (gpt2 if old.kind == "gpt2" else swag).migrate(old, scratch, name, target, on_event)
+        command = _command(_TRAIN[old.kind], new.flags)
+        (scratch / COMMAND_FILE).write_bytes(os.fsencode(f'{command} "$@"\n'))
     if target and target.workers > 1:
         text = (
             f"a {target.name}'s hosts share no disk: copy {name} to a bucket, and name it so in the command"
@@ -72,11 +70,11 @@ def migrate(
         on_event(events.Note(text, warning=True))
     return Migration(
         kind=old.kind,
-        source=buckets.as_given(str(old.checkpoint.path)),
+        source=as_given(old.checkpoint.path),
         out=name,
         step=new.step,
         heads=new.heads,
-        heads_from=buckets.as_given(new.heads_from),
+        heads_from=new.heads_from,
         lost=new.lost,
         dropped=new.dropped,
         command=command,
@@ -90,9 +88,7 @@ def _check_out(out: AnyPath, old_run: AnyPath) -> Path:
     folder = Path(out).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
         raise UserError("already exists", out, hint="name a new folder")
-    nearest = next(parent for parent in folder.parents if parent.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError("is not a folder that can be written to", nearest)
+    files.check_writable(folder.parent)
     _check_outside(folder, Path(old_run).expanduser())
     return folder
 

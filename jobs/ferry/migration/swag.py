@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from ferry import buckets
 from ferry.migration.old import NewRun, OldRun, count_heads
 from ferry.run import runs
-from ferry.swag import inputs
-from ferry.swag.outputs import ACCURACIES_FILE
+from ferry.swag import prepare
 from ferry.weights import models
 from ferry_convert import Checkpoint, configs, progress, vocabulary, write_checkpoint
 from ferry_convert.checkpoint import LazyTensor
 from ferry_convert.inventory import Kind, some
 from ferry_core import checkpoints, events, options
 from ferry_core.accelerators import Accelerator
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, as_given
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD, BertConfig
 from ferry_core.swag.job import BASE, LARGE, SwagJob, Tpu
+from ferry_core.swag.plan import ACCURACIES_FILE
 
 _DEAD = {"master", "tpu_name", "tpu_zone", "gcp_project", "iterations_per_loop", "max_cores"}
 _REPLACED = {"output_dir", "backend", "init_checkpoint"}
@@ -57,7 +56,7 @@ def migrate(old: OldRun, folder: Path, name: str, target: Accelerator | None, em
     write_checkpoint(path, progress.reporting(state, "writing the checkpoint", emit), "orbax")
     if (accuracies := old.checkpoint.path.parent / ACCURACIES_FILE).is_file():
         shutil.copyfile(accuracies, folder / ACCURACIES_FILE)
-    origin = f"migrated from {buckets.as_given(str(old.checkpoint.path))}"
+    origin = f"migrated from {as_given(old.checkpoint.path)}"
     runs.save_job(
         folder, runs.SavedJob("swag", "jax", {**options.flatten(job), "shards": job.shards}, origin)
     )
@@ -134,8 +133,7 @@ def _vocabulary(
 
 def _check_goes_on(job: SwagJob, folder: Path, step: int, emit: events.Emit) -> None:
     """Make every check that the new command would."""
-    local = buckets.staged(options.override(job, model_name=None), emit, weights=False)
-    plan = inputs.prepare(local, folder, emit).plan
+    plan = prepare.prepare(options.override(job, model_name=None), folder, emit).plan
     if job.actions.do_train and step >= plan.steps:
         text = f"the run has taken its {plan.steps:,} steps, so the command trains on only with more --num_train_epochs"
         emit(events.Note(text))

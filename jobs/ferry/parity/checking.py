@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -16,6 +15,7 @@ from ferry.backends import tf1_runtime
 from ferry.parity.options import Changes
 from ferry_core import events, files, options
 from ferry_core.errors import UserError
+from ferry_core.installation import DISTRIBUTION
 from ferry_core.traces import Entry
 from ferry_parity import report as reports
 from ferry_parity.comparison import Result, compare
@@ -45,7 +45,7 @@ def check(
     if not tf1_runtime.is_supported():
         hint = "run `ferry parity record` on an x86 machine and here, then `ferry parity compare`"
         raise UserError("TensorFlow 1.15 has no build for this machine", hint=hint)
-    _check_writable(Path(report))
+    files.check_writable(Path(report))
     ours = prepare(flags, emit)
     theirs = prepare({**flags, **changes.flags}, events.ignore) if changes.flags else ours
     reference = _trace(ours, "tf1", Changes(), with_noise=True, emit=emit)
@@ -65,7 +65,7 @@ def record(
         raise UserError("--jax_set changes only JAX", hint="drop it, or give --backend=jax")
     if Path(out).exists():
         raise UserError("already exists", out, hint="remove it, or choose another --out")
-    _check_writable(Path(out).parent)
+    files.check_writable(Path(out).parent)
     side = prepare({**flags, **changes.flags}, emit)
     trace = _trace(side, backend, changes, with_noise=True, emit=emit)
     words = ["parity", "record", side.model, f"--backend={backend}", *_words(flags), *changes.words()]
@@ -82,8 +82,10 @@ def compare_traces(
     ours, theirs = (given if isinstance(given, Trace) else Trace.load(given) for given in pair)
     result = compare(ours, theirs)
     if report is not None:
-        _check_writable(Path(report))
+        files.check_writable(Path(report))
         paths = [os.fspath(given) for given in pair if not isinstance(given, Trace)]
+        for name in (reports.JSON_FILE, reports.PAGE_FILE):
+            files.check_not_an_input(Path(report, name), paths)
         reports.write(
             Path(report), result, _command(["parity", "compare", *paths]) if len(paths) == 2 else None
         )
@@ -112,20 +114,10 @@ def describe_start(checkpoint: Path | None, step: int, with_optimizer: bool) -> 
 def _trace(side: Side, name: str, changes: Changes, *, with_noise: bool, emit: events.Emit) -> Trace:
     with backends.start(name, emit) as backend:
         ran, entries = side.trace(backend, changes.numerics, with_noise)
-    about = {**side.about, **ran, "ferry": metadata.version("tpu-ferry")}
+    about = {**side.about, **ran, "ferry": metadata.version(DISTRIBUTION)}
     if changes.words():
         about["changed"] = " ".join(changes.words())
     return Trace(LABELS[name], entries, about=about, complete=True)
-
-
-def _check_writable(folder: Path) -> None:
-    files.check_is_local(folder)
-    """Without making it, since the job may yet be refused."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise UserError(f"cannot be written to ({error.strerror})", folder) from None
 
 
 def _words(flags: Mapping[str, Any]) -> list[str]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from ferry import backends, buckets
-from ferry.gpt2 import preparing, presets
+from ferry import backends
+from ferry.gpt2 import presets
+from ferry.gpt2.prepare import prepare as prepare_training
+from ferry.gpt2.start import readable_start
 from ferry.parity import checking
 from ferry.parity.checking import AnyPath, Side
 from ferry.parity.options import DEFAULT_STEPS, MAX_STEPS, Changes, Length
+from ferry.run import buckets
 from ferry_core import events, options
 from ferry_core.errors import UserError
 from ferry_core.gpt2 import tracing
@@ -62,8 +64,7 @@ def prepare(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, int]:
     names_a_start = job.model.fresh_model or job.model.restore_from != "latest"
     if buckets.is_url(job.run_name) and not names_a_start:
         job, names_a_start = options.override(job, restore_from=job.run_name), True
-    job = buckets.staged(job, emit)
-    plan, _ = preparing.prepare(job, None if names_a_start else presets.run_folder(job.run_name), emit)
+    plan, _ = prepare_training(job, None if names_a_start else presets.run_folder(job.run_name), emit)
     checking.turned_off(options.flatten(plan.job), _NEEDED, emit)
     position = plan.start.position
     if job.data.seed < 0 and position.step == 0:  # or traces from two machines would never share a batch
@@ -75,9 +76,9 @@ def prepare(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, int]:
     )
     # A swarm's first losses come before any averaging, so it needs a second round.
     usual = min(max(DEFAULT_STEPS, 2 * job.swarm.workers * job.swarm.sync_every), MAX_STEPS)
-    if not job.data.batches:
+    if not plan.batches:
         return plan, asked or usual
-    left = max(len(open_fixed(Path(job.data.batches))) - position.step, 0)
+    left = max(len(open_fixed(plan.batches)) - position.step, 0)
     if left < (asked or 1):
         raise UserError(
             f"holds {left} batches after step {position.step}, too few to compare", job.data.batches
@@ -108,7 +109,7 @@ def _trace(
         backend.create("gpt2.tracing:Tracer", plan.job, plan.hparams, *settings)
         for _ in range(max(plan.job.swarm.workers, 1))
     ]
-    with preparing.readable_start(plan.start, backend.name) as start:
+    with readable_start(plan.start, backend.name) as start:
         plan = dataclasses.replace(plan, start=start)
         entries = backend.call(tracing.record, plan, steps, with_noise, backend.emitter, *tracers)
     return tracers[0].describe(), entries

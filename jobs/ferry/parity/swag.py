@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ferry import backends, buckets
+from ferry import backends
 from ferry.parity import checking
 from ferry.parity.checking import AnyPath, Side
 from ferry.parity.options import DEFAULT_STEPS, Changes, Length
-from ferry.swag import inputs
+from ferry.run import buckets
+from ferry.swag.prepare import prepare as prepare_training
 from ferry_convert import open_checkpoint
 from ferry_core import events, options
 from ferry_core.swag import tracing
@@ -54,13 +55,13 @@ def record_swag(
 
 def prepare(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, Start, list[Features]]:
     """The plan that training would follow, less what parity cannot compare, and the batches to compare on."""
-    steps = options.build(Length, {"steps": flags.get("steps")}).steps or DEFAULT_STEPS
-    given = options.build(SwagJob, {name: value for name, value in flags.items() if name != "steps"})
+    length, training = options.split(Length, flags)
+    steps, given = length.steps or DEFAULT_STEPS, options.build(SwagJob, training)
     checking.turned_off(options.flatten(given), _NEEDED, emit)
     # Without --use_tpu the shards would fall back to 1, and a TPU's arithmetic must stay.
     job = options.override(given, **_NEEDED, **_TRAINING_ONLY, shards=given.shards)
     folder = job.actions.output_dir and buckets.local_checkpoint(job.actions.output_dir, emit)
-    prepared = inputs.prepare(buckets.staged(job, emit), Path(folder) if folder else None, emit)
+    prepared = prepare_training(job, Path(folder) if folder else None, emit)
     plan, start = prepared.plan, prepared.start
     return (
         plan,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -14,25 +15,48 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ferry_core import events, files
+from ferry_core.errors import as_given
 
 METRICS_FILE = "metrics.jsonl"
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The lines of a run's `metrics.jsonl`, without one that a kill cut short."""
-    path = folder / METRICS_FILE
-    whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in whole_lines if line.strip()]
+    """The sound lines of a run's `metrics.jsonl`."""
+    return [line for line in _lines(folder / METRICS_FILE) if line]
+
+
+def _lines(path: Path) -> Iterator[dict[str, Any] | None]:
+    """None for each damaged line. A last one that a kill cut short is no damage."""
+    for text in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
+        try:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
+            line = None
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            yield line
+        elif text.strip() and text.endswith((b"\n", b"\r")):
+            yield None
+
+
+def keep_damaged(path: Path, emit: events.Emit) -> None:
+    """Call this before a log is written again without its damaged lines."""
+    copy = next(each for n in itertools.count(1) if not (each := Path(f"{path}.damaged-{n}")).exists())
+    files.write_bytes(copy, path.read_bytes())
+    emit(events.Note(f"{as_given(path)}: damaged lines are left out; {copy.name} keeps them", warning=True))
 
 
 class Recorder:
     def __init__(self, folder: Path, from_step: int, listener: events.Emit) -> None:
+        self._folder, lines = folder, list(_lines(folder / METRICS_FILE))
+        if None in lines:
+            keep_damaged(folder / METRICS_FILE, listener)
         # Steps after the checkpoint are about to be taken again, so their old lines go.
-        kept = [line for line in read_metrics(folder) if line["step"] <= from_step]
+        kept = [line for line in lines if line and line["step"] <= from_step]
         files.write_text(folder / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in kept))
         self._metrics = (folder / METRICS_FILE).open("a", encoding="utf-8", buffering=1)
         # Not a SummaryWriter: on a full disk its thread dies, and the next event then waits for ever.
-        self._board = EventsWriter(str(folder / "events"))
+        with files.writing(folder):
+            self._board = EventsWriter(str(folder / "events"))
         # Tells TensorBoard to hide what an earlier run logged after this step.
         self._to_board(from_step + 1, session_log=SessionLog(status=SessionLog.START))
         self._listener = listener
@@ -56,17 +80,20 @@ class Recorder:
         )
 
     def _write(self, step: int, scalars: dict[str, float], labels: dict[str, str]) -> None:
-        self._metrics.write(json.dumps({"step": step, **scalars, **labels}) + "\n")
+        with files.writing(self._folder / METRICS_FILE):
+            self._metrics.write(json.dumps({"step": step, **scalars, **labels}) + "\n")
         for name, value in scalars.items():
             self._to_board(step, summary=summary.scalar(name, value))
 
     def _to_board(self, step: int, **content: Any) -> None:
-        self._board.write_event(Event(wall_time=time.time(), step=step, **content))
-        self._board.flush()
+        with files.writing(self._folder):
+            self._board.write_event(Event(wall_time=time.time(), step=step, **content))
+            self._board.flush()
 
     def close(self) -> None:
-        self._metrics.close()
-        self._board.close()
+        for log in (self._metrics, self._board):
+            with contextlib.suppress(OSError):  # each write was flushed, and a failure has been reported
+                log.close()
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ferry_core.errors import UserError
 
 FORMAT = 1
 JOB_FILE = "job.json"
+INPUTS_FILE, INPUTS_FORMAT = "inputs.json", 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +33,23 @@ def saved_job(folder: Path, kind: str | None = None) -> SavedJob | None:
     path = folder / JOB_FILE
     if not path.is_file():
         return None
-    stored = textfiles.read_json(path)
-    version = stored.pop("format", None)
+    hint = "move it away: the same command then goes on from the newest save, if there is one"
+    try:
+        stored = textfiles.read_json(path)
+    except UserError as error:
+        raise UserError(error.cause, path, error.line, hint) from None
+    version = stored.get("format")
     if isinstance(version, int) and version > FORMAT:
         raise UserError(f"a newer ferry wrote this run (format {version})", path, hint="upgrade ferry")
-    try:
-        job = SavedJob(**stored)
-    except TypeError:
-        raise UserError("this is not one of ferry's job files", path, hint="choose another folder") from None
+    job = SavedJob(*(stored.get(field.name) for field in dataclasses.fields(SavedJob)))  # type: ignore[arg-type]
+    sound = {
+        "kind": isinstance(job.kind, str),
+        "backend": job.backend in ("tf1", "jax"),
+        "flags": isinstance(job.flags, dict),
+        "origin": isinstance(job.origin, str | None),
+    }
+    if odd := [name for name in sound if not sound[name]]:
+        raise UserError(f"is damaged, or is not ferry's: it has no valid {odd[0]!r}", path, hint=hint)
     if kind not in (None, job.kind):
         raise UserError(f"this folder holds a {job.kind} run", folder, hint="choose another folder")
     return job
@@ -47,6 +57,33 @@ def saved_job(folder: Path, kind: str | None = None) -> SavedJob | None:
 
 def save_job(folder: Path, job: SavedJob) -> None:
     files.write_json(folder / JOB_FILE, {"format": FORMAT, **dataclasses.asdict(job)})
+
+
+def note_inputs(
+    folder: Path,
+    model_name: str | None,
+    digests: Mapping[str, str],
+    resumed: SavedJob | None,
+    emit: events.Emit,
+) -> None:
+    """Record the model that the run began from and a digest of each dataset, and say what a resume changes.
+
+    `model_name` is None where the command names none.
+    """
+    before: dict[str, Any] = {"model_name": resumed.flags.get("model_name") if resumed else model_name}
+    if resumed:
+        with contextlib.suppress(UserError):  # only these warnings are lost with the file
+            before |= textfiles.read_json(folder / INPUTS_FILE)
+    if model_name and Path(model_name) not in (Path(str(before["model_name"])), folder):
+        began = f"--model_name={before['model_name']}" if before["model_name"] else "the default model"
+        text = (
+            f"--model_name changed to {model_name}, but the run began from {began} and keeps its own weights"
+        )
+        emit(events.Note(text, warning=True))
+    for name, digest in digests.items():
+        if before.get(name, digest) != digest:
+            emit(events.Note(f"the contents of {name} have changed since the run last trained", warning=True))
+    files.write_json(folder / INPUTS_FILE, {"format": INPUTS_FORMAT, **before, **digests})
 
 
 def choose_backend(asked: str | None, saved: SavedJob | None, names_tf1: bool) -> tuple[str, events.Note]:

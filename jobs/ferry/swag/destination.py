@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ferry.backends import Backend
 from ferry.backends.cache import cache_folder
+from ferry_core import files
 from ferry_core.errors import UserError
 
 BUCKET_SCHEMES = ("gs://",)
@@ -30,6 +31,10 @@ class Destination:
     @classmethod
     def named(cls, output_dir: str) -> Destination:
         if is_bucket(output_dir):
+            if not files.is_plain(output_dir):
+                raise UserError(
+                    "TensorFlow would read this name as a glob", output_dir, hint="leave out *?[] and \\"
+                )
             bucket = output_dir.rstrip("/")
             return cls(cache_folder("bucket_runs") / hashlib.sha256(bucket.encode()).hexdigest()[:16], bucket)
         if "://" in output_dir:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import csv
 import dataclasses
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ferry_core import files, textfiles
-from ferry_core.errors import JobFailed, UserError
+from ferry.run.recording import keep_damaged
+from ferry_core import events, files
+from ferry_core.errors import JobFailed
 from ferry_core.swag.features import Features
-from ferry_core.swag.plan import Round
+from ferry_core.swag.plan import ACCURACIES_FILE, PREDICTIONS_FILE, Round
 
-ACCURACIES_FILE = "valaccs.csv"
-PREDICTIONS_FILE = "test-predictions.csv"
+_FORMULA = re.compile(r"(?!-\d+$)[-+=@]")  # what a spreadsheet would run
 _COLUMNS = [*(field.name for field in dataclasses.fields(Round)), "acc"]
 
 
@@ -51,36 +53,38 @@ class Scores:
     def write_probabilities(self, path: Path) -> Path:
         buffer = io.BytesIO()
         np.save(buffer, self.probabilities())
-        with files.replacing(path) as scratch:
-            scratch.write_bytes(buffer.getvalue())
+        files.write_bytes(path, buffer.getvalue())
         return path
 
-    def write_predictions(self, folder: Path, ids: Sequence[int]) -> Path:
-        rows = zip(ids, self.logits.argmax(axis=-1), strict=True)
-        files.write_text(folder / PREDICTIONS_FILE, "id,pred\n" + "".join(f"{i},{p}\n" for i, p in rows))
+    def write_predictions(self, folder: Path, ids: Sequence[str]) -> Path:
+        texts, table = ["'" + each if _FORMULA.match(each) else each for each in ids], io.StringIO()
+        rows = zip(texts, self.logits.argmax(axis=-1), strict=True)
+        csv.writer(table, lineterminator="\n").writerows([("id", "pred"), *rows])
+        files.write_text(folder / PREDICTIONS_FILE, table.getvalue())
         return folder / PREDICTIONS_FILE
 
 
 class Accuracies:
     """`valaccs.csv`, for a run that goes on from `step`."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, emit: events.Emit) -> None:
         self.path = folder / ACCURACIES_FILE
-        self._lines: dict[int, str] = {}  # by step
-        for number, line in textfiles.lines(self.path) if self.path.exists() else ():
-            cells = line.split(",")
-            if cells == _COLUMNS or not line.strip():
-                continue
-            if len(cells) != len(_COLUMNS) or not cells[1].isdecimal():
-                raise UserError(
-                    f"is not a row of {','.join(_COLUMNS)}", self.path, number, "move the file away"
-                )
-            if int(cells[1]) <= step:
-                self._lines[int(cells[1])] = line
+        text = self.path.read_text("utf-8-sig", errors="replace") if self.path.exists() else ""
+        rows = [
+            cells for line in text.splitlines() if line.strip() and (cells := line.split(",")) != _COLUMNS
+        ]
+        sound = [
+            cells for cells in rows if len(cells) == len(_COLUMNS) and re.fullmatch(r"[0-9]{1,18}", cells[1])
+        ]
+        self._lines = {int(cells[1]): ",".join(cells) for cells in sound if int(cells[1]) <= step}
+        self._is_damaged, self._emit = sound != rows, emit
 
     def has(self, step: int) -> bool:
         return step in self._lines
 
     def add(self, round: Round, accuracy: float) -> None:
+        if self._is_damaged:
+            keep_damaged(self.path, self._emit)
+            self._is_damaged = False
         self._lines[round.num_steps] = ",".join(map(str, (*dataclasses.astuple(round), accuracy)))
         files.write_text(self.path, "\n".join([",".join(_COLUMNS), *self._lines.values(), ""]))

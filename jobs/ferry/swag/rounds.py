@@ -9,8 +9,8 @@ from pathlib import Path
 from ferry import backends
 from ferry.run.hosts import Host
 from ferry.swag.destination import Destination
-from ferry.swag.inputs import Prepared
 from ferry.swag.outputs import Accuracies, Scores
+from ferry.swag.prepare import Prepared
 from ferry_core import events
 from ferry_core.errors import JobFailed
 from ferry_core.swag.config import HEAD_WEIGHTS
@@ -60,7 +60,7 @@ class Rounds:
         )
 
     def _train(self) -> None:
-        accuracies = Accuracies(self._place.folder, self._at.step)
+        accuracies = Accuracies(self._place.folder, self._at.step, self._emit)
         for round in self._prepared.plan.rounds():
             if round.num_steps > self._at.step:
                 self._scores.clear()

@@ -8,20 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ferry import backends, buckets
-from ferry.run import hosts, runs
+from ferry import backends
+from ferry.run import buckets, hosts, resuming, runs
 from ferry.run.recording import METRICS_FILE, recording
 from ferry.swag import checks
 from ferry.swag.destination import Destination
-from ferry.swag.inputs import Prepared, prepare
-from ferry.swag.outputs import ACCURACIES_FILE
+from ferry.swag.prepare import Prepared, prepare
 from ferry.swag.rounds import Rounds, SwagResult
-from ferry_convert import open_checkpoint, write_checkpoint
+from ferry_convert import open_checkpoint
 from ferry_core import checkpoints, events, files, options
-from ferry_core.errors import JobFailed, UserError
+from ferry_core.errors import JobFailed, UserError, as_given
 from ferry_core.swag.config import HEAD_WEIGHTS
 from ferry_core.swag.job import SwagJob
-from ferry_core.swag.plan import Plan, Start, WorkerLost
+from ferry_core.swag.plan import ACCURACIES_FILE, PREDICTIONS_FILE, Plan, Start, WorkerLost
 
 UNTRAINED = (
     "THE HEAD IS UNTRAINED, so these scores are no better than chance. "
@@ -42,13 +41,12 @@ def run(job: SwagJob, emit: events.Emit = events.ignore) -> SwagResult:
         raise UserError("there is nothing to do", hint="give --do_train, --predict_val or --predict_test")
     # A TF1 worker reads and writes its bucket itself. Any other run in a bucket is mirrored there.
     worker = job.machine.backend != "jax" and (job.machine.backend or job.tpu.master or job.tpu.tpu_name)
-    with buckets.named_as_given(emit) as emit:
-        if worker or not buckets.is_url(actions.output_dir):
-            return _run_in(Destination.named(actions.output_dir), job, emit)
-        host = hosts.join("jax", job.placement, job.machine.max_cores)
-        with buckets.working_folder(actions.output_dir, host, emit) as (folder, mirroring):
-            result = _run_in(Destination(folder), job, mirroring)
-        return dataclasses.replace(result, files=tuple(map(buckets.as_given, result.files)))
+    if worker or not buckets.is_url(actions.output_dir):
+        return _run_in(Destination.named(actions.output_dir), job, emit)
+    host = hosts.join("jax", job.placement, job.machine.max_cores)
+    with buckets.working_folder(actions.output_dir, host, emit) as (folder, mirroring):
+        result = _run_in(Destination(folder), job, mirroring)
+    return dataclasses.replace(result, files=tuple(map(as_given, result.files)))
 
 
 def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
@@ -58,8 +56,10 @@ def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
     emit(announcement)
     checks.check_backend(job, name, str(actions.output_dir), emit)
     host = hosts.join(name, job.placement, job.machine.max_cores)
-    local = buckets.staged(job, emit, weights=not checkpoints.stored(place.folder))
-    prepared = prepare(local, place.folder, emit)
+    for output in (ACCURACIES_FILE, PREDICTIONS_FILE, METRICS_FILE):
+        files.check_not_an_input(place.folder / output, [job.data.input_data])
+    saves = checkpoints.stored(place.folder)
+    prepared = prepare(job, place.folder, emit)
 
     listener = _Relay(emit)
     with backends.start(name, listener, cloud=bool(place.bucket)) as backend:
@@ -69,13 +69,19 @@ def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
         )
         with runs.claim(place.folder) if host.is_first else contextlib.nullcontext():
             host.check_shared(place.folder)
+            if checkpoints.stored(place.folder) != saves:
+                raise UserError(
+                    "another process saved here while the inputs were read", place.folder, hint="run again"
+                )
             start, origin = _confirm_start(prepared, place, backend)
             _announce(prepared.plan, start, origin, emit)
             if host.is_first:
-                _remember(job, name, place.folder, saved if start.step else None, origin, emit)
+                if not place.bucket:
+                    resuming.take_over(place.folder, start.step if actions.do_train else None, emit)
+                _remember(prepared, name, place.folder, saved if start.step else None, origin, emit)
                 prepared.write_model_files(place.folder)
             with contextlib.ExitStack() as stack:
-                readable = stack.enter_context(_readable(start, place, name))
+                readable = stack.enter_context(_readable(start, name))
                 if actions.do_train and host.is_first:
                     listener.emit = stack.enter_context(recording(place.folder, start.step, emit)).emit
                 rounds = Rounds(dataclasses.replace(prepared, start=readable), place, host, backend, listener)
@@ -94,10 +100,17 @@ class _Relay(events.Relay):
 
 
 def _remember(
-    job: SwagJob, backend: str, folder: Path, resumed: runs.SavedJob | None, origin: str, emit: events.Emit
+    prepared: Prepared,
+    backend: str,
+    folder: Path,
+    resumed: runs.SavedJob | None,
+    origin: str,
+    emit: events.Emit,
 ) -> None:
     """Write `job.json`. Scoring a trained run leaves the record of its training alone."""
+    job = prepared.plan.job
     flags = {**options.flatten(job), "backend": backend, "shards": job.shards}
+    runs.note_inputs(folder, job.model.model_name, prepared.digests, resumed, emit)
     if resumed:
         checks.note_changes(job, resumed.flags, emit)
     if job.actions.do_train or not resumed:
@@ -110,19 +123,20 @@ def _confirm_start(prepared: Prepared, place: Destination, backend: backends.Bac
     if place.bucket and (
         newest := backend.call(backend.find("swag.trainer:newest_checkpoint"), place.bucket)
     ):
-        place.copy_down(backend, [place.folder / ACCURACIES_FILE, place.folder / METRICS_FILE])
-        return Start(None, {}, newest[1]), newest[0]
-    if any(own.path != start.checkpoint for own in checkpoints.stored(place.folder)[-1:]):
-        raise UserError(
-            "another process saved here while the inputs were read", place.folder, hint="run again"
+        place.copy_down(
+            backend,
+            [place.folder / ACCURACIES_FILE, place.folder / METRICS_FILE, place.folder / runs.INPUTS_FILE],
         )
-    return start, buckets.as_given(str(start.checkpoint or "random weights"))
+        return Start(None, {}, newest[1]), newest[0]
+    return start, as_given(str(start.checkpoint or "random weights"))
 
 
 def _announce(plan: Plan, start: Start, origin: str, emit: events.Emit) -> None:
     job = plan.job
     if start.step:
-        instead = ", and not from --init_checkpoint" if job.model.init_checkpoint else ""
+        instead = (
+            ", and not from --init_checkpoint" if job.model.init_checkpoint not in (None, origin) else ""
+        )
         emit(events.Note(f"weights: step {start.step:,} of this run, from {origin}{instead}"))
     else:
         parts = {"head": HEAD_WEIGHTS, "pooler": "bert/pooler/dense/kernel"}
@@ -140,18 +154,10 @@ def _announce(plan: Plan, start: Start, origin: str, emit: events.Emit) -> None:
 
 
 @contextlib.contextmanager
-def _readable(start: Start, place: Destination, backend: str) -> Iterator[Start]:
-    """`start` in the back end's own format. An Estimator resumes only from its folder's `checkpoint` file."""
-    own = checkpoints.stored(place.folder)
-    if backend == "tf1":
-        if own and own[-1].backend != "tf1":
-            twin = checkpoints.path_for(place.folder, own[-1].step, "tf1")
-            write_checkpoint(twin, open_checkpoint(own[-1].path), "tf1")
-        for stale in [place.folder / "checkpoint", *place.folder.glob("model.ckpt-*.tempstate*")]:
-            files.remove(stale)
-        checkpoints.prune(place.folder, keep=0)
-    if own or start.checkpoint is None:
+def _readable(start: Start, backend: str) -> Iterator[Start]:
+    """`start` in the back end's own format."""
+    if start.checkpoint is None:
         yield start
-    else:
-        with backends.readable_by(backend, open_checkpoint(start.checkpoint)) as path:
-            yield dataclasses.replace(start, checkpoint=path)
+        return
+    with backends.readable_by(backend, open_checkpoint(start.checkpoint)) as path:
+        yield dataclasses.replace(start, checkpoint=path)

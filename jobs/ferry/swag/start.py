@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ferry.run import buckets
 from ferry_convert import Checkpoint, open_checkpoint
 from ferry_convert.inventory import some
 from ferry_core import events
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, as_given
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD, HEAD_WEIGHTS
 from ferry_core.swag.plan import Plan, Start
 
@@ -34,7 +35,7 @@ def begin(model_folder: Path, plan: Plan, emit: events.Emit) -> Start:
     given, shapes = plan.job.model.init_checkpoint, plan.weight_shapes()
     if given is not None and given.casefold() == "false":
         return Start(None, fresh_weights(shapes, plan))
-    checkpoint = open_checkpoint(given or model_folder)
+    checkpoint = open_checkpoint(buckets.local_checkpoint(given, emit) if given else model_folder)
     # A checkpoint from pre-training has no head, and one saved as a masked language model no pooler either.
     new = [name for name in _POOLER if name not in checkpoint]
     if any(checkpoint.shapes.get(name) != shapes[name] for name in HEAD):
@@ -43,7 +44,8 @@ def begin(model_folder: Path, plan: Plan, emit: events.Emit) -> Start:
             shape = list(checkpoint.shapes[HEAD_WEIGHTS])
             emit(
                 events.Note(
-                    f"{checkpoint.path}: its head {shape} is for another task; not used", warning=True
+                    f"{as_given(checkpoint.path)}: its head {shape} is for another task; not used",
+                    warning=True,
                 )
             )
     kept = {name: shape for name, shape in shapes.items() if name not in new}

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferry import buckets
+from ferry.run import buckets
 from ferry.weights import models
 from ferry.weights.inspection import take_inventory
 from ferry_convert import Checkpoint, bundle, configs, open_checkpoint, progress, vocabulary, write_checkpoint
@@ -16,7 +16,7 @@ from ferry_convert.checkpoint import BFLOAT16
 from ferry_convert.formats import WRITABLE
 from ferry_convert.inventory import Inventory, Kind, some
 from ferry_core import events, files
-from ferry_core.errors import JobFailed, UserError
+from ferry_core.errors import JobFailed, UserError, as_given
 
 AnyPath = str | os.PathLike[str]
 
@@ -53,25 +53,12 @@ def convert(
     checkpoint to take missing weights from.
     """
     path, format = _check_destination(destination, to)
-    with buckets.named_as_given(on_event) as emit:
-        source, fill_from = buckets.local_checkpoint(source, emit), buckets.local_checkpoint(fill_from, emit)
-        return _convert(source, path, format, buckets.local_model(model_name, emit), n_head, fill_from, emit)
-
-
-def _convert(
-    source: AnyPath,
-    path: Path,
-    format: str,
-    model_name: str | None,
-    n_head: int | None,
-    fill_from: AnyPath | None,
-    emit: events.Emit,
-) -> Conversion:
-    checkpoint = open_checkpoint(source)
+    emit, model_name = on_event, buckets.local_model(model_name, on_event)
+    checkpoint = open_checkpoint(buckets.local_checkpoint(source, emit))
     if not checkpoint:
         raise UserError("holds no tensors", checkpoint.path)
     if fill_from is not None:
-        checkpoint = _filled(checkpoint, _open_base(fill_from, emit), emit)
+        checkpoint = _filled(checkpoint, _open_base(buckets.local_checkpoint(fill_from, emit), emit), emit)
     inventory = take_inventory(checkpoint, model_name, n_head, emit)
     inventory.require_whole(hint="--fill_from=MODEL takes missing weights from another checkpoint")
     if format == "hf":
@@ -91,9 +78,15 @@ def _convert(
             _write_folder(folder, tensors, format, prefix)
             _write_side_files(folder, format, tensors, inventory, tokens, emit)
     left_out = (*(name for name in checkpoint if name not in kept), *checkpoint.skipped)
-    read_from = buckets.as_given(str(checkpoint.path))
-    heads_from = inventory.heads_from and buckets.as_given(inventory.heads_from)
-    return Conversion(read_from, str(path), format, tuple(kept), left_out, inventory.heads, heads_from)
+    return Conversion(
+        as_given(checkpoint.path),
+        str(path),
+        format,
+        tuple(kept),
+        left_out,
+        inventory.heads,
+        inventory.heads_from,
+    )
 
 
 def _check_destination(destination: AnyPath, to: str | None) -> tuple[Path, str]:
@@ -110,9 +103,7 @@ def _check_destination(destination: AnyPath, to: str | None) -> tuple[Path, str]
         raise UserError("cannot be the destination", path, hint="name a new folder for the checkpoint")
     if _is_taken(path) or Path(f"{path}.index").exists() or (format in _SINGLE_FILE and path.exists()):
         raise UserError("already exists", path, hint="delete it, or choose another name")
-    nearest = next(parent for parent in path.absolute().parents if parent.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError("is not a folder that can be written to", nearest)
+    files.check_writable(path.parent)
     return path.resolve() if path.is_symlink() else path, format
 
 
@@ -136,9 +127,11 @@ def _filled(checkpoint: Checkpoint, base: Checkpoint, emit: events.Emit) -> Chec
     gaps = {name: base.lazy[name] for name in weights if name not in checkpoint}
     shared = [name for name in weights if name in checkpoint]
     if not shared or any(checkpoint.shapes[name] != base.shapes[name] for name in shared):
-        raise UserError(f"is another model than {checkpoint.path}, so it cannot fill its gaps", base.path)
+        raise UserError(
+            f"is another model than {as_given(checkpoint.path)}, so it cannot fill its gaps", base.path
+        )
     if gaps:
-        emit(events.Note(f"taken from {base.path}: {some(gaps)}", warning=True))
+        emit(events.Note(f"taken from {as_given(base.path)}: {some(gaps)}", warning=True))
     return checkpoint.holding(checkpoint.lazy | gaps)
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ferry import buckets
+from ferry.run import buckets
 from ferry.weights import models
 from ferry_convert import Checkpoint, families, open_checkpoint, progress
 from ferry_convert.inventory import Inventory, Kind, classify, some
 from ferry_core import events
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, as_given
 
 _LONGEST_SHOWN_VALUE = 4  # numbers
 
@@ -52,9 +52,8 @@ def inspect(
     emit: events.Emit = events.ignore,
 ) -> Inspection:
     """Describe a checkpoint of any format. With `verify`, read every tensor, which checks its checksum."""
-    with buckets.named_as_given(emit) as emit:
-        checkpoint = open_checkpoint(buckets.local_checkpoint(path, emit))
-        inventory = take_inventory(checkpoint, buckets.local_model(model_name, emit), n_head, emit)
+    checkpoint = open_checkpoint(buckets.local_checkpoint(path, emit))
+    inventory = take_inventory(checkpoint, buckets.local_model(model_name, emit), n_head, emit)
     problems = list(inventory.misshapen)
     if inventory.missing:
         problems.append(f"missing: {some(inventory.missing, limit=len(inventory.missing))}")
@@ -67,12 +66,12 @@ def inspect(
         for name, tensor in checkpoint.lazy.items()
     )
     return Inspection(
-        path=buckets.as_given(str(checkpoint.path)),
+        path=as_given(checkpoint.path),
         format=checkpoint.format,
         family=inventory.family,
         sizes=inventory.sizes,
         heads=inventory.heads,
-        heads_from=inventory.heads_from and buckets.as_given(inventory.heads_from),
+        heads_from=inventory.heads_from,
         position=position,
         tensors=tensors,
         skipped=checkpoint.skipped,

@@ -13,7 +13,7 @@ from ferry.backends.cache import cache_folder
 from ferry_convert import Checkpoint, bundle, configs, families, hub, open_checkpoint, progress, vocabulary
 from ferry_convert.inventory import Kind, classify, some
 from ferry_core import events, files, textfiles
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, as_given
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.swag.config import BertConfig
 
@@ -75,7 +75,7 @@ def stated_config(model_name: Name, family: str, emit: events.Emit = events.igno
     if folder is None and name in stock:
         return configs.Stated(stock[name], f"the stock {name}")
     path = _config_file(folder, family) if folder else hub.fetch_config(_repository(name, MODELS), emit)
-    return configs.Stated(configs.read(path, family), str(path) if folder else f"the Hub's {name}")
+    return configs.Stated(configs.read(path, family), as_given(path) if folder else f"the Hub's {name}")
 
 
 def find_vocabulary(

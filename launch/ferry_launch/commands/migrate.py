@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -29,36 +29,19 @@ class Migrate:
     json: bool = option(False, "Print the result as JSON.")
 
 
-def _swag_only() -> Any:
-    """SWAG's flags, less those whose names GPT-2 has declared."""
-    taken = {flag.name for flag in options.declared(Job)}
-    fields = [
-        (flag.name, flag.annotation, option(None, flag.help, choices=flag.choices))
-        for flag in options.declared(SwagJob)
-        if flag.name not in taken
-    ]
-    return dataclasses.make_dataclass("Swag", fields, namespace={"__doc__": "SWAG runs."}, frozen=True)
-
-
 @dataclass(frozen=True)
 class Flags:
     own: Migrate = group(Migrate)
     gpt2: Job = group(Job)
-    swag: Any = group(_swag_only())
-
-
-def _split(given: Mapping[str, Any]) -> tuple[Migrate, dict[str, Any]]:
-    """The training flags stay text until the checkpoint has told which model's they are."""
-    own = {flag.name for flag in options.declared(Migrate)}
-    training = {name: value for name, value in given.items() if name not in own}
-    return options.build(Migrate, {name: given[name] for name in own & given.keys()}), training
+    swag: Any = group(options.without(SwagJob, Job, "SWAG runs."))
 
 
 @command(
     "migrate",
     Flags,
     example="ferry migrate checkpoint/run1 --out=run1-jax --script=train.sh --accelerator_type=v4-8",
-    build=_split,
+    # The training flags stay text until the checkpoint has told which model's they are.
+    build=functools.partial(options.split, Migrate),
 )
 def migrate(given: tuple[Migrate, dict[str, Any]]) -> int:
     """Move an old GPT-2 or SWAG run to JAX, check parity, and print the command that continues it.

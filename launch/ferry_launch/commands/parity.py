@@ -74,14 +74,7 @@ def _training_command(words: str, own: type, job: type, example: str) -> Callabl
         first: Any = group(own)
         second: Any = group(job)
 
-    def build(given: Mapping[str, Any]) -> Given:
-        names = {flag.name for flag in options.declared(own)}
-        ours = {name: value for name, value in given.items() if name in names}
-        return Given(
-            options.build(own, ours), {name: value for name, value in given.items() if name not in names}
-        )
-
-    return command(words, Flags, example, build)
+    return command(words, Flags, example, lambda given: Given(*options.split(own, given)))
 
 
 @_training_command(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferry.gpt2.swarm.options import Control, Status, Worker
-from ferry_core.gpt2.swarm import orders
+from ferry_core.gpt2.swarm import commands
 from ferry_launch.command import command
 
 
@@ -30,7 +30,7 @@ def status(given: Status) -> None:
     if given.json:
         console.print_json(posted)
     else:
-        print(f"{'Running' if posted['running'] else 'Stopped'}: " + "\n".join(orders.summary(posted)))
+        print(f"{'Running' if posted['running'] else 'Stopped'}: " + "\n".join(commands.summary(posted)))
 
 
 @command("swarm control", Control, example="ferry swarm control run1 learning_rate 3e-5")

@@ -11,15 +11,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ferry_cloud.tpu import names
 from ferry_core import accelerators, events
 from ferry_core.errors import UserError
 from ferry_core.options import REQUIRED, group, option
-from ferry_launch.cloud import names
 from ferry_launch.command import command
 
 if TYPE_CHECKING:
-    from ferry_launch.cloud.interface import Spec
-    from ferry_launch.cloud.site import Site
+    from ferry_cloud.tpu.interface import Spec
+    from ferry_cloud.tpu.zone import Zone
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,11 @@ def cross_region() -> Any:
 
 
 @contextmanager
-def connected(where: Where) -> Iterator[Site]:
-    """The site, with logs and a dry run's commands on standard output and all else on standard error."""
+def connected(where: Where) -> Iterator[Zone]:
+    """The zone, with logs and a dry run's commands on standard output and all else on standard error."""
+    from ferry_cloud.tpu import gcloud, jobs
+    from ferry_cloud.tpu.zone import connect
     from ferry_launch import console
-    from ferry_launch.cloud import gcloud, jobs, site
 
     lock = threading.Lock()
     with console.showing() as show:
@@ -58,7 +59,7 @@ def connected(where: Where) -> Iterator[Site]:
                     case _:
                         show(event)
 
-        yield site.connect(where.project, where.zone, emit, where.dry_run)
+        yield connect(where.project, where.zone, emit, where.dry_run)
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ class Create:
 
 
 def _spec(given: Create) -> Spec:
-    from ferry_launch.cloud import disks
-    from ferry_launch.cloud.interface import Spec
+    from ferry_cloud.tpu import disks
+    from ferry_cloud.tpu.interface import Spec
 
     # A TPU Node's version was a bare TensorFlow release, or a nightly or PyTorch build.
     if re.match(r"\d|nightly|pytorch-|tpu_driver|tpu-vm-tf-1\.", given.version or ""):
@@ -115,11 +116,11 @@ def create(given: Create) -> None:
 
     Safe to repeat: a ready TPU of the same kind is kept, and a preempted one is replaced.
     """
-    from ferry_launch.cloud import fleet
+    from ferry_cloud.tpu import fleet
 
     wanted, spec = names.fleet(given.names), _spec(given)
-    with connected(given.where) as site:
-        fleet.create(site, wanted, spec, given.wait_minutes)
+    with connected(given.where) as zone:
+        fleet.create(zone, wanted, spec, given.wait_minutes)
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,8 @@ def list_tpus(given: List) -> None:
     """List a zone's TPUs, and the queued resources that hold quota without one."""
     from ferry_launch import console
 
-    with connected(given.where) as site:
-        found = list(_survey(site).values())
+    with connected(given.where) as zone:
+        found = list(_survey(zone).values())
     if given.where.dry_run:
         return
     if given.json:
@@ -142,19 +143,19 @@ def list_tpus(given: List) -> None:
     elif found:
         _print_table(found)
     else:
-        print(f"No TPUs in {site.cloud.zone} of project {site.cloud.project}.")
+        print(f"No TPUs in {zone.cloud.zone} of project {zone.cloud.project}.")
 
 
-def _survey(site: Site) -> dict[str, dict[str, Any]]:
+def _survey(zone: Zone) -> dict[str, dict[str, Any]]:
     """The facts about each name that has a TPU or a request, in natural order."""
-    tpus = {tpu.name: tpu for tpu in site.tpus.get()}
-    requests = {name: request for request in site.requests.get() for name in request.tpus}
+    tpus = {tpu.name: tpu for tpu in zone.tpus.get()}
+    requests = {name: request for request in zone.requests.get() for name in request.tpus}
     found = {}
     for name in sorted({*tpus, *requests}, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(63), name)):
         tpu, request = tpus.get(name), requests.get(name)
         found[name] = {
             "name": name,
-            "zone": site.cloud.zone,
+            "zone": zone.cloud.zone,
             "state": tpu and tpu.state,
             "health": tpu and tpu.health,
             **dataclasses.asdict((tpu or requests[name]).spec),
@@ -187,13 +188,13 @@ def describe(given: Describe) -> None:
     from ferry_launch import console
 
     wanted = names.fleet(given.names)
-    with connected(given.where) as site:
-        found = _survey(site)
+    with connected(given.where) as zone:
+        found = _survey(zone)
     if given.where.dry_run:
         return
     if missing := [name for name in wanted if name not in found]:
         raise UserError(
-            f"there is no TPU {', '.join(missing)} in {site.cloud.zone}", hint="see `ferry tpu list`"
+            f"there is no TPU {', '.join(missing)} in {zone.cloud.zone}", hint="see `ferry tpu list`"
         )
     if given.json:
         console.print_json([found[name] for name in wanted])
@@ -220,24 +221,24 @@ class Delete:
 @command("tpu delete", Delete, example="ferry tpu delete 'tpeu{0..19}'")
 def delete(given: Delete) -> int:
     """Delete the named TPUs and their queued resources. Data disks and buckets stay."""
-    from ferry_launch.cloud import fleet
+    from ferry_cloud.tpu import fleet
 
     wanted = names.fleet(given.names)
-    with connected(given.where) as site:
-        found = fleet.existing(site, wanted)
-        if found and not (given.yes or site.dry_run) and not _confirmed(found, site.cloud.zone):
-            site.say("Nothing was deleted.")
+    with connected(given.where) as zone:
+        found = fleet.existing(zone, wanted)
+        if found and not (given.yes or zone.dry_run) and not _confirmed(found, zone.cloud.zone):
+            zone.say("Nothing was deleted.")
             return 1
-        disks = {disk.name for tpu in site.tpus.get() if tpu.name in found for disk in tpu.spec.disks}
+        disks = {disk.name for tpu in zone.tpus.get() if tpu.name in found for disk in tpu.spec.disks}
         for name in wanted:
-            site.records.forget(name)  # first, so that a running `watch` does not bring it back
-        site.each(lambda name: fleet.delete(site, name), wanted, "deleting")
+            zone.records.forget(name)  # first, so that a running `watch` does not bring it back
+        zone.each(lambda name: fleet.delete(zone, name), wanted, "deleting")
         if disks:
-            site.say(f"Still there, and still billed: the data disk {', '.join(sorted(disks))}")
+            zone.say(f"Still there, and still billed: the data disk {', '.join(sorted(disks))}")
         if dead := [
-            name for each in site.requests.get() if each.dead for name in each.tpus if name not in found
+            name for each in zone.requests.get() if each.dead for name in each.tpus if name not in found
         ]:
-            site.say(f"Dead queued resources still hold quota: `ferry tpu delete {' '.join(dead)}` frees it")
+            zone.say(f"Dead queued resources still hold quota: `ferry tpu delete {' '.join(dead)}` frees it")
     return 0
 
 
@@ -263,10 +264,10 @@ class Named:
 @command("tpu ssh-config", Named, example="ferry tpu ssh-config pod >> ~/.ssh/config && ssh pod-0")
 def ssh_config(given: Named) -> None:
     """Print an ssh entry for each worker, for ssh, rsync and VS Code."""
-    from ferry_launch.cloud.ssh_config import entries
+    from ferry_cloud.tpu.ssh_config import entries
 
     wanted = names.fleet(given.names)
-    with connected(given.where) as site:
-        texts = site.each(lambda tpu: entries(site, tpu), [site.ready(name) for name in wanted])
+    with connected(given.where) as zone:
+        texts = zone.each(lambda tpu: entries(zone, tpu), [zone.ready(name) for name in wanted])
     if not given.where.dry_run:
         print("\n" + "\n".join(texts), end="")  # the first newline ends whatever line it is appended to

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from ferry_cloud.tpu import names
 from ferry_core.options import REQUIRED, group, option
-from ferry_launch.cloud import names
 from ferry_launch.command import command
 from ferry_launch.commands.tpu import Named, Where, connected
 
@@ -17,11 +17,11 @@ def setup(given: Named) -> None:
 
     Local edits are included. With a writable data disk, HF_HOME and ferry's cache go there.
     """
-    from ferry_launch.cloud import provision
+    from ferry_cloud.tpu import provision
 
     wanted = names.fleet(given.names)
-    with connected(given.where) as site:
-        provision.setup(site, [site.ready(name) for name in wanted])
+    with connected(given.where) as zone:
+        provision.setup(zone, [zone.ready(name) for name in wanted])
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Push:
 @command("tpu push", Push, example="ferry tpu push pod tokens.npz models --to=work")
 def push(given: Push) -> None:
     """Copy files and folders to all workers, over any of the same name."""
-    from ferry_launch.cloud import transfer
+    from ferry_cloud.tpu import transfer
 
     wanted, what = names.fleet([given.name]), transfer.plan(given.sources, given.to)
-    with connected(given.where) as site:
-        transfer.push(site, [site.ready(name) for name in wanted], what)
+    with connected(given.where) as zone:
+        transfer.push(zone, [zone.ready(name) for name in wanted], what)
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Pull:
 @command("tpu pull", Pull, example="ferry tpu pull box checkpoint/run1 --to=checkpoint")
 def pull(given: Pull) -> None:
     """Copy a file or folder from one worker."""
-    from ferry_launch.cloud import transfer
+    from ferry_cloud.tpu import transfer
 
     name = names.checked(given.name, "TPU")
-    with connected(given.where) as site:
+    with connected(given.where) as zone:
         to = Path(given.to).expanduser()
-        transfer.pull(site, site.ready(name), given.worker, given.source, to, given.overwrite)
+        transfer.pull(zone, zone.ready(name), given.worker, given.source, to, given.overwrite)

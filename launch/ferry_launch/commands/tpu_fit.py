@@ -11,7 +11,7 @@ from ferry_launch.command import command
 
 if TYPE_CHECKING:
     from ferry.fit.search import Fit
-    from ferry_core.memory import Memory
+    from ferry_core.accelerators import Memory
 
 
 @command(

@@ -7,17 +7,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ferry_cloud.tpu import names
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.options import REQUIRED, group, option
-from ferry_launch.cloud import names
+from ferry_launch import remote
 from ferry_launch.command import command
 from ferry_launch.commands.tpu import Named, Where, connected, cross_region, tpu_names
 
 if TYPE_CHECKING:
-    from ferry_launch.cloud.interface import Tpu
-    from ferry_launch.cloud.jobs import Verdict
-    from ferry_launch.cloud.records import Job
-    from ferry_launch.cloud.site import Site
+    from ferry_cloud.tpu.interface import Tpu
+    from ferry_cloud.tpu.jobs import Verdict
+    from ferry_cloud.tpu.records import Job
+    from ferry_cloud.tpu.zone import Zone
 
 
 def _forwarded() -> Any:
@@ -27,30 +28,30 @@ def _forwarded() -> Any:
 
 
 def _job(words: Sequence[str], forwarded: Sequence[str]) -> Job:
-    from ferry_launch.cloud import commandline, jobs
-    from ferry_launch.cloud.records import Job
+    from ferry_cloud.tpu import jobs
+    from ferry_cloud.tpu.records import Job
 
     if not words:
         raise UserError("there is no command after --")
     job = Job(jobs.new_id(), list(words), forwarded=list(forwarded))
-    commandline.training_flags(words)
+    remote.training_flags(words)
     jobs.secret_values(job)
     return job
 
 
 @contextmanager
-def _detaching(site: Site) -> Iterator[None]:
+def _detaching(zone: Zone) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        site.warn("the job goes on, and so does the bill; see `ferry tpu logs`, `stop` and `delete`")
+        zone.warn("the job goes on, and so does the bill; see `ferry tpu logs`, `stop` and `delete`")
         raise
 
 
-def _tell(site: Site, tpu: Tpu, verdict: Verdict) -> None:
+def _tell(zone: Zone, tpu: Tpu, verdict: Verdict) -> None:
     if verdict.state == "failed":
         raise JobFailed(verdict.cause)
-    site.say(
+    zone.say(
         f"{tpu.name}: " + ("no job has run" if verdict.state == "absent" else f"the job is {verdict.state}")
     )
 
@@ -76,25 +77,25 @@ def run(given: Run) -> int:
     The job is detached: Ctrl-C or a lost connection leaves it running. If one worker of a pod fails,
     the others stop. A TPU runs one job at a time.
     """
-    from ferry_launch.cloud import jobs, regions
+    from ferry_cloud.tpu import jobs, regions
 
     wanted, job = names.fleet(given.names), _job(given.command, given.env)
-    with connected(given.where) as site:
-        tpus = [site.ready(name) for name in wanted]
-        regions.check_command(site, job.command, given.allow_cross_region)
+    with connected(given.where) as zone:
+        tpus = [zone.ready(name) for name in wanted]
+        regions.check_command(zone, job.command, given.allow_cross_region)
 
         def run_one(tpu: Tpu) -> bool:
-            jobs.start(site, tpu, job)
-            with site.records.editing(tpu.name) as record:
+            jobs.start(zone, tpu, job)
+            with zone.records.editing(tpu.name) as record:
                 record.job = job
             if given.detach:
                 return True
-            verdict = jobs.follow(site, jobs.Follower(site, tpu, whole=True), job.id)
-            _tell(site, tpu, verdict)
-            return verdict.state == "done" or site.dry_run
+            verdict = jobs.follow(zone, jobs.Follower(zone, tpu, whole=True), job.id)
+            _tell(zone, tpu, verdict)
+            return verdict.state == "done" or zone.dry_run
 
-        with _detaching(site):
-            return 0 if all(site.each(run_one, tpus)) else 1
+        with _detaching(zone):
+            return 0 if all(zone.each(run_one, tpus)) else 1
 
 
 @dataclass(frozen=True)
@@ -109,40 +110,40 @@ class Logs:
 @command("tpu logs", Logs, example="ferry tpu logs pod --follow --worker=0")
 def logs(given: Logs) -> None:
     """Show the latest job's output, labelled by worker. The exit status is 1 if the job failed."""
-    from ferry_launch.cloud import jobs
+    from ferry_cloud.tpu import jobs
 
     wanted = names.fleet(given.names)
-    with connected(given.where) as site:
-        tpus = [site.ready(name) for name in wanted]
+    with connected(given.where) as zone:
+        tpus = [zone.ready(name) for name in wanted]
         for tpu in tpus:
             if (given.worker or 0) >= len(tpu.workers):
                 raise UserError(f"{tpu.name} has no worker {given.worker}")
 
         def show(tpu: Tpu) -> None:
-            follower = jobs.Follower(site, tpu, given.all, None if given.worker is None else [given.worker])
-            _tell(site, tpu, jobs.follow(site, follower) if given.follow else follower.poll())
+            follower = jobs.Follower(zone, tpu, given.all, None if given.worker is None else [given.worker])
+            _tell(zone, tpu, jobs.follow(zone, follower) if given.follow else follower.poll())
 
-        with _detaching(site):
-            site.each(show, tpus)
+        with _detaching(zone):
+            zone.each(show, tpus)
 
 
 @command("tpu stop", Named, example="ferry tpu stop pod")
 def stop(given: Named) -> None:
     """End the job on all workers, giving it two minutes to save. The TPU stays, and is still billed."""
-    from ferry_launch.cloud import jobs
+    from ferry_cloud.tpu import jobs
 
     wanted = names.fleet(given.names)
-    with connected(given.where) as site:
+    with connected(given.where) as zone:
 
         def stop_one(name: str) -> None:
-            tpu = site.find(name) or site.ready(name)
-            with site.records.editing(name) as record:
+            tpu = zone.find(name) or zone.ready(name)
+            with zone.records.editing(name) as record:
                 record.job = None  # first, so that a running `watch` does not start it again
             if not tpu.dead:
-                jobs.stop(site, name)
-            site.say(f"{name}: no job is running now")
+                jobs.stop(zone, name)
+            zone.say(f"{name}: no job is running now")
 
-        site.each(stop_one, wanted, "stopping")
+        zone.each(stop_one, wanted, "stopping")
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ def watch(given: Watch) -> None:
     It repeats the `create`, `setup` and `push` that were done from this machine. Ctrl-C ends the watch
     and leaves the job running.
     """
-    from ferry_launch.cloud import watch
+    from ferry_cloud.tpu import watch
 
     wanted = names.fleet(given.names)
     if given.env and not given.command:
@@ -189,9 +190,10 @@ def watch(given: Watch) -> None:
         delete=given.delete,
         allow_any_folder=given.allow_any_folder,
         allow_cross_region=given.allow_cross_region,
+        run_folder=remote.run_folder,
     )
-    with connected(given.where) as site, _detaching(site):
-        watch.watch(site, wanted, job, policy)
+    with connected(given.where) as zone, _detaching(zone):
+        watch.watch(zone, wanted, job, policy)
 
 
 @dataclass(frozen=True)
@@ -215,9 +217,9 @@ def swarm(given: Swarm) -> int:
     The dataset and the run folder stay here. TPUs that lack this ferry are set up first. To bring back
     preempted members, run `ferry tpu watch FLEET` beside it.
     """
-    from ferry_launch.cloud import swarm
+    from ferry_cloud.tpu import swarm
 
     wanted = names.fleet(given.names)
-    swarm.check_flags(given.training_flags)
-    with connected(given.where) as site:
-        return swarm.run(site, wanted, given.training_flags, given.host, given.port, given.allow_cross_region)
+    swarm.check_flags(remote.training_flags(["ferry", "gpt2", "train", *given.training_flags]) or {})
+    with connected(given.where) as zone:
+        return swarm.run(zone, wanted, given.training_flags, given.host, given.port, given.allow_cross_region)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ferry_cloud.tpu import names
 from ferry_core import accelerators
 from ferry_core.errors import UserError
 from ferry_core.options import REQUIRED, group, option
-from ferry_launch.cloud import names
 from ferry_launch.command import command
 from ferry_launch.commands.tpu import Where, connected, cross_region, tpu_names
 
@@ -26,13 +26,13 @@ class DiskCreate:
 @command("tpu disk create", DiskCreate, example="ferry tpu disk create data --size_gb=500")
 def disk_create(given: DiskCreate) -> None:
     """Create a data disk, which outlives any TPU."""
-    from ferry_launch.cloud import disks
-    from ferry_launch.cloud.interface import Disk
+    from ferry_cloud.tpu import disks
+    from ferry_cloud.tpu.interface import Disk
 
     kind = given.type or accelerators.parse(given.accelerator_type).generation.disk_types[0]
     disk = Disk(names.checked(given.disk, "disk"), kind, given.size_gb)
-    with connected(given.where) as site:
-        disks.create(site, disk)
+    with connected(given.where) as zone:
+        disks.create(zone, disk)
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ def disk_attach(given: DiskAttach) -> None:
 
     A disk is formatted only if it is blank.
     """
-    from ferry_launch.cloud import disks
+    from ferry_cloud.tpu import disks
 
     disk, wanted = disks.attachment(given.disk), names.fleet(given.names)
-    with connected(given.where) as site:
-        disks.attach(site, [site.ready(name) for name in wanted], disk)
+    with connected(given.where) as zone:
+        disks.attach(zone, [zone.ready(name) for name in wanted], disk)
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ def bucket_create(given: BucketCreate) -> None:
 
     On a bucket that exists, this only checks the region and grants access.
     """
-    from ferry_launch.cloud import buckets
+    from ferry_cloud.tpu import buckets
 
     bucket = names.bucket(given.bucket)
     if given.bucket.removeprefix("gs://").rstrip("/") != bucket:
         raise UserError("this is a path in a bucket", given.bucket, hint=f"give gs://{bucket}")
-    with connected(given.where) as site:
-        buckets.create(site, bucket, given.service_account, given.allow_cross_region)
+    with connected(given.where) as zone:
+        buckets.create(zone, bucket, given.service_account, given.allow_cross_region)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ferry.gpt2 import loading
+from ferry.gpt2 import start
 from ferry.gpt2.evaluation import eval_gpt2, perplexity, scoring
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
@@ -53,7 +53,7 @@ class DigitLover:
 @pytest.fixture
 def model(workdir, monkeypatch):
     made = DigitLover()
-    monkeypatch.setattr(loading, "loaded", lambda *_: contextlib.nullcontext(made))
+    monkeypatch.setattr(start, "loaded", lambda *_: contextlib.nullcontext(made))
     return made
 
 

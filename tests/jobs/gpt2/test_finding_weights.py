@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ferry.gpt2 import loading
+from ferry.gpt2 import start
 from ferry.gpt2.inference_options import Runtime, Weights
 from ferry.run import runs
 from ferry_convert import open_checkpoint, write_checkpoint
@@ -13,7 +13,7 @@ from support import gpt2
 
 
 def find(**flags):
-    return loading.find(Weights(model_name=str(gpt2.MODEL), **flags), Runtime(), events.ignore)
+    return start.find(Weights(model_name=str(gpt2.MODEL), **flags), Runtime(), events.ignore)
 
 
 def found_path(**flags):

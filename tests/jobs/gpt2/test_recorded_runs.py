@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from ferry_core.gpt2.member import Clock, Sampling
+from ferry_core.gpt2.member import Sampling, StepInfo
 from support import gpt2
 
 RUNS = json.loads((gpt2.RECORDED / "runs.json").read_text())
@@ -33,7 +33,7 @@ def test_twenty_steps_give_the_recorded_losses_and_weights(backend, name):
     run = RUNS[name]
     member = gpt2.member(backend, **flags_of(run))
     outcomes = [
-        member.step(batch[None, :, : run["sample_ctx"]], Clock(step, counter=1 + 4 * step))
+        member.step(batch[None, :, : run["sample_ctx"]], StepInfo(step, counter=1 + 4 * step))
         for step, batch in enumerate(gpt2.batches())
     ]
     loss_tolerance, weight_tolerance = (2e-4, 3e-4) if run["optimizer"] == "ada" else (2e-5, 1e-4)

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from ferry.gpt2 import loading
-from ferry.gpt2.sampling import sample_gpt2
+from ferry.gpt2 import start
+from ferry.gpt2.sample import sample_gpt2
 from ferry_core.errors import UserError
 from ferry_tokenize.bpe import Bpe
 from support import gpt2
@@ -43,7 +43,7 @@ def calls(monkeypatch):
                 made[-1]["taken"] += 1
                 yield np.array([BPE.encode(str((row + step) % 10))[0] for row in range(len(prompts))])
 
-    monkeypatch.setattr("ferry.gpt2.sampling.Sampler._member", Counting())
+    monkeypatch.setattr("ferry.gpt2.sample.Sampler._member", Counting())
     return made
 
 
@@ -108,6 +108,12 @@ def test_endless_samples_stream_until_the_reader_leaves(spawn):
     ],
 )
 def test_bad_flags_are_refused_before_the_model_is_loaded(monkeypatch, flags, message):
-    monkeypatch.delattr(loading, "loaded")
+    monkeypatch.delattr(start, "loaded")
     with pytest.raises(UserError, match=message):
         sample_gpt2(**{"model_name": gpt2.MODEL, **flags})
+
+
+@pytest.mark.parametrize("extreme", [{"temperature": 1e-45}, {"top_p": 1e-45}])
+def test_a_setting_that_float32_cannot_hold_is_greedy(extreme):
+    flags = {"model_name": gpt2.MODEL, "length": 6}
+    assert sample_gpt2(**flags, **extreme) == sample_gpt2(**flags, temperature=0)

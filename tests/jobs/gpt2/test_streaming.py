@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ferry.gpt2.streaming import Stream
+from ferry.gpt2.sample import Stream
 from ferry_tokenize.bpe import Bpe
 from support import gpt2
 

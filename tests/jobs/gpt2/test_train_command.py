@@ -27,6 +27,8 @@ RUN = Path("checkpoint/run1")
         (["--dataset=wide.npz"], "wide.npz"),
         (["--dataset=absent.npz"], "absent.npz"),
         (["--batch_size=6", "--max_cores=4"], "--batch_size 6 does not divide among 4 cores"),
+        (["--learning_rate_period=1e10"], "--learning_rate_period must be at most"),
+        (["--learning_rate_initial_step=2147483647"], "--learning_rate_initial_step must be at most"),
         (["--sample_ctx=33"], "more than the model's n_ctx, 32"),
         (["--n_ctx=16"], "model/wpe is [32, 32], not [16, 32]; --truncate_weights"),
         (["--n_head=5"], "does not divide into n_head 5"),
@@ -57,7 +59,7 @@ def test_a_state_larger_than_the_machine_is_refused_at_once(cli, backend_name):
     assert not Path("checkpoint").exists()
 
 
-def test_a_device_out_of_memory_gets_a_mend():
+def test_a_device_out_of_memory_gets_a_hint():
     with pytest.raises(JobFailed, match=r"out of memory .* smaller batch"), backends.start("jax") as backend:
         backend.run(lambda: jax.jit(lambda: jax.numpy.ones((2**25, 2**25)))().block_until_ready())
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ferry import backends
-from ferry_core.gpt2.member import Clock
+from ferry_core.gpt2.member import StepInfo
 from support import gpt2
 
 pytestmark = pytest.mark.tf1
@@ -24,7 +24,9 @@ def run(backend, accumulate=1, **flags):
     member = gpt2.member(backend, batch_size=4 // accumulate, accumulate_gradients=accumulate, **flags)
     before = member.read(NAMES)
     batches = gpt2.batches()[:4].reshape(4, accumulate, -1, 32)
-    losses = [float(member.step(batch, Clock(step, 1 + 4 * step)).loss) for step, batch in enumerate(batches)]
+    losses = [
+        float(member.step(batch, StepInfo(step, 1 + 4 * step)).loss) for step, batch in enumerate(batches)
+    ]
     after = member.read(NAMES)
     return np.array(losses), np.concatenate(
         [gpt2.without_key_bias(n, after[n] - before[n]).ravel() for n in NAMES]
@@ -105,7 +107,7 @@ def test_adaw_agrees_between_back_ends_and_decays_once(both):
     assert distance(*(run(backend, learning_rate=0.02, **flags) for backend in both)) < 1e-4
     member = gpt2.member(both[1], learning_rate=0, **flags)
     before = member.read(NAMES)
-    member.step(gpt2.batches()[:1], Clock())
+    member.step(gpt2.batches()[:1], StepInfo())
     for name, after in member.read(NAMES).items():
         np.testing.assert_allclose(after, 0.99 * before[name], rtol=1e-6)
 
@@ -120,8 +122,8 @@ def test_dropout_and_noise_depend_on_seed_step_and_member_alone(both):
     for backend in both:
         for site in ("attn_dropout", "res_dropout", "embd_dropout", "noise"):
             member = gpt2.member(backend, optimizer="sgd", learning_rate=0, **{site: 0.3})
-            clocks = [Clock(), Clock(step=1), Clock(seed=1), Clock(member=1), Clock()]
-            losses = [float(member.step(gpt2.batches()[:1], clock).loss) for clock in clocks]
+            infos = [StepInfo(), StepInfo(step=1), StepInfo(seed=1), StepInfo(member=1), StepInfo()]
+            losses = [float(member.step(gpt2.batches()[:1], info).loss) for info in infos]
             assert losses[0] == losses[-1] and len(set(losses)) == 4, (backend.name, site)
 
 

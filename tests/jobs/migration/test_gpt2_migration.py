@@ -11,7 +11,7 @@ import pytest
 from ferry.backends import tf1_runtime
 from ferry.gpt2.presets import build_job
 from ferry_convert import families, open_checkpoint, write_checkpoint
-from ferry_core.gpt2.start import Position
+from ferry_core.gpt2.plan import Position
 from ferry_launch.command import REGISTRY, read_flags
 from ferry_launch.main import load_commands
 from support import gpt2
@@ -165,7 +165,7 @@ def test_an_unfinished_save_with_a_higher_number_is_passed_over(migrate):
 
 
 def test_a_dataset_in_a_scripts_bucket_is_only_text(migrate, monkeypatch):
-    monkeypatch.setattr("ferry.buckets.store.Bucket", None)
+    monkeypatch.setattr("ferry_cloud.storage.store.Bucket", None)
     Path("train.sh").write_text(SCRIPT + " --dataset gs://old/data.npz")
     done = migrate(OLD, "--script=train.sh")
     assert flags_of(done["command"])["dataset"] == "gs://old/data.npz" and "random tokens" in done["notes"]

@@ -7,7 +7,8 @@ import tensorflow as tf
 from ferry_core.errors import UserError
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import cores_for
-from ferry_core.gpt2.swarm.fleet import Lost
+from ferry_core.gpt2.swarm.connection import first_call_seconds
+from ferry_core.gpt2.swarm.fleet import MemberLost
 
 TPU_DEFAULT = 4  # of both --skip_cores and --max_cores: the second half of a TPU's eight cores
 CONNECT_SECONDS = 30
@@ -23,6 +24,10 @@ def session_config(job: Job) -> tf.ConfigProto:
         device_count={"CPU": cpus_needed(job)},  # a server has its own
         isolate_session_state=True,  # or variables outlive the client, and clash with the next one's
     )
+    if (
+        job.swarm.targets
+    ):  # long after the coordinator has given up on a target that never returns, TF should too
+        config.operation_timeout_in_ms = round(2000 * first_call_seconds(job.swarm.member_timeout))
     config.gpu_options.allow_growth = job.tf1.allow_growth
     rewrites = config.graph_options.rewrite_options
     rewrites.arithmetic_optimization = rewrites.OFF  # it would turn our ordered sums back into AddN
@@ -44,7 +49,7 @@ def connect(job: Job, target: str) -> list[str | None]:
                     options=tf.RunOptions(timeout_in_ms=10 * CONNECT_SECONDS * 1000),
                 )
     except tf.errors.OpError as error:
-        raise Lost(f"no TF 1.15 server answers ({first_line(error)})") from None
+        raise MemberLost(f"no TF 1.15 server answers ({first_line(error)})") from None
     return choose(job, types, target)
 
 

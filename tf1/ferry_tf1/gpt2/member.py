@@ -13,15 +13,15 @@ from ferry_core.gpt2.batches import Batch
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import (
-    Clock,
     Outcome,
     Sampling,
     Scores,
+    StepInfo,
     check_fits_this_machine,
     in_parts,
     state_shapes,
 )
-from ferry_core.gpt2.swarm.fleet import Lost
+from ferry_core.gpt2.swarm.fleet import MemberLost
 from ferry_tf1 import saving
 from ferry_tf1.gpt2 import cores
 from ferry_tf1.gpt2.graph import Graph
@@ -52,7 +52,7 @@ class Member:
         try:
             return self._session.run(fetches, feeds, self._options)
         except _LOST as error:
-            raise Lost(f"its session has ended ({cores.first_line(error)})") from None
+            raise MemberLost(f"its session has ended ({cores.first_line(error)})") from None
         except tf.errors.ResourceExhaustedError as error:
             hint = "try a smaller --batch_size, or --memory_saving_gradients"
             raise JobFailed(f"{self.describe()}: out of memory; {hint}\n{error.message}") from None
@@ -86,7 +86,7 @@ class Member:
     def is_finite(self) -> bool:
         return bool(self.run(self.graph.all_finite()))
 
-    def step(self, batch: Batch, clock: Clock) -> Outcome:
+    def step(self, batch: Batch, clock: StepInfo) -> Outcome:
         loss, rate, _ = self.graph.train_step().run(self.run, np.asarray(batch), clock)
         return Outcome(loss, rate)
 

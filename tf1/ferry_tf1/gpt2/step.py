@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ferry_core.gpt2.job import Job
-from ferry_core.gpt2.member import FLOAT16_LOSS_SCALE, Clock, trained_names
+from ferry_core.gpt2.member import FLOAT16_LOSS_SCALE, StepInfo, trained_names
 from ferry_core.gpt2.plan import batch_shape
 from ferry_tf1.gpt2 import model, optimizers
 from ferry_tf1.gpt2.model import GPT2Config
@@ -160,7 +160,7 @@ class TrainStep:
         return list(added)
 
     def run(
-        self, run: Callable[..., Any], windows_ABT: np.ndarray, clock: Clock, also: Any = ()
+        self, run: Callable[..., Any], windows_ABT: np.ndarray, clock: StepInfo, also: Any = ()
     ) -> tuple[float, float, Any]:
         """Take the step through `run(fetches, feeds)`. Returns the loss, the rate, and the values of `also`."""
         feeds = [

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
-from ferry_core.gpt2.member import Clock
+from ferry_core.gpt2.member import StepInfo
 from ferry_core.tracing import LOGITS, Taken, Tensors
 from ferry_tf1.gpt2.member import Member
 from ferry_tf1.gpt2.model import model
@@ -39,7 +39,7 @@ class Tracer:
         tokens_BT, seen = self.member.graph.on_first_core(("activations", tokens.shape), build)
         return dict(zip(seen, self.member.run(list(seen.values()), {tokens_BT: tokens})))
 
-    def step(self, batch: np.ndarray, clock: Clock) -> Taken:
+    def step(self, batch: np.ndarray, clock: StepInfo) -> Taken:
         step = self.member.graph.train_step()
         return Taken(*step.run(self.member.run, batch, clock, also=step.gradients))
 

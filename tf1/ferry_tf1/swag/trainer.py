@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -15,6 +17,7 @@ from ferry_core import checkpoints, events, stopping
 from ferry_core.errors import JobFailed
 from ferry_core.swag.features import Features
 from ferry_core.swag.plan import CHECKPOINTS_KEPT, Plan, Reached, Start, check_finite
+from ferry_tf1 import saving
 from ferry_tf1.swag import master, records
 from ferry_tf1.swag.estimator import HISTORY, make_estimator
 
@@ -57,10 +60,13 @@ class Trainer:
     def __init__(
         self, plan: Plan, splits: Mapping[str, Features], start: Start, folder: Path | str, emit: events.Emit
     ) -> None:
-        """A `folder` given as text is in a bucket. Its newest checkpoint, if any, must be `start`."""
+        """A `folder` given as text is in a bucket. Past step 0, a `start` without a checkpoint lies there."""
         self._plan, self._splits, self._start, self._emit = plan, splits, start, emit
         self._folder = str(folder.absolute()) if isinstance(folder, Path) else folder
         self._step = start.step
+        self._saved: str | None = None  # the prefix of `_step`'s checkpoint
+        if start.step:
+            self._saved = str(start.checkpoint or f"{self._folder}/model.ckpt-{start.step}")
         self._master = master.resolve(plan.job.tpu)
         if self._master:
             master.watch(self._master, emit)
@@ -71,24 +77,25 @@ class Trainer:
 
     def train(self, until: int) -> Reached:
         """Train up to step `until`, or until a signal asks to stop, and save."""
-        estimator = self._estimator(tf.estimator.ModeKeys.TRAIN)
         input_fn = records.training_input(self._records("train"), self._plan, self._step, until)
         tokens = (
             self._splits["train"].lengths().sum(axis=-1)[self._plan.batches(self._step, until)].sum(axis=-1)
         )
         with stopping.stop_request() as request, _reporting_failure("train"):
             hook = _Progress(self._plan, self._folder, self._step, tokens, request, self._emit)
-            estimator.train(input_fn, hooks=[hook], max_steps=until)
-        self._step = hook.step
+            self._estimator(tf.estimator.ModeKeys.TRAIN).train(input_fn, hooks=[hook], max_steps=until)
+        self._step, self._saved = hook.step, f"{self._folder}/model.ckpt-{hook.step}"
         return Reached(self._step, stopped=request.is_set())
 
     def score(self, split: str) -> np.ndarray:
         """Logits [questions, choices]."""
-        estimator, count = self._estimator(tf.estimator.ModeKeys.PREDICT), len(self._splits[split])
+        count = len(self._splits[split])
         input_fn = records.scoring_input(self._records(split), self._plan, count)
         batches, done = [], 0
         with _reporting_failure(f"score {split}"):
-            for batch in estimator.predict(input_fn, yield_single_examples=False):
+            for batch in self._estimator(tf.estimator.ModeKeys.PREDICT).predict(
+                input_fn, yield_single_examples=False
+            ):
                 batches.append(batch["logits"])
                 done += len(batch["logits"])
                 self._emit(events.Progress(f"scoring {split}", min(done, count), count))
@@ -98,7 +105,16 @@ class Trainer:
         return f"{self._folder}/{split}.tf_record"
 
     def _estimator(self, mode: str) -> Any:
-        return make_estimator(self._plan, self._start, self._folder, self._master, mode)
+        """An Estimator that finds no checkpoint begins anew in silence, so make sure that it finds this step's."""
+        is_local = "://" not in self._folder
+        model_dir = tempfile.mkdtemp() if is_local else self._folder
+        if self._saved:
+            prefix = saving.plain_prefix(Path(self._saved)) if is_local else self._saved
+            if is_local:  # the run's own folder may have any name, and hold other programs' saves
+                tf.train.update_checkpoint_state(model_dir, prefix)
+            if os.path.basename(tf.train.latest_checkpoint(model_dir) or "") != os.path.basename(prefix):
+                raise JobFailed(f"{self._saved}: TensorFlow cannot find this checkpoint")
+        return make_estimator(self._plan, self._start, model_dir, self._master, mode)
 
 
 class _Progress(tf.train.SessionRunHook):
@@ -121,8 +137,6 @@ class _Progress(tf.train.SessionRunHook):
         graph = session.graph
         self._fetches = [tf.train.get_global_step(graph), *graph.get_collection(HISTORY)]
         (self._saver,) = graph.get_collection(tf.GraphKeys.SAVERS)
-        state = tf.train.get_checkpoint_state(self._folder)
-        self._saver.recover_last_checkpoints(state.all_model_checkpoint_paths if state else [])
         if not tf.io.gfile.exists(f"{self._folder}/{GRAPH_FILE}"):
             tf.io.write_graph(graph, self._folder, GRAPH_FILE)
         self._reported_at = time.perf_counter()
@@ -147,8 +161,28 @@ class _Progress(tf.train.SessionRunHook):
             self._save(session)
 
     def _save(self, session: tf.Session) -> None:
-        prefix = self._saver.save(session, f"{self._folder}/model.ckpt", self.step)
+        prefix, is_local = f"{self._folder}/model.ckpt-{self.step}", "://" not in self._folder
+        if is_local:
+            checkpoints.reserve(Path(prefix))
+        # With its state, the Saver would also prune, and it cannot tell whose saves it deletes.
+        self._saver.save(session, f"{self._folder}/model.ckpt", self.step, write_state=False)
         self._saved = self.step
-        if "://" not in self._folder:  # the Saver does not know the other back end's checkpoints
+        if is_local:
             checkpoints.prune(Path(self._folder), CHECKPOINTS_KEPT)
+        else:
+            _prune_bucket(self._folder, f"model.ckpt-{self.step}")
         self._emit(events.Saved(self.step, prefix))
+
+
+def _prune_bucket(folder: str, newest: str) -> None:
+    """What `ferry_core.checkpoints` does in a local folder."""
+    ledger, ours = f"{folder}/{checkpoints.LEDGER}", [newest]
+    if tf.io.gfile.exists(ledger):
+        with tf.io.gfile.GFile(ledger, "rb") as file:
+            ours = [*(name for name in checkpoints.decode_ledger(file.read()) if name != newest), newest]
+    kept = [f"{folder}/{name}" for name in ours[-CHECKPOINTS_KEPT:]]
+    tf.train.update_checkpoint_state(folder, kept[-1], kept)
+    with tf.io.gfile.GFile(ledger, "w") as file:
+        file.write(checkpoints.encode_ledger(ours[-CHECKPOINTS_KEPT:]))
+    for name in ours[:-CHECKPOINTS_KEPT]:
+        tf.train.remove_checkpoint(f"{folder}/{name}")

@@ -10,17 +10,17 @@ import numpy as np
 
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.gpt2.member import Member, Protocol
-from ferry_core.gpt2.swarm import changes
+from ferry_core.gpt2.swarm import deltas
 
 Tensors = Mapping[str, np.ndarray]
 
 
-class Lost(JobFailed):
+class MemberLost(JobFailed):
     """A member died, froze or cannot be reached. That is no fault of the job's, and it may come back."""
 
 
 class Remote(Member, Protocol):
-    """A member in a swarm. One thread makes all calls but `close`, and any of them may raise `Lost` or hang.
+    """A member in a swarm. One thread makes all calls but `close`, and any of them may raise `MemberLost` or hang.
 
     The anchor is the member's copy of the shared weights, from which bfloat16 transfers are measured.
     """
@@ -30,10 +30,10 @@ class Remote(Member, Protocol):
     def write_anchor(self, tensors: Tensors) -> None:
         """Set the weights, and the anchor with them."""
 
-    def read_changes(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def read_deltas(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """The weights less the anchor, as the bits of bfloat16."""
 
-    def write_changes(self, encoded: Tensors) -> None:
+    def write_deltas(self, encoded: Tensors) -> None:
         """Move the anchor by this much, and set the weights to it."""
 
     def close(self) -> None: ...
@@ -91,14 +91,13 @@ class Hosted:
         self._anchor.update({name: np.array(value) for name, value in tensors.items()})
         self._member.write(tensors)
 
-    def read_changes(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def read_deltas(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         return {
-            name: changes.encode(value, self._anchor[name])
-            for name, value in self._member.read(names).items()
+            name: deltas.encode(value, self._anchor[name]) for name, value in self._member.read(names).items()
         }
 
-    def write_changes(self, encoded: Tensors) -> None:
-        self.write_anchor({name: changes.decode(bits, self._anchor[name]) for name, bits in encoded.items()})
+    def write_deltas(self, encoded: Tensors) -> None:
+        self.write_anchor({name: deltas.decode(bits, self._anchor[name]) for name, bits in encoded.items()})
 
     def close(self) -> None:
         """The member goes with its last reference."""

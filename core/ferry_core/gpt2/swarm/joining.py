@@ -10,119 +10,118 @@ import time
 from typing import Iterable, Iterator
 
 from ferry_core.errors import JobFailed
-from ferry_core.gpt2 import start
 from ferry_core.gpt2.member import in_parts, state_shapes
-from ferry_core.gpt2.plan import Plan
-from ferry_core.gpt2.swarm.fleet import Lost, Tensors
-from ferry_core.gpt2.swarm.link import TRANSFER, Link
-from ferry_core.gpt2.swarm.roster import FRESH, JOINING, TRAINING, WATCH_SECONDS, Roster, Seat
-from ferry_core.gpt2.swarm.shared import Shared
+from ferry_core.gpt2.plan import Plan, starting_tensors
+from ferry_core.gpt2.swarm.averaging import AveragedWeights
+from ferry_core.gpt2.swarm.connection import TRANSFER, Connection
+from ferry_core.gpt2.swarm.fleet import MemberLost, Tensors
+from ferry_core.gpt2.swarm.membership import FRESH, JOINING, TRAINING, WATCH_SECONDS, Membership, MemberState
 
-MUSTER_SECONDS = 30.0  # for servers that were started along with the run
+CONNECT_SECONDS = 30.0  # for servers that were started along with the run
 COPIES_AT_ONCE = 2  # each holds a part of the state in the coordinator's memory
 
 
 class Joining:
-    def __init__(self, roster: Roster, shared: Shared) -> None:
-        self._roster, self._shared = roster, shared
-        self._founders: list[tuple[Seat, Link]] = []
+    def __init__(self, membership: Membership, averaged: AveragedWeights) -> None:
+        self._membership, self._averaged = membership, averaged
+        self._founders: list[tuple[MemberState, Connection]] = []
         self._plan: Plan | None = None  # set once the founders are chosen
         self._founded = threading.Event()
         self._copies = threading.Semaphore(COPIES_AT_ONCE)
 
-    def muster(self, wait_for_all: bool) -> None:
+    def connect(self, wait_for_all: bool) -> None:
         """Connect to those on offer. Fails if there are some and none answers, or if one refuses the job."""
-        roster = self._roster
-        roster.call_roll()
-        roster.watch(self._join)
-        deadline = time.monotonic() + min(MUSTER_SECONDS, roster.timeout)
-        with roster.changed:
+        membership = self._membership
+        membership.refresh()
+        membership.watch(self._join)
+        deadline = time.monotonic() + min(CONNECT_SECONDS, membership.timeout)
+        with membership.changed:
             while True:
-                if roster.failure:
-                    raise roster.failure
-                ready = {seat for seat, link in self._founders if link.is_open}
-                absent = [seat for seat in roster.seats.values() if seat not in ready]
+                if membership.failure:
+                    raise membership.failure
+                ready = {member for member, connection in self._founders if connection.is_open}
+                absent = [member for member in membership.members.values() if member not in ready]
                 may_go_on = time.monotonic() > deadline or (ready and not wait_for_all)
-                if not absent or (may_go_on and all(seat.reason for seat in absent)):
+                if not absent or (may_go_on and all(member.reason for member in absent)):
                     break
-                roster.changed.wait(WATCH_SECONDS)
+                membership.changed.wait(WATCH_SECONDS)
         if absent and not ready:
             others = f" (nor do the {len(absent) - 1} others answer)" if len(absent) > 1 else ""
             raise JobFailed(f"{absent[0].name}: {absent[0].reason}{others}")
-        for seat in absent:
-            roster.note(f"{seat.name}: {seat.reason}; it can join later", warning=True)
+        for member in absent:
+            membership.note(f"{member.name}: {member.reason}; it can join later", warning=True)
 
     def found(self, plan: Plan) -> None:
         """Load the start, reading it once for all. These members are equal, so none is fresh."""
-        roster, weights = self._roster, plan.hparams.weight_shapes()
-        with roster.changed:
+        membership, weights = self._membership, plan.hparams.weight_shapes()
+        with membership.changed:
             self._plan = plan
 
         def keeping_weights() -> Iterator[Tensors]:
             for part in self._start(plan):
-                self._shared.weights.update({name: part[name] for name in part if name in weights})
+                self._averaged.weights.update({name: part[name] for name in part if name in weights})
                 yield part
 
-        _fill([link for _, link in self._founders], keeping_weights())
+        _fill([connection for _, connection in self._founders], keeping_weights())
         if plan.start.checkpoint and plan.start.with_optimizer:
-            self._shared.restore_momentum(roster.fleet.open_checkpoint(plan.start.checkpoint))
-        for seat, link in sorted(self._founders, key=lambda founder: founder[0].number):
-            if roster.move(seat, link, TRAINING):
-                roster.note(f"{seat.name} trains on {seat.cores}")
+            self._averaged.restore_momentum(membership.fleet.open_checkpoint(plan.start.checkpoint))
+        for member, connection in sorted(self._founders, key=lambda founder: founder[0].number):
+            if membership.move(member, connection, TRAINING):
+                membership.note(f"{member.name} trains on {member.cores}")
         self._founders = []
         self._founded.set()
 
-    def _join(self, seat: Seat) -> None:
-        """If the link is cut on the way, the roster tries again later."""
-        roster = self._roster
-        with contextlib.suppress(Lost):
-            link = seat.link or self._connect(seat)
-            with roster.changed:
-                if not roster.move(seat, link, JOINING):
+    def _join(self, member: MemberState) -> None:
+        """If the connection is cut on the way, the membership tries again later."""
+        membership = self._membership
+        with contextlib.suppress(MemberLost):
+            connection = member.connection or self._connect(member)
+            with membership.changed:
+                if not membership.move(member, connection, JOINING):
                     return
                 plan = self._plan
                 if plan is None:
-                    self._founders.append((seat, link))
+                    self._founders.append((member, connection))
                     return
             self._founded.wait()
             with self._copies:
-                source = self._copy_state(link, plan)
-            if roster.move(seat, link, TRAINING if plan.job.swarm.no_averaging else FRESH):
-                roster.note(f"{seat.name} has joined, with {source}")
+                source = self._copy_state(connection, plan)
+            if membership.move(member, connection, TRAINING if plan.job.swarm.no_averaging else FRESH):
+                membership.note(f"{member.name} has joined, with {source}")
 
-    def _connect(self, seat: Seat) -> Link:
-        link, connecting = self._roster.connect(seat)
-        seat.cores = connecting.result()
-        return link
+    def _connect(self, member: MemberState) -> Connection:
+        connection, connecting = self._membership.connect(member)
+        member.cores = connecting.result()
+        return connection
 
-    def _copy_state(self, link: Link, plan: Plan) -> str:
+    def _copy_state(self, connection: Connection, plan: Plan) -> str:
         """Fill a member from the best source that proves sound, and say which it was."""
-        roster, shapes = self._roster, state_shapes(plan.job, plan.hparams)
-        for seat, donor in sorted(roster.present(TRAINING), key=lambda each: -each[0].steps):
-            if seat.state == TRAINING:
+        membership, shapes = self._membership, state_shapes(plan.job, plan.hparams)
+        for member, donor in sorted(membership.present(TRAINING), key=lambda each: -each[0].steps):
+            if member.state == TRAINING:
                 reads = (operator.methodcaller("read", part) for part in in_parts(shapes))
-                with contextlib.suppress(Lost):
-                    _fill([link], (donor.submit(TRANSFER, read).result() for read in reads))
-                    if link.submit("check", operator.methodcaller("is_finite")).result():
-                        return f"the weights and optimizer state of {seat.name}"
-                    roster.mark_sick(seat, donor, "its state is not finite")
-            if not link.is_open:
-                raise Lost("the member is gone")
-        if not roster.has_trained:
-            _fill([link], self._start(plan))
+                with contextlib.suppress(MemberLost):
+                    _fill([connection], (donor.submit(TRANSFER, read).result() for read in reads))
+                    if connection.submit("check", operator.methodcaller("is_finite")).result():
+                        return f"the weights and optimizer state of {member.name}"
+                    membership.mark_sick(member, donor, "its state is not finite")
+            if not connection.is_open:
+                raise MemberLost("the member is gone")
+        if not membership.has_trained:
+            _fill([connection], self._start(plan))
             return "the starting state"
-        _fill([link], self._shared.parts())
+        _fill([connection], self._averaged.parts())
         return "the coordinator's copy of the weights and a new optimizer state"
 
     def _start(self, plan: Plan) -> Iterator[Tensors]:
-        return start.tensors(plan.start, plan.job, plan.hparams, self._roster.fleet.open_checkpoint)
+        return starting_tensors(plan.start, plan.job, plan.hparams, self._membership.fleet.open_checkpoint)
 
 
-def _fill(links: list[Link], parts: Iterable[Tensors]) -> None:
+def _fill(connections: list[Connection], parts: Iterable[Tensors]) -> None:
     """Whatever optimizer state the parts do not bring is zero."""
-    for link in links:
-        link.submit("reset", operator.methodcaller("reset_optimizer"))
+    for connection in connections:
+        connection.submit("reset", operator.methodcaller("reset_optimizer"))
     for part in parts:
         concurrent.futures.wait(
-            [link.submit(TRANSFER, operator.methodcaller("write", part)) for link in links]
+            [connection.submit(TRANSFER, operator.methodcaller("write", part)) for connection in connections]
         )

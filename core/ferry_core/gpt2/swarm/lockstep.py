@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from pathlib import Path
 from typing import Any, Iterable, NamedTuple, Sequence
 
@@ -10,8 +11,8 @@ import numpy as np
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.gpt2.member import Member
-from ferry_core.gpt2.plan import Course, Plan
-from ferry_core.gpt2.swarm.coordinator import Muster
+from ferry_core.gpt2.plan import Cursor, Plan
+from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
 from ferry_core.gpt2.swarm.fleet import Hosted, Tensors, Workers
 
 
@@ -33,16 +34,16 @@ def lockstep(plan: Plan, *members: Member) -> Result:
     if not plan.job.swarm.sync_every or plan.job.steps is None:
         raise UserError("a run in lock-step needs --sync_every and --steps")
     seen: list[events.Event] = []
-    course = Course(plan)
-    with Muster(_Ready(members), plan.job.swarm).coordinating(course, plan, seen.append) as team:
-        team.begin()
-        while course.step < plan.job.steps:
-            team.advance(course)
+    cursor = Cursor(plan)
+    with ConnectedSwarm(_Ready(members), plan.job.swarm).coordinating(cursor, plan, seen.append) as group:
+        group.begin(threading.Event())
+        while cursor.step < plan.job.steps:
+            group.advance(cursor)
             for event in seen:
                 if isinstance(event, events.Note) and event.warning:  # a result without a member is no result
                     raise JobFailed(event.text)
-        team.settle(is_last=True)
-    return Result([event for event in seen if isinstance(event, events.Step)], team.shared.weights)
+        group.settle(is_last=True)
+    return Result([event for event in seen if isinstance(event, events.Step)], group.averaged.weights)
 
 
 class _Ready(Workers):

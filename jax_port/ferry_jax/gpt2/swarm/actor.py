@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 import ray
 
+from ferry_core import files
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
-from ferry_core.gpt2.member import Clock, Outcome
-from ferry_core.gpt2.swarm.fleet import Hosted, Lost
+from ferry_core.gpt2.member import Outcome, StepInfo
+from ferry_core.gpt2.swarm.fleet import Hosted, MemberLost
 
 
 @ray.remote(num_cpus=0, max_restarts=0)
@@ -36,7 +37,7 @@ class Actor:
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._member, method)(*args)
 
-    def step(self, windows: np.ndarray, clock: Clock) -> Outcome:
+    def step(self, windows: np.ndarray, clock: StepInfo) -> Outcome:
         return Outcome(*map(float, self._member.step(windows, clock)))
 
     def begin_sample(self, *args: Any) -> None:
@@ -64,7 +65,7 @@ class Handle:
     def _call(self, method: str, *args: Any) -> Any:
         return _wait(self._actor.call.remote(method, *args))
 
-    def step(self, windows: np.ndarray, clock: Clock) -> Outcome:
+    def step(self, windows: np.ndarray, clock: StepInfo) -> Outcome:
         return _wait(self._actor.step.remote(windows, clock))
 
     def generate(self, *args: Any) -> Iterator[np.ndarray]:
@@ -74,7 +75,7 @@ class Handle:
 
     def save_graph(self, folder: Path) -> None:
         for name, content in _wait(self._actor.graph_files.remote()).items():
-            (folder / Path(name).name).write_bytes(content)
+            files.write_bytes(folder / Path(name).name, content)
 
     def close(self) -> None:
         """An actor holds its node's accelerators until it is dead."""
@@ -92,4 +93,4 @@ def _wait(reference: Any) -> Any:
             raise error.cause from None
         raise
     except ray.exceptions.RayError as error:
-        raise Lost(f"its actor has gone ({type(error).__name__})") from None
+        raise MemberLost(f"its actor has gone ({type(error).__name__})") from None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
-from ferry_core.gpt2.swarm.coordinator import Muster
+from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
 from ferry_core.gpt2.swarm.fleet import Hosted, Workers
 from ferry_jax import devices
 from ferry_jax.gpt2.member import Member
@@ -24,5 +24,5 @@ class InProcess(Storage, Workers):
         return Hosted(Member(self._job, self._hparams))
 
 
-def muster(job: Job, hparams: Hparams) -> Muster:
-    return Muster(InProcess(job, hparams), job.swarm)
+def connect(job: Job, hparams: Hparams) -> ConnectedSwarm:
+    return ConnectedSwarm(InProcess(job, hparams), job.swarm)

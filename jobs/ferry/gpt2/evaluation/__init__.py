@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from ferry import buckets
-from ferry.gpt2 import loading
+from ferry.gpt2 import start
 from ferry.gpt2.evaluation import hellaswag, lambada, perplexity, scoring
 from ferry.gpt2.inference_options import EvalJob
+from ferry.run import buckets
 from ferry_core import events, options
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, as_given
 
 TASKS = {"perplexity": perplexity.read, "lambada": lambada.read, "hellaswag": hellaswag.read}
 
@@ -32,22 +32,21 @@ def eval_gpt2(*, on_event: events.Emit = events.ignore, **flags: Any) -> Evaluat
 
 
 def evaluate(job: EvalJob, emit: events.Emit) -> Evaluation:
-    trained = loading.find(job.weights, job.runtime, emit)
+    trained = start.find(job.weights, job.runtime, emit)
     n_ctx = trained.source.hparams.n_ctx
     if (job.context or 0) > n_ctx:
         raise UserError(f"--context {job.context} is more than the model's n_ctx, {n_ctx}")
-    with buckets.named_as_given(emit) as renaming:
-        local = dataclasses.replace(job, dataset=buckets.local_dataset(job.dataset, emit))
-        exam = TASKS[job.task](local, trained, job.context or trained.context, renaming)
-    with loading.loaded(trained, emit) as member:
-        scores = scoring.score(member, exam.passages, job.batch_tokens, emit)
-    checkpoint = buckets.as_given(str(trained.source.start.checkpoint))
+    local = dataclasses.replace(job, dataset=buckets.local_dataset(job.dataset, emit))
+    eval_set = TASKS[job.task](local, trained, job.context or trained.context, emit)
+    with start.loaded(trained, emit) as member:
+        scores = scoring.score(member, eval_set.passages, job.batch_tokens, emit)
+    checkpoint = as_given(str(trained.source.start.checkpoint))
     return Evaluation(
         job.task,
         job.dataset,
         checkpoint,
         trained.backend,
         job.runtime.dtype,
-        exam.protocol,
-        exam.mark(scores),
+        eval_set.protocol,
+        eval_set.mark(scores),
     )

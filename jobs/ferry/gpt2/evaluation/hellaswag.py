@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferry.gpt2.evaluation import questions
-from ferry.gpt2.evaluation.scoring import Exam, Passage, Scored
+from ferry.gpt2.evaluation.scoring import EvalSet, Passage, Scored
 from ferry.gpt2.inference_options import EvalJob
-from ferry.gpt2.loading import Trained
+from ferry.gpt2.start import Trained
 from ferry_core import events
 from ferry_core.errors import UserError
 
@@ -30,7 +30,7 @@ class Question(NamedTuple):
     label: int
 
 
-def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Exam:
+def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> EvalSet:
     bpe = trained.tokenizer()
 
     def parse(row: dict[str, Any]) -> Question:
@@ -43,7 +43,7 @@ def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Exa
 
     asked = questions.read_rows(job, parse)
     passages = [passage for question in asked for passage in question.passages]
-    return Exam(passages, PROTOCOL.format(context=context), functools.partial(_mark, asked))
+    return EvalSet(passages, PROTOCOL.format(context=context), functools.partial(_mark, asked))
 
 
 def _plain(text: str) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ferry.gpt2.evaluation import questions
-from ferry.gpt2.evaluation.scoring import Exam, Passage, Scored, perplexities
+from ferry.gpt2.evaluation.scoring import EvalSet, Passage, Scored, perplexities
 from ferry.gpt2.inference_options import EvalJob
-from ferry.gpt2.loading import Trained
+from ferry.gpt2.start import Trained
 from ferry_core import events
 from ferry_core.errors import UserError
 
@@ -18,7 +18,7 @@ PROTOCOL = (
 )
 
 
-def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Exam:
+def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> EvalSet:
     bpe = trained.tokenizer()
 
     def parse(row: dict[str, Any]) -> Passage:
@@ -27,7 +27,7 @@ def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Exa
             raise UserError("has fewer than two words")
         return questions.passage(bpe, before, " " + word, context)
 
-    return Exam(questions.read_rows(job, parse), PROTOCOL.format(context=context), _mark)
+    return EvalSet(questions.read_rows(job, parse), PROTOCOL.format(context=context), _mark)
 
 
 def _mark(scored: Scored) -> dict[str, float]:

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ferry.data import datasets
-from ferry.gpt2.evaluation.scoring import Exam, Passage, Scored, perplexities
+from ferry.gpt2.evaluation.scoring import EvalSet, Passage, Scored, perplexities
 from ferry.gpt2.inference_options import EvalJob
-from ferry.gpt2.loading import Trained
+from ferry.gpt2.start import Trained
 from ferry_core import events, tokens
 from ferry_core.errors import UserError
 from ferry_tokenize.bpe import Bpe
@@ -26,7 +26,7 @@ PROTOCOL = (
 _WORD_START = re.compile(rb"\s\S")
 
 
-def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Exam:
+def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> EvalSet:
     stride, source = job.stride or context, trained.source
     if stride > context:
         raise UserError(f"--stride {stride} would skip tokens, since the context is {context}")
@@ -44,7 +44,7 @@ def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Exa
     if bpe and max(chunk.max() for chunk in chunks) >= bpe.size:
         bpe = None  # the ids come from some other vocabulary, so words and bytes cannot be counted
     protocol = PROTOCOL.format(context=context, stride=stride)
-    return Exam(passages, protocol, functools.partial(_mark, passages, bpe))
+    return EvalSet(passages, protocol, functools.partial(_mark, passages, bpe))
 
 
 def windows(chunk: np.ndarray, context: int, stride: int) -> Iterator[Passage]:

@@ -30,7 +30,7 @@ class Scored(NamedTuple):
     last_greedy: np.ndarray
 
 
-class Exam(NamedTuple):
+class EvalSet(NamedTuple):
     passages: Sequence[Passage]
     protocol: str
     mark: Callable[[Scored], dict[str, float]]

@@ -14,7 +14,7 @@ import psutil
 from ferry.gpt2.presets import run_folder
 from ferry_core import files, textfiles
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.gpt2.swarm import orders
+from ferry_core.gpt2.swarm import commands
 
 SILENCE_SECONDS = 60.0  # after which a coordinator counts as gone
 _POLL_SECONDS = 0.1
@@ -26,7 +26,7 @@ def find(run: str) -> Path:
         raise UserError("a swarm is reached through its folder on the coordinator", run, hint=hint)
     named = run_folder(run)
     for folder in (named, Path(run)):
-        if (folder / orders.STATUS_FILE).is_file():
+        if (folder / commands.STATUS_FILE).is_file():
             return folder
     if named.is_dir() or Path(run).is_dir():
         raise UserError("no swarm has run here", named if named.is_dir() else run)
@@ -35,12 +35,12 @@ def find(run: str) -> Path:
 
 def status(run: str) -> dict[str, Any]:
     """What the coordinator last posted. A killed one could not post its end, so `running` is checked here."""
-    path = find(run) / orders.STATUS_FILE
+    path = find(run) / commands.STATUS_FILE
     posted = textfiles.read_json(path)
     try:
-        if posted.pop("format") > orders.FORMAT:
+        if posted.pop("format") > commands.FORMAT:
             raise UserError("a newer ferry wrote this", path, hint="upgrade ferry")
-        orders.summary(posted)
+        commands.summary(posted)
         is_dead = posted["host"] == socket.gethostname() and not _is_alive(posted["pid"])
         posted["running"] &= not is_dead and time.time() - posted["updated"] < SILENCE_SECONDS
     except (KeyError, TypeError, ValueError):
@@ -61,14 +61,14 @@ def _is_alive(pid: int) -> bool:
 
 def control(run: str, command: str, *values: str) -> str:
     """Give a running swarm an order, and return its answer."""
-    orders.check(command, values)
+    commands.check(command, values)
     folder = find(run)
     if not status(run)["running"]:
         raise UserError("this swarm is not running", folder)
-    order = folder / orders.ORDERS_FOLDER / f"{time.time_ns()}-{os.getpid()}.order"
+    order = folder / commands.REQUESTS_FOLDER / f"{time.time_ns()}-{os.getpid()}.order"
     reply, deadline = order.with_suffix(".reply"), time.monotonic() + SILENCE_SECONDS
     try:
-        files.write_json(order, {"format": orders.FORMAT, "command": command, "values": values})
+        files.write_json(order, {"format": commands.FORMAT, "command": command, "values": values})
         while not reply.exists():
             if (time.monotonic() > deadline or not status(run)["running"]) and not reply.exists():
                 raise JobFailed(f"{folder}: the coordinator did not answer")

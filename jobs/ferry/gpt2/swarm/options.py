@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferry_core.errors import UserError
-from ferry_core.gpt2.swarm import orders
-from ferry_core.gpt2.swarm.targets import TPU_PORT
+from ferry_core.gpt2.swarm import commands
+from ferry_core.gpt2.swarm.options import TPU_PORT
 from ferry_core.options import REQUIRED, option
 
 _RUN = "The run's name under checkpoint/, or its folder."
@@ -41,4 +41,4 @@ class Control:
     values: tuple[str, ...] = option((), "The rate, or the members to add or remove.", positional=True)
 
     def __post_init__(self) -> None:
-        orders.check(self.command, self.values)
+        commands.check(self.command, self.values)

@@ -8,14 +8,13 @@ from typing import NoReturn
 from ferry.backends import tf1_runtime
 from ferry.gpt2.swarm.options import Worker
 from ferry_core import events
-
-_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE", "NO_GCE_CHECK": "True"}
+from ferry_core.installation import package_folder
 
 
 def become_server(worker: Worker, emit: events.Emit) -> NoReturn:
     """Replace this process, so that a signal to it, SIGSTOP included, is a signal to the server."""
     python = tf1_runtime.ensure(emit)
-    script = tf1_runtime.package_folder("ferry_tf1") / "swarm" / "server.py"
+    script = package_folder("ferry_tf1") / "gpt2" / "swarm" / "server.py"
     emit(
         events.Note(
             f"Starting a TF 1.15 server with {worker.cores} cores, on every interface. Its target here is:"
@@ -24,5 +23,5 @@ def become_server(worker: Worker, emit: events.Emit) -> NoReturn:
     os.execve(
         python,
         [str(python), "-I", str(script), str(worker.port), str(worker.cores)],
-        _QUIET | dict(os.environ),
+        tf1_runtime.environment(),
     )

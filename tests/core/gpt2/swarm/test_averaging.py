@@ -1,3 +1,4 @@
+import threading
 import tracemalloc
 
 import numpy as np
@@ -5,11 +6,10 @@ import pytest
 
 from ferry_core import events
 from ferry_core.gpt2.hparams import Hparams
-from ferry_core.gpt2.plan import Course
-from ferry_core.gpt2.start import Position, Start
-from ferry_core.gpt2.swarm import changes
+from ferry_core.gpt2.plan import Cursor, Position, Start
+from ferry_core.gpt2.swarm import deltas
 from ferry_core.gpt2.swarm.averaging import Sum
-from ferry_core.gpt2.swarm.coordinator import Muster
+from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
 from ferry_core.gpt2.swarm.lockstep import lockstep
 from support import fake_swarm as fake
 from support.fake_swarm import FIRST, SLOT, WEIGHT
@@ -34,7 +34,7 @@ def test_lockstep_averages_after_each_member_has_taken_its_steps(tmp_path):
     assert moved(result.weights) == pytest.approx((6 + 8 + 7) / 3)
     assert all(np.array_equal(member.state[WEIGHT], result.weights[WEIGHT]) for member in members)
     assert [float(member.state[SLOT].mean()) for member in members] == [4, 4, 3]  # slots are never averaged
-    assert [(clock.step, clock.counter) for clock in members[1].clocks] == [
+    assert [(info.step, info.counter) for info in members[1].infos] == [
         (1, 5),
         (4, 17),
         (7, 29),
@@ -68,11 +68,12 @@ def test_the_outer_optimizer_is_nesterov_and_its_momentum_is_saved(tmp_path):
 
 def test_bfloat16_halves_the_traffic_and_keeps_updates_that_are_far_below_a_weights_last_bit(tmp_path):
     def train(dtype, steps):
-        plan = fake.plan(tmp_path, sync_every=1, steps=steps, transfer_dtype=dtype)
+        (tmp_path / dtype).mkdir()
+        plan = fake.plan(tmp_path / dtype, sync_every=1, steps=steps, transfer_dtype=dtype)
         run = fake.finished(plan, fake.Fleet(plan, 2, stride=1e-6, seconds=0))
         first, second = (member.state[WEIGHT] for member in run.fleet.members.values())
-        assert np.array_equal(first, second) and np.array_equal(first, run.team.shared.weights[WEIGHT])
-        return moved(run.last_save()), run.team.averager.bytes_moved
+        assert np.array_equal(first, second) and np.array_equal(first, run.group.averaged.weights[WEIGHT])
+        return moved(run.last_save()), run.group.averager.bytes_moved
 
     (whole, whole_bytes), (halved, halved_bytes) = train("float32", 20), train("bfloat16", 20)
     assert halved == pytest.approx(whole, rel=1e-2) and whole == pytest.approx(15e-6, rel=1e-2)
@@ -84,7 +85,7 @@ def test_changes_round_to_the_nearest_even_and_keep_what_is_not_finite():
     values[-1:].view(np.uint32)[0] = 0x7FFFFFFF  # a NaN that rounding would carry over into zero
     zero = np.zeros_like(values)
     with np.errstate(invalid="ignore"):
-        decoded = changes.decode(changes.encode(values, zero), zero)
+        decoded = deltas.decode(deltas.encode(values, zero), zero)
     np.testing.assert_array_equal(decoded, [1, 1 + 2**-6, 1 + 2**-7, -3, np.inf, np.nan])
 
 
@@ -101,9 +102,9 @@ def test_a_bad_copy_is_left_out_for_that_tensor_only():
 def test_free_members_are_averaged_as_they_train_and_end_at_the_mean(tmp_path):
     plan = fake.plan(tmp_path)
     with fake.running(plan, fake.Fleet(plan, 3)) as run:
-        fake.until(lambda: run.team.averager.cycles >= 3)
+        fake.until(lambda: run.group.averager.cycles >= 3)
         first = run.fleet.members["worker0"]
-        assert moved(first.state) > 1.2 * len(first.clocks)  # alone, it would move by one a step
+        assert moved(first.state) > 1.2 * len(first.infos)  # alone, it would move by one a step
     steps = run.of(events.Step)
     assert [step.step for step in steps] == list(range(1, len(steps) + 1))
     assert {step.member for step in steps} == set(run.fleet.members)
@@ -147,10 +148,10 @@ def test_the_coordinator_holds_no_more_for_more_members(tmp_path):
     shapes, plan = hparams.weight_shapes(), fake.plan(tmp_path, hparams, sync_every=1, optimizer="sgd")
     fleet = fake.Fleet(plan, 60)
     fleet._make = lambda: Hollow(plan)
-    with Muster(fleet, plan.job.swarm).coordinating(Course(plan), plan, events.ignore) as team:
-        team.begin()
+    with ConnectedSwarm(fleet, plan.job.swarm).coordinating(Cursor(plan), plan, events.ignore) as group:
+        group.begin(threading.Event())
         tracemalloc.start()
-        team.averager.cycle_at_rest()
+        group.averager.cycle_at_rest()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert team.averager.bytes_moved > 120 * 2**20 and peak < 16 * 2**20  # of copies of 1 MB
+    assert group.averager.bytes_moved > 120 * 2**20 and peak < 16 * 2**20  # of copies of 1 MB

@@ -1,17 +1,14 @@
 """`--workers=N`, with a real process for each member."""
 
-import json
-import pickle
-import subprocess
 import sys
-import tempfile
 
 import numpy as np
 import pytest
 
 from ferry import backends
-from ferry.gpt2 import preparing, presets
-from ferry.gpt2.swarm import driver
+from ferry.backends.cache import cache_folder
+from ferry.gpt2 import prepare, presets
+from ferry.gpt2.swarm import connect
 from ferry.run.recording import read_metrics
 from ferry_convert import open_checkpoint
 from ferry_core import events, network
@@ -44,30 +41,21 @@ def test_three_members_in_lockstep_agree_across_back_ends_and_leave_nothing_runn
         assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(ours), name
 
 
-def mishaps_on_tf1(plan, folder):
-    with backends.start("tf1") as backend:
-        muster = backend.create("gpt2.swarm.fleets:muster", plan.job, plan.hparams)
-        return backend.call(swarm.on_tf1(backend, "befall"), muster, plan)
-
-
-def mishaps_on_jax(plan, folder):
-    (folder / "plan").write_bytes(pickle.dumps(plan))
-    environment = driver.environment(is_local=True) | {"PYTHONPATH": str(swarm.TESTS)}
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        command = [sys.executable, "-m", "support.swarm_mishaps", folder / "plan", scratch]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    # Ray prints its own account of the killed member, before or after.
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"notes"')))
+def in_a_coordinator(backend_name, function, plan):
+    on_tf1 = backend_name == "tf1"
+    with backends.start("tf1") if on_tf1 else connect.ray_driver(True, False, events.ignore) as child:
+        extra = () if on_tf1 else (cache_folder,)
+        connected = child.create("gpt2.swarm.fleets:connect", plan.job, plan.hparams, *extra)
+        return child.call(swarm.in_child(child, function), connected, plan)
 
 
 @pytest.mark.servers
 @pytest.mark.slow
-def test_a_killed_a_frozen_and_a_poisoned_member_are_all_replaced(backend_name, tmp_path):
+def test_a_killed_a_frozen_and_a_poisoned_member_are_all_replaced(backend_name):
     flags = {"model_name": gpt2.MODEL, "dataset": gpt2.DATASET, "workers": 3, "transfer_dtype": "bfloat16"}
     job = presets.build_job(FLAGS | flags | {"member_timeout": 12, "seed": 7})
-    plan, _ = preparing.prepare(job, None, events.ignore)
-    found = {"tf1": mishaps_on_tf1, "jax": mishaps_on_jax}[backend_name](plan, tmp_path)
+    plan, _ = prepare.prepare(job, None, events.ignore)
+    found = in_a_coordinator(backend_name, "befall", plan)
     assert any(note.startswith("worker0 is lost") for note in found["notes"])
     assert any(note.startswith("worker2: ") and "will be replaced" in note for note in found["notes"])
     assert found["finite"] == found["at_the_mean"] == [True] * 3
@@ -76,6 +64,17 @@ def test_a_killed_a_frozen_and_a_poisoned_member_are_all_replaced(backend_name, 
     assert len(losses) > before + 3 and losses[-3:].mean() < losses[:3].mean()
     assert len(set(found["pids"])) >= 5
     swarm.until(lambda: not swarm.living(found["pids"]))
+
+
+@pytest.mark.servers
+@pytest.mark.tf1
+def test_a_replaced_member_leaves_no_thread_or_descriptor_behind():
+    flags = {"model_name": gpt2.MODEL, "dataset": gpt2.DATASET, "workers": 1, "sync_every": 1, "n_layer": 1}
+    plan, _ = prepare.prepare(
+        presets.build_job(flags | {"optimizer": "sgd", "sample_every": 0}), None, events.ignore
+    )
+    before, after = in_a_coordinator("tf1", "replace_often", plan)
+    assert (after <= before + 1).all()
 
 
 def test_without_a_private_network_the_members_open_no_port(backend_name, cli, monkeypatch):
@@ -102,4 +101,4 @@ def test_flags_that_name_no_one_swarm_are_refused_before_any_work(cli, workdir, 
 
 def test_without_ray_the_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert "tpu-ferry[swarm]" in cli(*TRAIN, "--ray_address=127.0.0.1:1", status=2).stderr
+    assert "-m uv pip install 'ray>=" in cli(*TRAIN, "--ray_address=127.0.0.1:1", status=2).stderr

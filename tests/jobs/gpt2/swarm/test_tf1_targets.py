@@ -96,7 +96,7 @@ def test_the_originals_command_lines_run(workers, cli, workdir, command, cores):
 def test_a_name_is_looked_up_for_each_connection_and_its_suffix_chooses_the_core(workers):
     job = build_job({"targets": "tpeu0::5", "tpu_zone": "z", "gcp_project": "p", "sample_every": 0})
     with backends.start("tf1") as backend:
-        look_up = swarm.on_tf1(backend, "connect_by_name")
+        look_up = swarm.in_child(backend, "connect_by_name")
         refusal, cores = backend.call(look_up, job, gpt2.HPARAMS, workers[0].port)
     assert "cannot find the TPU tpeu0" in refusal and cores == f"CPU:5 of {workers[0].target}"
 

@@ -14,9 +14,9 @@ from ferry_core import network, options
 from ferry_core.errors import UserError
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
-from ferry_core.gpt2.swarm.coordinator import Muster
-from ferry_core.gpt2.swarm.fleet import Lost, Tensors, Workers
-from ferry_core.gpt2.swarm.targets import Target
+from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
+from ferry_core.gpt2.swarm.fleet import MemberLost, Tensors, Workers
+from ferry_core.gpt2.swarm.options import Target
 from ferry_core.swag.job import Tpu
 from ferry_tf1 import saving
 from ferry_tf1.gpt2 import cores
@@ -24,8 +24,10 @@ from ferry_tf1.gpt2.swarm.remote import Graphs, Remote, knock
 from ferry_tf1.swag import master
 
 
-def muster(job: Job, hparams: Hparams, in_process: bool = False) -> Muster:
-    return Muster(Local(job, hparams, in_process) if job.swarm.workers else Targets(job, hparams), job.swarm)
+def connect(job: Job, hparams: Hparams, in_process: bool = False) -> ConnectedSwarm:
+    return ConnectedSwarm(
+        Local(job, hparams, in_process) if job.swarm.workers else Targets(job, hparams), job.swarm
+    )
 
 
 class _Sessions:
@@ -63,7 +65,7 @@ class Targets(_Sessions):
         address = self._address(target)
         refusal = knock(address)  # a session would wait half a minute for a closed port
         if refusal:
-            raise Lost(f"no TF 1.15 server answers ({refusal.strerror or refusal})")
+            raise MemberLost(f"no TF 1.15 server answers ({refusal.strerror or refusal})")
         if target.first_core is not None:
             job = options.override(job, skip_cores=target.first_core)
         with self._connecting.setdefault(address, threading.Lock()):
@@ -85,7 +87,7 @@ class Targets(_Sessions):
         try:
             return master.resolve(node, self._tpu_api)
         except UserError as error:  # a preempted TPU has no address
-            raise Lost(str(error)) from None
+            raise MemberLost(str(error)) from None
 
 
 class Local(_Sessions, Workers):
@@ -95,19 +97,23 @@ class Local(_Sessions, Workers):
         self._in_process = in_process or not network.loopback_only()
         _Sessions.__init__(self, job, hparams)
         Workers.__init__(self, job.swarm.workers)
+        # TF cannot cancel a call to a dead server. It keeps its thread and sockets until that port answers again.
+        self._ports: dict[str, str] = {}
 
     def connect(self, name: str) -> Remote:
         if self._in_process:
             return Remote(self._job, self._hparams, "", self._graphs, lambda: None)
         script = Path(__file__).with_name("server.py")
-        command = [sys.executable, "-I", str(script), "0", str(cores.cpus_needed(self._job)), "--attached"]
+        port = self._ports.pop(name, "0")
+        command = [sys.executable, "-I", str(script), port, str(cores.cpus_needed(self._job)), "--attached"]
         with contextlib.ExitStack() as stack:
             server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             stack.enter_context(server)
             stack.callback(server.kill)
             target = server.stdout.readline().strip() if server.stdout else ""
             if not target:
-                raise Lost(f"its server ended with status {server.wait()}")
+                raise MemberLost(f"its server ended with status {server.wait()}")
+            self._ports[name] = target.rpartition(":")[2]
             ending = contextlib.ExitStack()
             remote = Remote(self._job, self._hparams, target, self._graphs, ending.close)
             ending.enter_context(stack.pop_all())

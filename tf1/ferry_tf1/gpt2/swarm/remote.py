@@ -14,8 +14,8 @@ import tensorflow as tf
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Sampling, trained_names
-from ferry_core.gpt2.swarm.fleet import Lost, Tensors
-from ferry_core.gpt2.swarm.link import in_background
+from ferry_core.gpt2.swarm.connection import in_background
+from ferry_core.gpt2.swarm.fleet import MemberLost, Tensors
 from ferry_tf1.gpt2.graph import Graph
 from ferry_tf1.gpt2.member import Member
 
@@ -70,7 +70,7 @@ class WholeGraph(Graph):
         if job.validation.val_every:
             self.scorer()
         if job.samples.sample_every > 0:
-            self.generator(Sampling(top_k=job.samples.top_k, top_p=job.samples.top_p))
+            self.generator(Sampling.in_float32(1.0, job.samples.top_k, job.samples.top_p))
         anchored = trained_names(job, hparams) if job.swarm.transfer_dtype == "bfloat16" else []
         self.anchors = self.part("anchors", lambda: {name: Anchor(self, name) for name in anchored})
         self.graph.finalize()
@@ -115,17 +115,17 @@ class Remote(Member):
         in_background(call)
         while not concurrent.futures.wait([answer], KNOCK_SECONDS).done:
             if self._is_closed or isinstance(knock(self.target), ConnectionRefusedError):
-                raise Lost("its server has gone")
+                raise MemberLost("its server has gone")
         return answer.result()
 
     def write_anchor(self, tensors: Tensors) -> None:
         feeds = {self.graph.feeds[name]: value for name, value in tensors.items()}
         self.run([self.graph.anchors[name].set for name in tensors], feeds)
 
-    def read_changes(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def read_deltas(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         return self.run({name: self.graph.anchors[name].change for name in names})
 
-    def write_changes(self, encoded: Tensors) -> None:
+    def write_deltas(self, encoded: Tensors) -> None:
         anchors = {name: self.graph.anchors[name] for name in encoded}
         feeds = {anchor.encoded: encoded[name] for name, anchor in anchors.items()}
         self.run([anchor.move for anchor in anchors.values()], feeds)

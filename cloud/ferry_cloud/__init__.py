@@ -1,0 +1,1 @@
+"""Google Cloud: `tpu` drives gcloud, and `storage` is `gs://`."""

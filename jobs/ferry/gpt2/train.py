@@ -1,0 +1,175 @@
+"""`ferry gpt2 train`, top to bottom: pick the back end, join the pod, prepare the plan, run the loop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ferry import backends
+from ferry.data import datasets
+from ferry.gpt2 import presets
+from ferry.gpt2.prepare import prepare
+from ferry.gpt2.sample import Stream
+from ferry.gpt2.start import origin, readable_start
+from ferry.gpt2.swarm import connect
+from ferry.run import buckets, hosts, resuming, runs
+from ferry.run.recording import Recorder, recording
+from ferry_convert import configs
+from ferry_convert.vocabulary import OPENAI_FILES
+from ferry_core import checkpoints, events, files, options
+from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_core.gpt2 import loop
+from ferry_core.gpt2.job import Job, Model, Tf1
+from ferry_core.gpt2.plan import Plan
+from ferry_core.hardware import Placement
+from ferry_tokenize.bpe import Bpe
+
+_IDLE = {"device", "save_on_ctrlc"}
+_IDLE_ON = {
+    "tf1": _IDLE | {flag.name for flag in options.declared(Placement)},
+    "jax": _IDLE
+    | {flag.name for flag in options.declared(Tf1)}
+    | {"targets", "tpu_zone", "gcp_project", "skip_cores", "coreless"},
+}
+# Flags that are expected to differ from one command of a run to the next.
+_PASSING = {"steps", "backend", "restore_from", "fresh_model", "run_name", "model_name", "config"}
+
+
+def train_gpt2(*, on_event: events.Emit = events.ignore, **flags: Any) -> Path | str:
+    """Train or resume a run, given the flags of `ferry gpt2 train`. Returns its folder or `gs://` path."""
+    return train(presets.build_job(flags), on_event)
+
+
+def train(job: Job, emit: events.Emit) -> Path | str:
+    if not buckets.is_url(job.run_name):
+        return _train_in(presets.run_folder(job.run_name), job, emit)
+    host = hosts.join(job.backend or "jax", job.placement, job.cores.max_cores)
+    with buckets.working_folder(job.run_name, host, emit) as (folder, mirroring):
+        _train_in(folder, job, mirroring)
+    return job.run_name
+
+
+def _train_in(folder: Path, job: Job, emit: events.Emit) -> Path:
+    saved = runs.saved_job(folder, "gpt2")
+    backend, announcement = runs.choose_backend(job.backend, saved, names_tf1=bool(job.swarm.targets))
+    emit(announcement)
+    if idle := sorted(_IDLE_ON[backend] & options.changed(job).keys()):
+        emit(events.Note(f"Without effect on {backend}: " + " ".join(f"--{name}" for name in idle)))
+    host = hosts.join(backend, job.placement, job.cores.max_cores)
+
+    with contextlib.ExitStack() as stack:
+        claim = functools.cache(lambda: host.is_first and stack.enter_context(runs.claim(folder)))
+        if folder.exists():  # a new run's folder is made only once the job has passed every check
+            claim()
+        plan, vocabulary = prepare(job, folder, emit, host)
+        if _is_finished(plan, emit):
+            return folder
+        relay = events.Relay(emit)
+        run = stack.enter_context(_members(backend, plan, relay))
+        claim()
+        host.check_shared(folder)
+        if host.is_first:
+            resuming.take_over(folder, plan.start.position.step, emit)
+            _write_model_files(plan, vocabulary)
+            _write_job(plan, backend, saved if plan.start.resumed else None, emit)
+            recorder = stack.enter_context(recording(folder, plan.start.position.step, emit))
+            relay.emit = _with_samples(recorder, folder, vocabulary)
+        start = stack.enter_context(readable_start(plan.start, backend))
+        reached, last = run(dataclasses.replace(plan, start=start)), plan.job.steps
+    if last is not None and reached < last:
+        raise JobFailed(
+            f"stopped at step {reached} of {last}, and saved; the same command goes on from there"
+        )
+    return folder
+
+
+def _is_finished(plan: Plan, emit: events.Emit) -> bool:
+    start, step, last = plan.start, plan.start.position.step, plan.job.steps
+    if last is not None and step >= last and start.resumed:
+        emit(events.Note(f"{as_given(plan.folder)} is already at step {step}; raise --steps to go on"))
+        return True
+    if last is not None and step > last:
+        hint = "raise --steps, or take only its weights with --model_name"
+        raise UserError(f"is at step {step}, past --steps {last}", start.checkpoint, hint=hint)
+    return False
+
+
+@contextlib.contextmanager
+def _members(backend_name: str, plan: Plan, emit: events.Emit) -> Iterator[Callable[[Plan], int]]:
+    """Choose the cores, which may be refused. Yields what trains on them, and returns the step that is done."""
+    job = plan.job
+    if connect.is_wanted(backend_name, job):
+        with connect.connect(backend_name, job, plan.hparams, emit) as train_swarm:
+
+            def run(plan: Plan) -> int:
+                # A command to quit waives the remaining steps, or a supervisor would start the run again.
+                step, was_told_to_quit = train_swarm(plan)
+                return max(step, job.steps or 0) if was_told_to_quit else step
+
+            yield run
+        return
+    if idle := [f"--{name}" for name in options.changed(job.swarm) if name != "targets"]:
+        emit(events.Note(f"Without effect outside a swarm: {' '.join(idle)}"))
+    with backends.start(backend_name, emit) as backend:
+        member = backend.create("gpt2.member:Member", job, plan.hparams)
+        yield lambda plan: backend.run(loop.train_alone, member, plan, backend.emitter)
+
+
+def _write_model_files(plan: Plan, vocabulary: Path | None) -> None:
+    """Make the folder enough, by itself, to resume, sample or convert the run. Another trainer's files stay."""
+    folder = plan.folder
+    has_begun = bool(checkpoints.stored(folder)) or not (folder / runs.JOB_FILE).exists()
+    if not (has_begun and (folder / configs.OWN_FILE["gpt2"]).exists()):
+        configs.write(folder, plan.hparams)
+    for name in OPENAI_FILES:
+        if vocabulary and not (has_begun and (folder / name).exists()):
+            files.write_bytes(folder / name, (vocabulary / name).read_bytes())
+
+
+def _write_job(plan: Plan, backend: str, resumed: runs.SavedJob | None, emit: events.Emit) -> None:
+    model, flags = plan.job.model, options.flatten(plan.job) | {"backend": backend}
+    before = resumed.flags if resumed else {}
+    before = {name: tuple(value) if isinstance(value, list) else value for name, value in before.items()}
+    if differing := [
+        name for name in flags if name not in _PASSING and before.get(name, flags[name]) != flags[name]
+    ]:
+        changes = ", ".join(f"--{name} {before[name]} -> {flags[name]}" for name in differing)
+        emit(events.Note(f"Changed since the run's last command: {changes}"))
+    inputs: dict[str, Sequence[Path]] = {
+        "--dataset": plan.train_files,
+        "--batches": [plan.batches] if plan.batches else [],
+    }
+    inputs["--val_dataset"] = plan.val_files if plan.job.validation.val_dataset else ()
+    digests = {flag: datasets.digest(paths) for flag, paths in inputs.items() if paths}
+    named = None if resumed and model.model_name == Model.model_name else model.model_name
+    runs.note_inputs(plan.folder, named, digests, resumed, emit)
+    runs.save_job(
+        plan.folder, runs.SavedJob("gpt2", backend, flags, (resumed and resumed.origin) or origin(model))
+    )
+
+
+def _with_samples(recorder: Recorder, folder: Path, vocabulary: Path | None) -> events.Emit:
+    """Record events, and turn sampled ids into text for the terminal, `samples/` and TensorBoard."""
+    load = functools.cache(Bpe.load)
+
+    def decode(ids: Sequence[int]) -> str:
+        if vocabulary is None:
+            return " ".join(map(str, ids))
+        stream = Stream(load(vocabulary))
+        return "".join(map(stream.add, ids)) + stream.finish()
+
+    def emit(event: events.Event) -> None:
+        recorder.emit(event)
+        if isinstance(event, events.Sampled):
+            text = "".join(
+                f"======== SAMPLE {n} ========\n{decode(ids)}\n" for n, ids in enumerate(event.rows, 1)
+            )
+            files.write_text(folder / "samples" / f"samples-{event.step}", text)
+            recorder.add_text("samples", text, event.step)
+            recorder.emit(events.Note(text))
+
+    return emit

@@ -1,0 +1,47 @@
+"""Local stand-ins for whatever a job names by `gs://`. Any other name is left as it is."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from ferry.backends.cache import cache_folder
+from ferry.run.hosts import Host
+from ferry_cloud.storage import mirror, staging
+from ferry_cloud.storage.store import is_url as is_url
+from ferry_core import events
+
+Name = TypeVar("Name", bound="str | os.PathLike[str] | None")
+
+
+def local_dataset(name: str, emit: events.Emit) -> str:
+    """A file, folder, glob or comma list."""
+    parts = [part.strip() for part in name.split(",")]
+    if not any(map(is_url, parts)):
+        return name
+    return ",".join(staging.dataset(part, _cache(), emit) if is_url(part) else part for part in parts)
+
+
+def local_checkpoint(name: Name, emit: events.Emit, step: int | None = None) -> Name | str:
+    """Of a folder only one checkpoint is copied: that of `step`, or the latest."""
+    return staging.checkpoint(str(name), step, _cache(), emit) if is_url(name) else name
+
+
+def local_model(name: Name, emit: events.Emit, weights: bool = False) -> Name | str:
+    """A model's sizes and vocabulary and, if asked, its weights."""
+    if weights:
+        return local_checkpoint(name, emit)
+    return staging.model(str(name), _cache(), emit) if is_url(name) else name
+
+
+def working_folder(
+    url: str, host: Host, emit: events.Emit
+) -> contextlib.AbstractContextManager[tuple[Path, events.Emit]]:
+    """The local folder of the run at `url`, and the `Emit` through which its saves reach the bucket."""
+    return mirror.working_folder(url, host, _cache(), emit)
+
+
+def _cache() -> Path:
+    return cache_folder("buckets")

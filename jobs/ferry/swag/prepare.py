@@ -1,0 +1,136 @@
+"""From checked flags to everything that a back end needs. Nothing is written, except a downloaded model."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ferry.run import buckets, resuming, runs
+from ferry.swag import start
+from ferry.weights import models
+from ferry_convert import configs, vocabulary
+from ferry_core import checkpoints, events, files
+from ferry_core.errors import UserError, as_given
+from ferry_core.swag.config import BertConfig
+from ferry_core.swag.features import Features
+from ferry_core.swag.job import BASE, LARGE, Data, SwagJob
+from ferry_core.swag.plan import Plan, Start
+from ferry_tokenize.swag_features import make_features
+from ferry_tokenize.swag_rows import Question
+from ferry_tokenize.swag_splits import read_splits
+from ferry_tokenize.wordpiece import WordPiece
+
+VOCABULARY_FILE = vocabulary.WORDPIECE_FILE
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    splits: Mapping[str, Features]  # of train, val and test, those that the job uses
+    start: Start
+    config: BertConfig  # as the model states it; the plan's has --dropout applied
+    tokenizer: WordPiece
+    test_ids: tuple[str, ...]  # the data set's own for the test questions, or else their positions
+    digests: Mapping[str, str]  # of the questions that training reads
+
+    def write_model_files(self, folder: Path) -> None:
+        """With these, a run's folder is in Google's layout and needs no other model."""
+        has_begun = bool(checkpoints.stored(folder))  # then the files that are there stay, whoever wrote them
+        if not (has_begun and (folder / configs.OWN_FILE["bert"]).exists()):
+            configs.write(folder, self.config)
+        if not (has_begun and (folder / VOCABULARY_FILE).exists()):
+            files.write_text(
+                folder / VOCABULARY_FILE, "".join(f"{piece}\n" for piece in self.tokenizer.pieces)
+            )
+
+
+def prepare(job: SwagJob, run_folder: Path | None = None, emit: events.Emit = events.ignore) -> Prepared:
+    """Read and check the inputs of what `job.actions` asks for. A checkpoint in `run_folder` is resumed."""
+    questions = _read_questions(job, emit)
+    given, trains = job.model.init_checkpoint, job.actions.do_train
+    resumed = (
+        resuming.resume_point(run_folder, "--init_checkpoint", given, trains, emit) if run_folder else None
+    )
+    own = run_folder if run_folder and _has_own_model(run_folder, bool(resumed)) else None
+    named = job.model.model_name or (LARGE if job.model.bert_large else None)
+    named = buckets.local_model(named, emit, weights=not (resumed or given))
+    folder = own if own and not named else models.bert_folder(named or BASE, emit)
+    config, tokenizer = _read_model(folder, job.data)
+    if own and own != folder:
+        its_config, its_tokenizer = _read_model(own, job.data)
+        if (its_config, its_tokenizer.pieces) != (config, tokenizer.pieces):
+            cause = f"holds a run whose configuration or vocabulary is not that of {as_given(folder)}"
+            raise UserError(cause, own, hint="drop --model_name to resume it, or choose another --output_dir")
+    if tokenizer.has_capitals == job.data.do_lower_case:
+        kind = "cased" if tokenizer.has_capitals else "uncased"
+        advice = (
+            f"the vocabulary is {kind}, so you probably want --do_lower_case={not job.data.do_lower_case}"
+        )
+        emit(events.Note(advice, warning=True))
+
+    plan = Plan.make(job, config, len(questions.get("train", ())))
+    first = start.resume(resumed.path, plan) if resumed else start.begin(folder, plan, emit)
+    splits = {split: make_features(rows, tokenizer, job.data, emit) for split, rows in questions.items()}
+    digests = {
+        f"the {split} set": hashlib.sha256(
+            ascii([(q.ctx, q.ctx_a, q.ctx_b, q.endings, q.label) for q in rows]).encode()
+        ).hexdigest()[:32]
+        for split, rows in questions.items()
+        if trains and split != "test"
+    }
+    return Prepared(plan, splits, first, config, tokenizer, _ids(questions.get("test", []), emit), digests)
+
+
+def _ids(questions: list[Question], emit: events.Emit) -> tuple[str, ...]:
+    ids = tuple(question.id for question in questions)
+    if any(ids) and not all(ids):
+        text = f"{ids.count('')} of the test questions have no id, so the predictions leave those ids empty"
+        emit(events.Note(text, warning=True))
+    return ids if any(ids) else tuple(map(str, range(len(ids))))
+
+
+def _has_own_model(run_folder: Path, resumed: bool) -> bool:
+    """Whether a run's model files are there. Refuses a folder where they are someone else's."""
+    there = [name for name in (VOCABULARY_FILE, configs.OWN_FILE["bert"]) if (run_folder / name).exists()]
+    if there and not resumed and not (run_folder / runs.JOB_FILE).exists():
+        cause = f"is not a run, and its {there[0]} would be overwritten"
+        raise UserError(cause, run_folder, hint="choose another --output_dir")
+    return resumed and len(there) == 2
+
+
+def _read_questions(job: SwagJob, emit: events.Emit) -> dict[str, list[Question]]:
+    actions = job.actions
+    asked = {"train": actions.do_train, "val": actions.predict_val, "test": actions.predict_test}
+    needed = [split for split in asked if asked[split]]
+    optional = ["val"] if actions.do_train and not actions.predict_val else []
+    local = dataclasses.replace(job.data, input_data=buckets.local_dataset(job.data.input_data, emit))
+    questions = read_splits(local, needed, optional, emit)
+    if actions.do_train and job.data.num_train >= 0:
+        del questions["train"][job.data.num_train :]
+    emit(
+        events.Note("questions: " + ", ".join(f"{len(rows):,} {split}" for split, rows in questions.items()))
+    )
+    return questions
+
+
+def _read_model(folder: Path, data: Data) -> tuple[BertConfig, WordPiece]:
+    config, path = models.read_bert_config(folder), folder / VOCABULARY_FILE
+    found = vocabulary.find(folder, "bert")
+    if not isinstance(found, vocabulary.WordPieces):
+        raise UserError("there is no such file", path, hint="copy it from the model that this one came from")
+    tokenizer = WordPiece.from_lines(found.pieces, path, data.do_lower_case)
+    if len(tokenizer.pieces) > config.vocab_size:
+        raise UserError(
+            f"has {len(tokenizer.pieces):,} pieces, and the model only {config.vocab_size:,}", path
+        )
+    if data.max_seq_length > config.max_position_embeddings:
+        cause = (
+            f"--max_seq_length={data.max_seq_length} is past its {config.max_position_embeddings} positions"
+        )
+        raise UserError(cause, folder, hint="lower it")
+    if config.type_vocab_size < 2:
+        raise UserError("has a single segment type, and a context and its ending need two", folder)
+    return config, tokenizer
