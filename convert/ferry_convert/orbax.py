@@ -8,8 +8,10 @@ Neither checks the arrays' bytes, so ferry adds `checksums/host-N.json`: the CRC
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
+import weakref
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -52,7 +54,10 @@ def read(path: Path) -> Checkpoint:
             # Early Orbax left out chunks of zeros. Otherwise an absent chunk is a lost one.
             "fill_missing_data_reads": not metadata.get(_STORES_ZEROS),
         }
-        store = _store(path, ocdbt=metadata.get("use_ocdbt", (path / "manifest.ocdbt").exists()))
+        links = contextlib.ExitStack()
+        weakref.finalize(verify, links.close)  # which every tensor holds on to
+        folder = links.enter_context(files.plainly_named(path.resolve()))
+        store = _store(folder, ocdbt=metadata.get("use_ocdbt", (path / "manifest.ocdbt").exists()))
         for leaf in metadata["tree_metadata"].values():
             key = ".".join(str(part["key"]) for part in leaf["key_metadata"])
             is_array = leaf["value_metadata"]["value_type"] in _ARRAYS
@@ -68,9 +73,9 @@ def read(path: Path) -> Checkpoint:
 def write(path: Path, tensors: Tensors) -> None:
     files.check_utf8_name(path)
     started = time.time_ns()
-    with files.replacing(path) as scratch:
+    with files.replacing(path) as scratch, files.plainly_named(scratch.resolve()) as folder:
         scratch.mkdir()
-        store = _store(scratch, ocdbt=True)
+        store = _store(folder, ocdbt=True)
         for name in tensors:
             _write_tensor(store, to_key(name), plain(tensors[name]), path)
         leaves = {str((key,)): _leaf(key) for key in sorted(map(to_key, tensors))}
@@ -123,7 +128,7 @@ def _leaf(key: str) -> dict[str, Any]:
 def _store(path: Path, ocdbt: bool) -> tensorstore.KvStore:
     import tensorstore
 
-    folder = {"driver": "file", "path": f"{path.resolve()}/"}
+    folder = {"driver": "file", "path": f"{path}/"}
     context = tensorstore.Context({"file_io_sync": False})  # a written folder is flushed once, as a whole
     spec = {"driver": "ocdbt", "base": folder} if ocdbt else folder
     return tensorstore.KvStore.open(spec, context=context).result()

@@ -132,7 +132,7 @@ def test_a_damaged_save_is_named_with_the_flag_that_goes_on_from_the_last_whole_
         checkpoints.record(RUN, [each.path for each in checkpoints.stored(RUN)])
     zero_some_bytes(newest)
     zero_some_bytes(RUN / "model.ckpt-4.orbax")
-    cli("gpt2", "sample", "--run_name=run1", "--length=1", status=2)
+    cli("inspect", RUN, status=1)
     message = cli(*TRAIN, "--steps=7", status=2).stderr.splitlines()[-1]
     assert message.startswith(f"ferry: {newest}: ") and "damaged" in message and "from step 2" in message
     assert gpt2.losses(RUN) == unbroken
