@@ -15,6 +15,8 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-
 setup: .venv/dev-installed .venv/libtpu.log
 	$(BIN)/ferry doctor --install
 	$(BIN)/python -c "from ferry import download; download('uncased_L-2_H-128_A-2', '.venv/models')"
+	@test ! -x ../shared/graphs/make || ../shared/graphs/make .venv/graphs > .venv/graphs.log 2>&1 || \
+	echo "Skipped some recorded graphs (optional): see .venv/graphs.log for why. The tests that need them will skip."
 	@$(BIN)/python tests/support/get_gcloud.py > .venv/gcloud.log 2>&1 || skipped=gcloud; \
 	$(BIN)/uv pip show --quiet --python $(BIN)/python libtpu || skipped="libtpu$${skipped:+ and $$skipped}"; \
 	test -z "$$skipped" || echo "Skipped $$skipped (optional): see .venv/*.log for why. The tests that need it will skip."

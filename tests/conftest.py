@@ -103,3 +103,14 @@ def spawn(workdir):
     for process in started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def graphs():
+    """Training runs of other people's programs, with TF's results, which `make setup` builds. Never write here."""
+    folder = Path(os.environ.get("FERRY_TEST_GRAPHS", TESTS.parent / ".venv" / "graphs"))
+    if not any(folder.glob("*/case.json")):
+        pytest.skip(
+            f"no recorded graphs in {folder}; run `make setup` beside ../shared/graphs, or set FERRY_TEST_GRAPHS"
+        )
+    return folder

@@ -79,6 +79,10 @@ class Attributes(Mapping[str, Any]):
             return _DECODERS[kind](getattr(proto, kind))
         return tuple(decode(item) for kind, decode in _DECODERS.items() for item in getattr(proto.list, kind))
 
+    def functions(self) -> list[str]:
+        named = (each for proto in self.protos.values() for each in (proto.func, *proto.list.func))
+        return [function.name for function in named if function.name]
+
     def __contains__(self, name: object) -> bool:
         return name in self.protos
 

@@ -26,7 +26,7 @@ values, so one function serves ref and resource variables. The interpreter order
 **Checks.** The keyword `check` is a function: `check(ok, "what is wrong")` fails the step if the scalar `ok` is false.
 
 **Sizes that depend on the data.** Such an op pads its result to a static bound and returns `Padded.rows(data, count)`;
-when folding it may return the exact array. No op receives a `Padded`: `ferry_graph.padding` has a rule for each op
+when folding it may return the exact array. No op receives a `Padded`: `engine/padding.py` has a rule for each op
 that may consume one, which masks the padding and calls the plain function, and any other op is refused by name. Those
 rules point padded indices past the end, so whatever scatters or sums by index must drop indices that are out of range.
 

@@ -1,0 +1,160 @@
+"""What in a graph could be its train op, its loss and its global step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ferry_graph import blocks, opsets, saving
+from ferry_graph.graph import ALIASES, Graph, Node, is_merge, node_name, tensor_name
+from ferry_graph.settings import written
+
+_GRADIENTS = re.compile(r"(.*/)?gradients(_\d+)?/")
+_PASSED_ON = {*ALIASES, "TPUReplicatedOutput"} - {"Switch", "RefSwitch"}
+
+
+@dataclass(frozen=True)
+class Update:
+    """An op that runs some writes, where no other op runs those and more."""
+
+    op: str
+    variables: frozenset[str]  # that it writes
+    trains: bool  # whether it applies or accumulates gradients
+
+
+def find_updates(graph: Graph) -> list[Update]:
+    """Initializers, restores and assignments of fed values are left out."""
+    writes = [node for node in graph.nodes.values() if _updates(graph, node)]
+    own = {node.name: 1 << bit for bit, node in enumerate(writes)}
+    below = _inherited(graph, own)
+    gradients = _inherited(graph, {name: 1 for name in graph.nodes if _GRADIENTS.match(name)})
+    depth = _nesting(graph)
+    first: dict[int, str] = {}
+    for name in (*map(node_name, graph.collection("train_op")), *graph.nodes):
+        if below[name] and not depth[name]:
+            first.setdefault(below[name], name)
+    largest: list[int] = []
+    for mask in sorted(first, key=int.bit_count, reverse=True):
+        if all(mask & other != mask for other in largest):
+            largest.append(mask)
+    updates = []
+    for mask in sorted(largest):
+        run = [node for node in writes if own[node.name] & mask]
+        variables = {node_name(graph.origin(name)) for node in run for name in _targets(node)} & set(
+            graph.variables
+        )
+        trains = any("Apply" in node.op or gradients[node.name] for node in run)
+        updates.append(Update(first[mask], frozenset(variables), trains))
+    return updates
+
+
+def _targets(write: Node) -> Sequence[str]:
+    return write.inputs[:1] if opsets.writes(write.op) else write.inputs
+
+
+def _updates(graph: Graph, node: Node) -> bool:
+    if not opsets.writes(node.op):
+        is_call = node.op in graph.functions or node.op in ("If", "While", "Case", "StatefulPartitionedCall")
+        return is_call and any(opsets.writes(each.op) for each in graph.with_functions([node]))
+    if node.op not in ("Assign", "AssignVariableOp"):
+        return True
+    variable = graph.variables.get(written(graph, node))
+    source = graph.node(graph.origin(node.inputs[1]))
+    is_initializer = (
+        not variable or node.inputs[1] == variable.initial_value or node.name == f"{variable.name}/Assign"
+    )
+    return not is_initializer and not source.op.startswith(("Restore", "Placeholder"))
+
+
+def _inherited(graph: Graph, own: dict[str, int]) -> dict[str, int]:
+    """For each node, the union of these bits over itself and its ancestors."""
+    masks = dict.fromkeys(graph.nodes, 0) | own
+    changed = True
+    while changed:  # more than twice only if there are loops
+        changed = False
+        for name, node in graph.nodes.items():
+            mask = masks[name]
+            for parent in node.parents:
+                mask |= masks[parent]
+            changed |= mask != masks[name]
+            masks[name] = mask
+    return masks
+
+
+def _nesting(graph: Graph) -> dict[str, int]:
+    """How many conds and loops each node is in."""
+    depth: dict[str, int] = {}
+    for name, node in graph.nodes.items():
+        parents = [depth[each] for each in node.parents if each in depth]
+        level = 0 if node.op == "ControlTrigger" else max(parents, default=0)
+        if node.op in blocks.ENTERS or (
+            node.op.endswith("Switch") and not blocks.is_loop_switch(graph.nodes, node)
+        ):
+            level += 1
+        elif node.op in blocks.EXITS or (is_merge(node) and len(parents) == len(node.parents)):
+            level -= 1
+        depth[name] = max(level, 0)
+    return depth
+
+
+def find_losses(graph: Graph, step: Collection[str], inputs: Collection[str]) -> list[str]:
+    """The candidates from the most telling source that has any. `step` has the train ops' nodes."""
+    summaries = [graph.node(name) for name in graph.collection("summaries")] or graph.of_type("ScalarSummary")
+    logged = [
+        node.inputs[1]
+        for node in summaries
+        if node.op == "ScalarSummary" and re.fullmatch(r"loss(_\d+)?", node.name)
+    ]
+    # Estimator adds its loss last. In other programs that collection holds the terms of the loss.
+    estimators = graph.collection("losses")[-1:] if graph.collection("ready_op") else []
+    for found in (estimators, logged, _differentiated(graph, step)):
+        losses = dict.fromkeys(_inside_tpu(graph, tensor_name(name)) for name in found)
+        usable = [
+            loss
+            for loss in losses
+            if all(node.name in inputs for node in graph.needed([loss]) if node.op in opsets.SOURCES)
+        ]
+        if usable:
+            return usable
+    return []
+
+
+def _inside_tpu(graph: Graph, tensor: str) -> str:
+    inner = graph.origin(tensor, _PASSED_ON)
+    return inner if graph.node(inner).replicated else tensor
+
+
+def _differentiated(graph: Graph, step: Collection[str]) -> list[str]:
+    """What `tf.gradients` was called on. No edge leads there, but the first gradient ops are named after it."""
+    losses = []
+    for seed in (
+        graph.nodes[name] for name in step if re.fullmatch(_GRADIENTS.pattern + r"Fill(_\d+)?", name)
+    ):
+        scope = seed.name.rpartition("/")[0]
+        users = [node.name.removeprefix(f"{scope}/") for node in graph.consumers[seed.name]]
+        terms = {match[1] for name in users if (match := re.fullmatch(r"(.+?)_grad(_\d+)?/.*", name))}
+        # A sum of scalars hands its gradient on without an op of its own, so the names are those of its terms.
+        sums = [_sums_of(graph, term) for term in terms if term in graph.nodes]
+        common = set.intersection(*sums) if sums else set()
+        losses += [f"{name}:0" for name in graph.nodes if name in common][:1]
+    return losses
+
+
+def _sums_of(graph: Graph, term: str) -> set[str]:
+    found = [term]
+    for name in found:
+        sums = (
+            node.name for node in graph.consumers[name] if node.op in ("Add", "AddV2", "AddN", "Identity")
+        )
+        found += [each for each in sums if each not in found]
+    return set(found)
+
+
+def find_global_step(graph: Graph, updated: Collection[str]) -> str | None:
+    """The declared one, else a counter of that name, else the step's only integer counter."""
+    counters = [name for name, each in graph.variables.items() if each.shape == () and name in updated]
+    named = [name for name in counters if re.search(r"global_?step|iter(ations)?$", name, re.IGNORECASE)]
+    whole = [name for name in counters if graph.variables[name].dtype.kind == "i"]
+    declared = [name for name in saving.declared(graph, "global_step") if name in counters]
+    return next(iter(declared + named + whole * (len(whole) == 1)), None)

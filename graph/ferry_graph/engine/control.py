@@ -1,0 +1,170 @@
+"""Branches, v2 loops and function calls. The interpreter itself has Merge, and `blocks` the nodes of a v1 loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ferry_graph import blocks, opsets
+from ferry_graph.engine import bounds, loops, merging
+from ferry_graph.engine.interpreter import Flow, run_block, special
+from ferry_graph.engine.site import Memory, Site
+from ferry_graph.graph import node_name
+from ferry_graph.values import Tensor, Unsupported, is_static
+
+MAX_CALL_DEPTH = 32
+
+_block = lru_cache(256)(blocks.of_function)
+
+
+@special("Identity", "RefIdentity", "IdentityN", "NextIteration", "RefNextIteration", refs=True)
+@special("PlaceholderWithDefault", "LoopCond", "Print")
+def identity(_: Site, *inputs: Any) -> list[Any]:
+    return list(inputs)
+
+
+@special(
+    "NoOp",
+    "ControlTrigger",
+    "Merge",
+    "RefMerge",
+    "TPUReplicateMetadata",
+    "StackCloseV2",
+    "TensorArrayCloseV3",
+)
+@special(*(op for op, used in opsets.REPORTERS.items() if not used))
+def nothing(*_: Any) -> list[Any]:
+    return []
+
+
+@special("Assert")
+def assertion(site: Site, condition: Tensor) -> list[Any]:
+    graph = site.trace.graph
+    known = [
+        graph.constant(name)
+        for name in site.node.inputs[1:]
+        if node_name(name) in graph.nodes and not site.path
+    ]
+    texts = [
+        each.item().decode(errors="replace")
+        for each in known
+        if each is not None and each.dtype == object and each.size == 1
+    ]
+    site.check(condition.reshape(()), " ".join(["assertion failed", *filter(None, texts[:2])]))
+    return []
+
+
+@special("Switch", "RefSwitch", refs=True)
+def switch(site: Site, value: Any, predicate: Tensor) -> list[Any]:
+    predicate = site.value(predicate)
+    if is_static(predicate):
+        return [Flow(value, site.guard, site.after) if side == predicate else None for side in (False, True)]
+    return [Flow(value, site.given(predicate, side), site.after) for side in (False, True)]
+
+
+def _inside(site: Site, function: str) -> tuple[blocks.Block, Site]:
+    if site.path.count(":") > MAX_CALL_DEPTH:
+        raise Unsupported(f"functions call each other more than {MAX_CALL_DEPTH} deep")
+    path = f"{site.path or 'TPU:' * site.node.replicated}{site.node.name}:"
+    return _block(site.trace.graph.functions[function]), replace(site, path=path)
+
+
+@special("PartitionedCall", "StatefulPartitionedCall")
+def call(site: Site, *inputs: Any) -> list[Any]:
+    is_direct = site.node.op in site.trace.graph.functions
+    block, inner = _inside(site, site.node.op if is_direct else site.attrs["f"])
+    results = run_block(block, inner, inputs)
+    site.after = inner.after
+    return results
+
+
+@special("SymbolicGradient")
+def symbolic_gradient(site: Site, *inputs: Any) -> list[Any]:
+    """The gradient of a `Defun`, which TensorFlow derives only when the graph runs."""
+    block, inner = _inside(site, site.attrs["f"])
+    count = len(block.parameters)
+    values = [bounds.plain(site.value(each, resources=True)) for each in inputs]
+    floats = {
+        at: value for at, value in enumerate(values[:count]) if jnp.issubdtype(value.dtype, jnp.inexact)
+    }
+
+    def forward(floats: dict[int, Tensor]) -> Tensor:
+        apart = replace(inner, trace=replace(site.trace, differentiable=True), memory=Memory({}, site))
+        results = run_block(block, apart, [floats.get(at, value) for at, value in enumerate(values[:count])])
+        pairs = zip(results, values[count:], strict=True)
+        return sum(
+            jnp.vdot(x, grad).astype(float) for x, grad in pairs if jnp.issubdtype(grad.dtype, jnp.inexact)
+        )
+
+    gradients = jax.grad(forward)(floats)
+    return [
+        gradients[at] if at in floats else np.zeros(values[at].shape, values[at].dtype) for at in range(count)
+    ]
+
+
+def _branches(site: Site, cases: Sequence[tuple[str, Tensor]], inputs: Sequence[Any]) -> list[Any]:
+    """Each function with the condition for it. Exactly one of those holds."""
+    chosen, after = None, site.after
+    for function, condition in cases:
+        if is_static(condition) and not condition:
+            continue
+        block, inner = _inside(site, function)
+        inner.path += f"{function}/"
+        inner.guard = site.guard if is_static(condition) else site.given(condition, True)
+        results = run_block(block, inner, inputs)
+        after |= inner.after
+        chosen = (
+            results
+            if chosen is None
+            else [merging.choose(condition, *x) for x in zip(results, chosen, strict=True)]
+        )
+    site.after = after
+    return chosen or []
+
+
+@special("If", "StatelessIf")
+def if_(site: Site, condition: Tensor, *inputs: Any) -> list[Any]:
+    condition = bounds.plain(condition)
+    taken = np.bool_(condition.size) if condition.ndim else condition.astype(bool)
+    return _branches(site, [(site.attrs["then_branch"], taken), (site.attrs["else_branch"], ~taken)], inputs)
+
+
+@special("Case")
+def case(site: Site, index: Tensor, *inputs: Any) -> list[Any]:
+    *others, last = site.attrs["branches"]
+    index = bounds.plain(index)
+    cases = [(function, index == at) for at, function in enumerate(others)]
+    return _branches(site, [*cases, (last, (index < 0) | (index >= len(others)))], inputs)
+
+
+@special("While", "StatelessWhile")
+def while_(site: Site, *inputs: Any) -> list[Any]:
+    (condition, _), (body, inner) = (_inside(site, site.attrs[name]) for name in ("cond", "body"))
+    results = loops.run(inner, condition, body, inputs, run_block)
+    site.after = inner.after
+    return results
+
+
+# The gradient of a v2 cond gets each branch's intermediate values as optionals.
+@special("OptionalFromValue")
+def optional(_: Site, *values: Any) -> list[Any]:
+    return [tuple(map(merging.freeze, values))]
+
+
+@special("OptionalNone", "FakeParam")
+def absent(_: Site) -> list[Any]:
+    return [None]
+
+
+@special("OptionalGetValue")
+def optional_value(site: Site, values: tuple[Any, ...] | None) -> list[Any]:
+    if values is None:
+        types = zip(site.attrs["output_shapes"], site.attrs["output_types"], strict=True)
+        return [np.zeros(shape, dtype) for shape, dtype in types]
+    return list(map(merging.thaw, values))

@@ -1,0 +1,218 @@
+"""While loops, v1 and v2 alike.
+
+A loop becomes XLA's own, which needs its variables to keep their shapes. One whose shapes change is unrolled.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ferry_graph.blocks import Block
+from ferry_graph.engine import bounds, merging
+from ferry_graph.engine.bounds import plain
+from ferry_graph.engine.site import Handle, Iteration, Key, Memory, Site
+from ferry_graph.graph import node_name, origin
+from ferry_graph.values import NotStatic, Tensor, is_static
+
+MAX_UNROLLED = 1024
+_MAX_COUNTED = 1 << 20
+_MAX_ATTEMPTS = 5
+_HANDED_ON = ("Identity", "RefIdentity", "NextIteration", "RefNextIteration")
+
+RunBlock = Callable[[Block, Site, Sequence[Any]], list[Any]]
+Carry = tuple[dict[int, Any], list[Any]]  # the loop variables that change, and the memory that is written
+
+
+def run(site: Site, condition: Block, body: Block, inputs: Sequence[Any], run_block: RunBlock) -> list[Any]:
+    """The loop variables after the last iteration."""
+    changing = [
+        index
+        for index, result in enumerate(body.results)
+        if origin(body.nodes, result, _HANDED_ON) not in body.parameters[index]
+    ]
+    inputs = [site.value(value) if index in changing else value for index, value in enumerate(inputs)]
+    steps = {index: step for index in changing if (step := _step(body, index, inputs, changing))}
+    loop = _Loop(site, condition, body, inputs, run_block, changing, steps)
+    loop.count()
+    (first,) = run_block(condition, site, inputs)
+    try:
+        return loop.rolled(first)
+    except NotStatic as error:
+        return loop.unrolled(first, error)
+
+
+def _step(body: Block, index: int, inputs: Sequence[Any], changing: Sequence[int]) -> int:
+    """What is added to a counter in each iteration; 0 for any other variable."""
+    node = body.nodes[node_name(origin(body.nodes, body.results[index], _HANDED_ON))]
+    if node.op not in ("Add", "AddV2", "Sub") or not bounds.is_small_integer(inputs[index]):
+        return 0
+    own, other = (origin(body.nodes, name, _HANDED_ON) for name in node.inputs)
+    constants = {
+        name: inputs[at] for at, names in enumerate(body.parameters) if at not in changing for name in names
+    }
+    source = body.nodes[node_name(other)]
+    step: Tensor = source.attrs["value"] if source.op == "Const" else constants.get(other)
+    if (
+        own not in body.parameters[index]
+        or not is_static(step)
+        or np.shape(step)
+        or plain(inputs[index]).shape
+    ):
+        return 0
+    return -int(step) if node.op == "Sub" else int(step)
+
+
+class _Widened(Exception):
+    """The body's results do not fit the carry. Here are their types."""
+
+    def __init__(self, keys: list[Key], carry: Carry) -> None:
+        self.keys, self.carry = keys, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), carry)
+
+
+@dataclass
+class _Loop:
+    site: Site
+    condition: Block
+    body: Block
+    inputs: list[Any]
+    run_block: RunBlock
+    changing: list[int]
+    steps: dict[int, int]  # of the counters
+    most: int | None = None  # iterations
+    exact: bool = False
+
+    def count(self) -> None:
+        """Find the first iteration in which the counters alone make the condition false."""
+
+        def search(unknown: dict[int, Any]) -> None:
+            def holds(number: int) -> bool | None:
+                counters = {at: self._counter(at, unknown[at], number, number) for at in self.steps}
+                site = replace(self.site, memory=Memory({}, self.site), loops=self._inside(0))
+                (result,) = self.run_block(self.condition, site, self._arguments(unknown | counters))
+                return bool(result) if is_static(result) else None
+
+            if holds(_MAX_COUNTED) is False:
+                self.most = bisect.bisect(
+                    range(_MAX_COUNTED), False, key=lambda number: holds(number) is False
+                )
+                self.exact = self.most == 0 or bool(holds(0) and holds(self.most - 1))
+
+        if self.steps:
+            jax.eval_shape(search, {at: plain(self.inputs[at]) for at in self.changing})
+
+    def _counter(self, index: int, value: Tensor, first: int, last: int) -> Tensor:
+        """`value`, bounded by what this counter can be from one iteration to another."""
+        low, high = bounds.interval(self.inputs[index])
+        moved = first * self.steps[index], last * self.steps[index]
+        return bounds.bounded(plain(value), low + min(moved), high + max(moved))
+
+    def _arguments(self, values: dict[int, Any]) -> list[Any]:
+        return [values.get(index, value) for index, value in enumerate(self.inputs)]
+
+    def _inside(self, number: Tensor) -> tuple[Iteration, ...]:
+        if self.most is not None:
+            return (*self.site.loops, Iteration(number, max(self.most, 1), True))
+        # A loop that ends with its data seldom outlasts the longest TensorArray that it is given.
+        held = (self.site.memory.read(each) if isinstance(each, Handle) else each for each in self.inputs)
+        longest = max((each.capacity for each in held if isinstance(each, merging.Items)), default=0)
+        guess = longest if longest > 1 else self.site.trace.guess
+        return (*self.site.loops, Iteration(number, guess * self.site.trace.room, False))
+
+    def rolled(self, first: Tensor) -> list[Any]:
+        """What the body writes, and in which shapes, is only known once it has been traced. So that is tried first."""
+        site = self.site
+        keys: list[Key] = []
+        carry: Carry = {at: plain(self.inputs[at]) for at in self.changing}, []
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                values, written = self._while(jnp.logical_and(first, site.holds(site.guard)), keys, carry)
+            except _Widened as widened:
+                kept, (values, written) = dict(zip(keys, carry[1], strict=True)), merging.zeros(widened.carry)
+                keys = widened.keys
+                before = [kept[key] if key in kept else site.memory.read(key) for key in keys]
+                carry = (
+                    {at: merging.unify(carry[0][at], values[at])[0] for at in self.changing},
+                    [merging.unify(*pair)[0] for pair in zip(before, written, strict=True)],
+                )
+                continue
+            for key, value in zip(keys, written, strict=True):
+                site.store(key, value)
+            if (most := self.most) is not None:
+                values |= {at: self._counter(at, values[at], most * self.exact, most) for at in self.steps}
+            return self._arguments(values)
+        raise NotStatic("its variables grow in each iteration")
+
+    def _while(self, first: Tensor, keys: list[Key], start: Carry) -> Carry:
+        def iterate(state: tuple[Tensor, Tensor, Carry]) -> tuple[Tensor, Tensor, Carry]:
+            _, number, (values, written) = state
+            memory = Memory(dict(zip(keys, written, strict=True)), self.site)
+            site = Site(self.site.trace, memory, self.site.path, self._inside(number), node=self.site.node)
+            if self.most:
+                values = values | {at: self._counter(at, values[at], 0, self.most - 1) for at in self.steps}
+            results = self.run_block(self.body, site, self._arguments(values))
+            (again,) = self.run_block(
+                self.condition, site, self._arguments({at: results[at] for at in values})
+            )
+            for at in values:
+                before, after = (getattr(plain(each[at]), "shape", None) for each in (values, results))
+                if None not in (before, after) and before != after:
+                    raise NotStatic(f"a variable's shape changes from {before} to {after}")
+            depth = len(site.loops)
+            outliving = [key for key in memory.writes if isinstance(key, str) or key.depth < depth]
+            every = list(dict.fromkeys(keys + outliving))
+            end = {at: plain(results[at]) for at in values}, [memory.read(key) for key in every]
+            if every == keys:
+                old, new = merging.unify((*state[2][0].values(), *written), (*end[0].values(), *end[1]))
+                if _type(old) == _type((*state[2][0].values(), *written)):
+                    kept = dict(zip(values, new, strict=False)), list(new[len(values) :])
+                    return jnp.asarray(again).reshape(()), number + 1, kept
+            raise _Widened(every, end)
+
+        state = first.reshape(()), jnp.int32(0), jax.tree.map(jnp.asarray, start)
+        if self.most is None or not self.site.trace.differentiable:
+            return jax.lax.while_loop(lambda state: state[0], iterate, state)[2]
+        # Reverse mode needs a fixed number of iterations.
+        return jax.lax.fori_loop(
+            0, self.most, lambda _, x: jax.lax.cond(x[0], iterate, lambda x: x, x), state
+        )[2]
+
+    def unrolled(self, predicate: Tensor, why: NotStatic) -> list[Any]:
+        """Each iteration is traced by itself. Those that the data may leave out run under a guard."""
+        if (self.most or 0) > MAX_UNROLLED:
+            raise why
+        outer, values, final, alive = self.site, self.inputs, self.inputs, None
+        for number in range(MAX_UNROLLED + 1):
+            if is_static(predicate) and not predicate:
+                return final
+            if not is_static(predicate):
+                alive = predicate if alive is None else alive & predicate
+                if self.most is None:
+                    break
+                if number >= self.most:
+                    outer.check(~alive, f"its loop runs more than {self.most} times")
+                    return final
+            guard = outer.guard if alive is None else outer.given(alive, True)
+            site = replace(
+                outer, path=f"{outer.path}{number}/", loops=self._inside(np.uint32(number)), guard=guard
+            )
+            results = self.run_block(self.body, site, values)
+            values = self._arguments({at: results[at] for at in self.changing})
+            (predicate,) = self.run_block(self.condition, site, values)
+            outer.after = site.after
+            final = (
+                values
+                if alive is None
+                else [merging.choose(alive, *x) for x in zip(values, final, strict=True)]
+            )
+        raise why
+
+
+def _type(value: Any) -> Any:
+    return jax.tree.structure(value), [leaf.shape for leaf in jax.tree.leaves(value)]

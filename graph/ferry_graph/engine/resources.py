@@ -1,0 +1,128 @@
+"""Constants, variables, and the ops through which a TPU's shards talk."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ferry_graph import calling, opsets
+from ferry_graph.engine.bounds import plain
+from ferry_graph.engine.interpreter import compute, special
+from ferry_graph.engine.site import SHARD_AXIS, Ref, Site
+from ferry_graph.values import Tensor, Unsupported, static
+
+_ENDLESS = 1 << 62  # from here on, an int64 stands for "to the end"
+
+
+@special("Const", "HostConst")
+def const(site: Site) -> list[Any]:
+    value = site.attrs["value"]
+    if value.dtype == np.int64 and calling.narrowed(value.dtype) != np.int64:
+        clipped = value.clip(np.iinfo(np.int32).min, np.iinfo(np.int32).max)
+        if ((clipped != value) & (value > -_ENDLESS) & (value < _ENDLESS)).any():
+            raise Unsupported("its value needs 64 bits, so call it under jax.enable_x64()")
+        return [clipped]
+    return [value]
+
+
+@special(*opsets.VARIABLES)
+def variable(site: Site) -> list[Any]:
+    return [Ref(site.node.name, resource=site.node.op == "VarHandleOp")]
+
+
+@special("ReadVariableOp")
+def read(site: Site, handle: Ref) -> list[Any]:
+    return [site.value(handle, resources=True)]
+
+
+@special("ResourceGather")
+def gather(site: Site, handle: Ref, indices: Tensor) -> list[Any]:
+    return _as(site, "GatherV2", handle, indices)
+
+
+@special("ResourceGatherNd")
+def gather_nd(site: Site, handle: Ref, indices: Tensor) -> list[Any]:
+    return _as(site, "GatherNd", handle, indices)
+
+
+def _as(site: Site, op: str, handle: Ref, indices: Tensor) -> list[Any]:
+    site.node = replace(site.node, op=op)
+    return compute(site, [site.value(handle, resources=True), indices])
+
+
+@special("VariableShape")
+def variable_shape(site: Site, handle: Ref) -> list[Any]:
+    return [np.array(site.value(handle, resources=True).shape, site.attrs.get("out_type", np.int32))]
+
+
+@special("IsVariableInitialized", "VarIsInitializedOp", refs=True)
+def is_initialized(site: Site, handle: Ref) -> list[Any]:
+    return [np.bool_(site.memory.read(handle.name) is not None)]
+
+
+# The whole graph is traced under one `vmap` over the shards. What does not depend on a shard is computed once.
+def _shard(site: Site) -> Tensor:
+    return jax.lax.axis_index(SHARD_AXIS) if site.trace.shards > 1 else np.int32(0)
+
+
+def _of_each_shard(site: Site, value: Tensor) -> Tensor:
+    value = jnp.asarray(plain(value))
+    return jax.lax.all_gather(value, SHARD_AXIS) if site.trace.shards > 1 else value[None]
+
+
+def _groups(site: Site, assignment: Tensor) -> np.ndarray:
+    """For each shard, the shards of its group."""
+    groups = static(assignment)
+    if sorted(groups.flat) != list(range(site.trace.shards)):
+        raise Unsupported(f"its groups are not a division of {site.trace.shards} shards")
+    return groups[np.argsort(groups, axis=None) // groups.shape[1]]
+
+
+@special("TPUReplicatedInput", refs=True)
+def replicated_input(site: Site, *values: Any) -> list[Any]:
+    if all(value is values[0] for value in values):
+        return [values[0]]
+    return [jnp.stack([plain(site.value(value)) for value in values])[_shard(site)]]
+
+
+@special("TPUReplicatedOutput")
+def replicated_output(site: Site, value: Tensor) -> list[Any]:
+    return list(_of_each_shard(site, value))
+
+
+@special("XlaReplicaId")
+def replica_id(site: Site) -> list[Any]:
+    return [_shard(site)]
+
+
+@special("CrossReplicaSum")
+def cross_replica_sum(site: Site, value: Tensor, assignment: Tensor) -> list[Any]:
+    if site.trace.shards == 1:
+        return [value]
+    groups = _groups(site, assignment)
+    if groups.shape[1] == site.trace.shards:
+        return [jax.lax.psum(jnp.asarray(plain(value)), SHARD_AXIS)]
+    return [_of_each_shard(site, value)[jnp.asarray(groups)[_shard(site)]].sum(0, value.dtype)]
+
+
+@special("AllToAll")
+def all_to_all(site: Site, value: Tensor, assignment: Tensor) -> list[Any]:
+    groups, shard = _groups(site, assignment), _shard(site)
+    places = jnp.asarray([list(group).index(own) for own, group in enumerate(groups)])
+    received = [
+        jnp.stack(jnp.split(sent, site.attrs["split_count"], site.attrs["split_dimension"]))[places[shard]]
+        for sent in _of_each_shard(site, value)[jnp.asarray(groups)[shard]]
+    ]
+    return [jnp.concatenate(received, site.attrs["concat_dimension"])]
+
+
+@special("CollectivePermute")
+def collective_permute(site: Site, value: Tensor, pairs: Tensor) -> list[Any]:
+    """A shard to which nothing is sent gets zeros."""
+    sources = {target: source for source, target in static(pairs).tolist()}
+    source = jnp.asarray([sources.get(shard, -1) for shard in range(site.trace.shards)])[_shard(site)]
+    return [jnp.where(source < 0, jnp.zeros_like(value), _of_each_shard(site, value)[source])]

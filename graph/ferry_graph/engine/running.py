@@ -1,0 +1,218 @@
+"""A graph's variables on the devices, and compiled calls that read and update them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ferry_convert.checkpoint import LazyTensor
+from ferry_core.errors import JobFailed, UserError
+from ferry_graph import opsets, saving
+from ferry_graph.engine.tracing import Outcome, run_calls
+from ferry_graph.graph import Graph, tensor_name
+from ferry_graph.step import Call, Step, as_constants, may_write
+from ferry_graph.values import Padded, Tensor
+
+MAX_ROOM = 1 << 10
+
+
+def initial_state(
+    graph: Graph, names: Iterable[str] | None = None, seed: int = 0
+) -> Mapping[str, np.ndarray]:
+    """The named variables, by default all: from the checkpoint, each read when looked up, or else initialized."""
+    names = list(graph.variables if names is None else names)
+    restored = saving.restore(graph, names)
+    fresh = initialize(graph, [name for name in names if name not in restored], seed)
+    lazy = {name: LazyTensor(value.shape, value.dtype, value.view) for name, value in fresh.items()}
+    return restored.holding({name: lazy.get(name) or restored.lazy[name] for name in names})
+
+
+def initialize(
+    graph: Graph, names: Sequence[str], seed: int = 0, known: Mapping[str, np.ndarray] | None = None
+) -> dict[str, np.ndarray]:
+    """Run these variables' initializers. One that reads another variable gets it from `known`, or the checkpoint."""
+    todo = list(names)
+    given: dict[str, np.ndarray] = {}
+    for name in todo:
+        if (tensor := graph.variables[name].initial_value) is None:
+            raise UserError(f"has no initializer for {name}, which its checkpoint lacks", graph.path)
+        read = [node.name for node in graph.needed([tensor]) if node.name in graph.variables]
+        read = [each for each in read if each not in todo and each not in given]
+        stored = (
+            known if known is not None else saving.restore(graph, read) if read and graph.checkpoint else {}
+        )
+        given |= {each: stored[each] for each in read if each in stored}
+        todo += [each for each in read if each not in stored]
+
+    values: dict[str, np.ndarray] = {}
+    with jax.enable_x64(True):
+        while todo:
+            # Those that read none of the others go together. Constants are folded, and need no compiling.
+            tensors = {name: str(graph.variables[name].initial_value) for name in todo}
+            ready = [
+                name for name in todo if not any(x.name in tensors for x in graph.needed([tensors[name]]))
+            ]
+            call = Call((), tuple(tensors[name] for name in ready or todo[:1]), ())
+            run = functools.partial(run_calls, graph, [call], feeds=[{}], key=jax.random.key(seed))
+            result = Result(graph, jax.jit(run)(given | values))
+            values |= {
+                name: np.asarray(result[tensors[name]], graph.variables[name].dtype)
+                for name in ready or todo[:1]
+            }
+            todo = [name for name in todo if name not in values]
+    return {name: values[name] for name in names}
+
+
+class Result(Mapping[str, np.ndarray]):
+    """Fetched tensors by name, in the order in which they were computed. Looking at it waits for the devices.
+
+    It then raises `JobFailed` if one of the graph's checks failed; the variables are as they were before that run.
+    A tensor in a branch that was not taken is left out.
+    """
+
+    def __init__(self, graph: Graph, outcome: Outcome) -> None:
+        self._graph, self._outcome = graph, replace(outcome, variables={})
+
+    @functools.cached_property
+    def _values(self) -> dict[str, Any]:
+        outcome = self._outcome
+        if outcome.failure is not None and (failure := int(outcome.failure)):
+            raise JobFailed(f"{self._graph.path}: {outcome.messages[failure - 1]}")
+        fetched = zip(outcome.names, outcome.values, outcome.taken, strict=True)
+        return {name: value for name, value, taken in fetched if taken is None or np.any(taken)}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        value = self._values[tensor_name(name)]
+        if not isinstance(value, Padded):
+            return np.asarray(value)
+        if len(value.sizes) < value.data.ndim:  # the shards' sizes may differ, so each is cut to the longest
+            value = Padded(
+                value.data, (None, *(None if size is None else np.max(size) for size in value.sizes))
+            )
+        return value.trimmed()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def scalar(self, name: str) -> float:
+        """As TPUEstimator reports a loss: the first shard's. A loss for each example is averaged."""
+        value = self[name]
+        is_sharded = self._graph.shards > 1 and self._graph.node(name).replicated
+        return float(np.mean(value[0] if is_sharded else value, dtype=np.float64))
+
+
+class Session:
+    """Like TensorFlow's: it holds the variables, and each call is compiled once for each shape of its feeds.
+
+    The variables are copied to each of `devices`. A TPU graph's shards, or else the rows of what is fed, are spread
+    over them. `variables` is replaced by each call that writes, and its old arrays are reused.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        variables: Mapping[str, Tensor],
+        seed: int = 0,
+        devices: Sequence[Any] | None = None,
+    ) -> None:
+        self.graph, self.seed = graph, seed
+        devices = list(devices or jax.local_devices()[:1])
+        self.devices = devices[: math.gcd(len(devices), graph.shards)] if graph.shards > 1 else devices
+        self._mesh = Mesh(np.array(self.devices), ("rows",))
+        self._compiled: dict[Any, tuple[Callable[..., Any], list[str]]] = {}
+        self._room = 1
+        self.variables: dict[str, jax.Array] = {}
+        self.assign(variables)
+
+    def assign(self, variables: Mapping[str, Tensor]) -> None:
+        with jax.enable_x64(True):
+            for name, value in variables.items():
+                self.variables[name] = jax.device_put(
+                    value, self._sharding(), may_alias=False
+                ).block_until_ready()
+
+    def train(self, step: Step, batch: Mapping[str, Any], number: int, fetches: Sequence[str] = ()) -> Result:
+        """One step, which `Step.feeds` checks `batch` for. `number` and the seed decide its random draws.
+
+        The result has `step.loss`, `step.learning_rate` and `fetches`, which go with the last call.
+        """
+        *others, last = step.calls
+        last = replace(last, fetches=(*last.fetches, *map(tensor_name, fetches)))
+        return self._execute((*others, last), step.feeds(batch), step.constants, number, False)
+
+    def run(
+        self,
+        fetches: Sequence[str] = (),
+        feeds: Mapping[str, Any] | None = None,
+        targets: Sequence[str] = (),
+        constants: Mapping[str, Any] | None = None,
+        number: int = 0,
+        everything: bool = False,
+    ) -> Result:
+        """One `Session.run` of any tensors and ops. `tracing.run_calls` describes the arguments."""
+        call = Call(
+            tuple(self.graph.node(name).name for name in targets), tuple(map(tensor_name, fetches)), ()
+        )
+        fed = {
+            tensor_name(name): value if hasattr(value, "shape") else np.asarray(value)
+            for name, value in (feeds or {}).items()
+        }
+        return self._execute((call,), [fed], as_constants(self.graph, constants or {}), number, everything)
+
+    def _sharding(self, shape: tuple[int, ...] = ()) -> NamedSharding:
+        divides = bool(shape) and shape[0] > 0 and shape[0] % len(self.devices) == 0
+        return NamedSharding(self._mesh, PartitionSpec("rows") if divides else PartitionSpec())
+
+    def _execute(
+        self,
+        calls: tuple[Call, ...],
+        feeds: list[dict[str, Any]],
+        constants: Mapping[str, np.ndarray],
+        number: int,
+        everything: bool,
+    ) -> Result:
+        fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
+        with jax.enable_x64(True):
+            placed = jax.tree.map(lambda value: jax.device_put(value, self._sharding(value.shape)), feeds)
+            while self._room <= MAX_ROOM:
+                if (key := (calls, fixed, everything, self._room)) not in self._compiled:
+                    self._compiled[key] = self._compile(calls, constants, everything)
+                function, names = self._compiled[key]
+                used = {name: self.variables[name] for name in names if name in self.variables}
+                after, outcome = function(used, placed, np.uint64(self.seed), np.uint32(number))
+                self.variables |= after
+                if outcome.overflow is None or not outcome.overflow:
+                    return Result(self.graph, outcome)
+                self._room *= 2
+        raise JobFailed(
+            f"{self.graph.path}: a size that depends on the data is over {MAX_ROOM} times ferry's guess"
+        )
+
+    def _compile(
+        self, calls: tuple[Call, ...], constants: Mapping[str, np.ndarray], everything: bool
+    ) -> tuple[Callable[..., Any], list[str]]:
+        graph, room = self.graph, self._room
+        nodes = graph.needed([name for call in calls for name in (*call.targets, *call.fetches)], constants)
+        writes = any(may_write(graph, node) for node in nodes)
+
+        def step(
+            variables: dict[str, Tensor], feeds: list[Any], seed: Tensor, number: Tensor
+        ) -> tuple[Any, Outcome]:
+            key = jax.random.fold_in(jax.random.key(seed), number)
+            outcome = run_calls(
+                graph, calls, variables, feeds, key, constants, everything=everything, room=room
+            )
+            return variables | outcome.variables if writes else {}, replace(outcome, variables={})
+
+        function = jax.jit(step, donate_argnums=(0,) if writes else (), out_shardings=self._sharding())
+        return function, [node.name for node in nodes if node.op in opsets.VARIABLES]

@@ -1,0 +1,104 @@
+"""Which of a graph's nodes may run, on either back end, and which the engine can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tensorboard.compat.proto.graph_pb2 import GraphDef
+
+from ferry_core.errors import UserError
+from ferry_graph import opsets
+from ferry_graph.graph import Graph, Node, node_name
+
+Found = dict[str, list[str]]  # ops, each with the names of its nodes
+
+
+def forbidden(graph: Graph, nodes: Iterable[Node]) -> Found:
+    """The ops among `nodes`, and in the functions that they call, that call Python, write files or open connections."""
+    found = _by_op(graph.with_functions(nodes))
+    return {
+        op: names
+        for op, listed in found.items()
+        if op not in graph.functions and opsets.why_forbidden(op)
+        if (names := [node.name for node in listed if not _caches_in_memory(graph, node)])
+    }
+
+
+def unsupported(graph: Graph, nodes: Iterable[Node]) -> Found:
+    """The ops that the engine lacks, the forbidden ones included."""
+    from ferry_graph.engine import OP_NAMES
+
+    nodes = [node for node in nodes if node.op not in opsets.SOURCES]
+    found = _by_op(graph.with_functions(nodes))
+    known = {*OP_NAMES, *graph.functions, "_Arg"}
+    return {op: [node.name for node in listed] for op, listed in found.items() if op not in known}
+
+
+def check_safe(graph: Graph, nodes: Iterable[Node]) -> None:
+    _refuse(graph, forbidden(graph, nodes))
+
+
+def check_runnable(graph: Graph, nodes: Iterable[Node]) -> None:
+    _refuse(graph, unsupported(graph, nodes))
+
+
+def _refuse(graph: Graph, found: Found) -> None:
+    if not found:
+        return
+    listed = []
+    for op, names in sorted(found.items()):
+        why = opsets.why_forbidden(op)
+        others = f" and {len(names) - 1} more" * (len(names) > 1)
+        listed.append(f"{op} ({names[0]}{others}{f'; it {why}, so it never runs' if why else ''})")
+    raise UserError(f"needs ops that ferry does not run: {', '.join(listed)}", graph.path)
+
+
+def _by_op(nodes: Iterable[Node]) -> dict[str, list[Node]]:
+    found: dict[str, list[Node]] = {}
+    for node in nodes:
+        found.setdefault(node.op, []).append(node)
+    return found
+
+
+def _caches_in_memory(graph: Graph, node: Node) -> bool:
+    if not node.op.startswith("CacheDataset"):
+        return False
+    for nodes in (graph.nodes, *(function.nodes for function in graph.functions.values())):
+        if nodes.get(node.name) is node:
+            file = nodes[node_name(node.inputs[1])]
+            return file.op == "Const" and not any(file.attrs["value"].flat)
+    return False
+
+
+def definition(graph: Graph, nodes: Iterable[Node]) -> GraphDef:
+    """These nodes as a GraphDef for TensorFlow, without devices. Ops that only report do nothing in it.
+
+    An input that is not among them is left for the caller to supply, or to cut. Check them with `check_safe` first.
+    """
+    result = GraphDef(library=graph.meta.graph_def.library, versions=graph.meta.graph_def.versions)
+    for node in nodes:
+        proto = result.node.add(name=node.name, op=node.op)
+        proto.input.extend([*node.inputs, *(f"^{name}" for name in node.controls)])
+        for name in node.attrs:
+            if name not in ("_class", "_output_shapes", "_tpu_replicate"):
+                proto.attr[name].CopyFrom(node.attrs.protos[name])
+    for proto in (
+        *result.node,
+        *(each for function in result.library.function for each in function.node_def),
+    ):
+        proto.device = ""
+        if proto.op in opsets.REPORTERS:
+            _silence(proto)
+    return result
+
+
+def _silence(proto: GraphDef) -> None:
+    kept = opsets.REPORTERS[proto.op]
+    proto.input[:] = [*proto.input[:kept], *(name for name in proto.input if name.startswith("^"))]
+    if proto.op == "Assert":  # which needs something to print
+        proto.input.insert(1, proto.input[0])
+        proto.attr["T"].list.type[:] = ["DT_BOOL"]
+        return
+    for name in set(proto.attr) - ({"T"} if kept else set()):
+        del proto.attr[name]
+    proto.op = "Identity" if kept else "NoOp"
