@@ -67,6 +67,13 @@ def test_the_api_example_runs(tiny_world, capsys):
     assert re.fullmatch(r"1 \d\.\d+\n2 \d\.\d+\nOnce.*\(512, 32\)\n", capsys.readouterr().out, re.DOTALL)
 
 
+def test_the_porting_guide_quotes_the_source():
+    files = [*ROOT.glob("*/ferry_*/*/model.py"), ROOT / "jax_port" / "ferry_jax" / "weights.py"]
+    source = {line.strip() for file in files for line in file.read_text("utf-8").splitlines()}
+    quoted = {line.strip() for line in "".join(blocks(ROOT / "docs" / "porting.md", "python")).splitlines()}
+    assert quoted - source == {"..."}
+
+
 @pytest.mark.tf1
 def test_the_demo_ends_in_a_verdict_and_a_report(cli, tiny_world):
     said = cli("demo").stdout

@@ -147,6 +147,8 @@ def _hub_bert(config: BertConfig, shapes: Mapping[str, tuple[int, ...]]) -> dict
         scores = shapes["output_weights"][0]
         classifier = {"architectures": ["BertForSequenceClassification"], "num_labels": scores}
         head = {"architectures": ["BertForMultipleChoice"]} if scores == 1 else classifier
+    elif "cls/squad/output_weights" in shapes:
+        head = {"architectures": ["BertForQuestionAnswering"]}
     elif "cls/predictions/output_bias" in shapes:
         both_tasks = "cls/seq_relationship/output_bias" in shapes
         head = {"architectures": ["BertForPreTraining" if both_tasks else "BertForMaskedLM"]}

@@ -42,6 +42,7 @@ def _table() -> list[tuple[str, str, Layout]]:
     for part in ("query", "key", "value"):
         add(*bert(f"{layer}/attention/self/{part}"), ("kernel", "bias"), Layout.TRANSPOSED)
     add(*bert("cls/seq_relationship"), ("output_weights", "output_bias"))
+    add("cls/squad", "qa_outputs", ("output_weights", "output_bias"))
 
     tables = [gpt2("wte"), gpt2("wpe")]
     tables += [bert(f"bert/embeddings/{kind}_embeddings") for kind in ("word", "position", "token_type")]

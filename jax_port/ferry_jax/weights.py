@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from flax import nnx
 
+from ferry_core.errors import UserError
+
 T = TypeVar("T")
 
 
@@ -94,21 +96,25 @@ def attribute(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
 
-def find(table: Mapping[str, Stored], attribute: str) -> Stored | None:
-    parts = attribute.split(".")
+def _find(table: Mapping[str, Stored], path: jax.tree_util.KeyPath) -> Stored:
+    parts = attribute(path).split(".")
     stored = table.get(".".join("{}" if part.isdecimal() else part for part in parts))
-    return stored and stored._replace(name=stored.name.format(*filter(str.isdecimal, parts)))
+    if stored is None:
+        hint = "merge it into the stock weights, or save the model with Orbax"
+        raise UserError(f"a checkpoint has no name for the model's {attribute(path)}", hint=hint)
+    return stored._replace(name=stored.name.format(*filter(str.isdecimal, parts)))
 
 
 def map_stored(function: Callable[[Stored, Any], Any], tree: T, table: Mapping[str, Stored]) -> T:
     """A model or state like `tree`, with `function(how it is stored, weight)` for each weight."""
+    return jax.tree.map_with_path(lambda path, weight: function(_find(table, path), weight), tree)
 
-    def apply(path: jax.tree_util.KeyPath, weight: Any) -> Any:
-        stored = find(table, attribute(path))
-        assert stored, f"no TF1 name for {attribute(path)}"
-        return function(stored, weight)
 
-    return jax.tree.map_with_path(apply, tree)
+def named(model: Any, table: Mapping[str, Stored]) -> dict[str, tuple[Stored, Any]]:
+    """Each weight by its TF1 name, still in Flax's shape. A layer that is used twice is there twice."""
+    leaves = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.RngState))
+    found = [(_find(table, path), leaf) for path, leaf in leaves if not isinstance(leaf, nnx.RngState)]
+    return {stored.name: (stored, weight) for stored, weight in found}
 
 
 def fill(model: T, table: Mapping[str, Stored], named: Mapping[str, Any]) -> T:

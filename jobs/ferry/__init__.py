@@ -12,7 +12,7 @@ from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
 
 if TYPE_CHECKING:
-    from ferry import parity
+    from ferry import flax, parity
     from ferry.data.tokenizing import tokenize
     from ferry.gpt2.evaluation import eval_gpt2
     from ferry.gpt2.sample import sample_gpt2
@@ -30,6 +30,7 @@ __all__ = [
     "download",
     "eval_gpt2",
     "events",
+    "flax",
     "migrate",
     "open_checkpoint",
     "parity",
@@ -54,8 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "parity":
-        return importlib.import_module("ferry.parity")
+    if name in ("flax", "parity"):
+        return importlib.import_module(f"ferry.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

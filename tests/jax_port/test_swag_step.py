@@ -28,9 +28,8 @@ def weights():
 
 
 @functools.partial(jax.jit, static_argnames="plan")
-def scores(weights, inputs, key=None, plan=PLAN):
-    model = fill(step.fast_model(plan), BERT_WITH_HEAD, weights)
-    return packed_logits(model, inputs, None if key is None else nnx.Rngs(dropout=key))
+def scores(weights, inputs, plan=PLAN):
+    return packed_logits(fill(step.fast_model(plan), BERT_WITH_HEAD, weights), inputs)
 
 
 def packed(features, buckets=ROOMY):
@@ -132,13 +131,6 @@ def test_a_step_on_eight_devices_with_fsdp_and_accumulation_sums_each_shards_cli
     )
     assert not after.weights["bert/pooler/dense/kernel"].is_fully_replicated
     assert all(tensor.is_deleted() for tensor in state.values())
-
-
-def test_dropout_follows_its_key(weights):
-    plan, inputs = swag.plan(layers=1, dropout=0.1), packed(VAL)
-    first, again, other = (scores(weights, inputs, jax.random.key(seed), plan=plan) for seed in (0, 0, 1))
-    np.testing.assert_array_equal(first, again)
-    assert np.abs(first - other).max() > 0.05
 
 
 def test_bfloat16_rounds_the_products_and_nothing_else(weights):

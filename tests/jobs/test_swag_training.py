@@ -191,6 +191,11 @@ def test_a_signal_saves_and_the_resumed_run_draws_the_same_dropout(backend_name,
         run_swag(on_event=interrupt, **flags, output_dir=tmp_path / "first")
     step = checkpoints.stored(tmp_path / "first")[-1].step
     assert f"step {step} " in str(stopped.value) and 2 <= step < 39
+    released = {
+        "tf1": [2.498303, 0.149398],
+        "jax": [5.401329, 3.80513],
+    }  # by 0.1.0, whose runs must go on alike
+    assert column(tmp_path / "first")[:2] == pytest.approx(released[backend_name], abs=5e-5)
 
     folder = cut_back(tmp_path / "first", tmp_path / "second", step - 1)
     run_swag(**{**flags, "save_every": 100}, output_dir=folder)

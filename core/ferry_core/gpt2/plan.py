@@ -82,7 +82,7 @@ def starting_tensors(
 
     def slot(name: str) -> np.ndarray:
         return (
-            _updates_seen(sources[0]) if name == OPTIMIZER_STEP else np.asarray(sources[0][name], np.float32)
+            updates_seen(sources[0]) if name == OPTIMIZER_STEP else np.asarray(sources[0][name], np.float32)
         )
 
     for part in in_parts(weights):
@@ -111,7 +111,7 @@ def random_weight(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     )
 
 
-def _updates_seen(checkpoint: Any) -> np.ndarray:
+def updates_seen(checkpoint: Any) -> np.ndarray:
     if OPTIMIZER_STEP in checkpoint.shapes:
         return np.array(checkpoint[OPTIMIZER_STEP], np.int64)
     # TF stores 0.999^(t + 1). By the time that underflows, the bias correction has long been 1.

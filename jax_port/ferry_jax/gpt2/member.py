@@ -124,9 +124,9 @@ class Member:
     def is_finite(self) -> bool:
         return bool(_all_finite(self.state))
 
-    def step(self, batch: Batch, clock: StepInfo) -> Outcome:
+    def step(self, batch: Batch, info: StepInfo) -> Outcome:
         windows = self.layout.put(batch, self.layout.rows(axis=1))
-        self.state, loss, rate = self._step(self.state, windows, Inputs.at(clock, len(windows)))
+        self.state, loss, rate = self._step(self.state, windows, Inputs.at(info, len(windows)))
         return Outcome(loss, rate)
 
     def score(self, tokens: np.ndarray, positions: np.ndarray | None = None) -> Scores:

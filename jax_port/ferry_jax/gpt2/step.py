@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,8 +44,8 @@ def fast_model(config: GPT2Config, layout: Layout, recompute: bool) -> GPT2:
     ) -> jax.Array:
         if cache:  # sampling, which may have fewer rows than there are devices
             return block(x_BTE, rngs, cache, first)
-        call: Callable[..., jax.Array] = lambda x_BTE: block(by_rows(x_BTE), rngs)  # noqa: E731
-        return by_rows((jax.checkpoint(call) if recompute else call)(x_BTE))
+        call = functools.partial(block, rngs=rngs)
+        return by_rows((jax.checkpoint(call) if recompute else call)(by_rows(x_BTE)))
 
     model = nnx.eval_shape(lambda: GPT2(config, rngs=nnx.Rngs(0)))
     speed_up(model, weights.numbered(DROPOUT_SITES, config.n_layer))
@@ -98,8 +97,8 @@ class Inputs(NamedTuple):
     keys_A2: Any
 
     @classmethod
-    def at(cls, clock: StepInfo, batches: int) -> Inputs:
-        return cls(clock.step, clock.counter, clock.rate_scale, clock.keys(batches))
+    def at(cls, info: StepInfo, batches: int) -> Inputs:
+        return cls(info.step, info.counter, info.rate_scale, info.keys(batches))
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,11 +62,11 @@ class Tracer:
         seen = self._activations(self.member.state, layout.put(filled, layout.rows()))
         return {scope: np.asarray(output)[: len(tokens)] for scope, output in seen.items()}
 
-    def step(self, batch: np.ndarray, clock: StepInfo) -> Taken:
-        layout, keys = self.member.layout, clock.keys(len(batch))
+    def step(self, batch: np.ndarray, info: StepInfo) -> Taken:
+        layout, keys = self.member.layout, info.keys(len(batch))
         _, gradients = self._gradients(self.member.state, layout.put(batch, layout.rows(axis=1)), keys)
         gradients = jax.device_get(gradients)  # before the step takes the state's memory for its own
-        loss, rate = self.member.step(batch, clock)
+        loss, rate = self.member.step(batch, info)
         return Taken(float(loss), float(rate), gradients)
 
 

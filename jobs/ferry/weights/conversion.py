@@ -58,7 +58,8 @@ def convert(
     if not checkpoint:
         raise UserError("holds no tensors", checkpoint.path)
     if fill_from is not None:
-        checkpoint = _filled(checkpoint, _open_base(buckets.local_checkpoint(fill_from, emit), emit), emit)
+        base = models.open_weights(buckets.local_checkpoint(fill_from, emit), emit)
+        checkpoint = _filled(checkpoint, base, emit)
     inventory = take_inventory(checkpoint, model_name, n_head, emit)
     inventory.require_whole(hint="--fill_from=MODEL takes missing weights from another checkpoint")
     if format == "hf":
@@ -114,12 +115,6 @@ def _format_by_name(path: Path) -> str | None:
 def _is_taken(path: Path) -> bool:
     """Whether a new folder cannot take this place."""
     return path.exists() and (not path.is_dir() or any(path.iterdir()) or path.samefile(Path.cwd()))
-
-
-def _open_base(name: AnyPath, emit: events.Emit) -> Checkpoint:
-    """A checkpoint's path, or else a model's name."""
-    is_path = Path(name).exists() or Path(f"{os.fspath(name)}.index").exists()
-    return open_checkpoint(name if is_path else models.any_folder(name, emit))
 
 
 def _filled(checkpoint: Checkpoint, base: Checkpoint, emit: events.Emit) -> Checkpoint:

@@ -35,6 +35,12 @@ def any_folder(model_name: Name, emit: events.Emit = events.ignore) -> Path:
     return local_folder(model_name) or _download(os.fspath(model_name), MODELS, emit, wanted=None)
 
 
+def open_weights(name: Name, emit: events.Emit = events.ignore) -> Checkpoint:
+    """A checkpoint's path, or else a model's name."""
+    is_path = any(Path(f"{os.fspath(name)}{end}").expanduser().exists() for end in ("", ".index", ".orbax"))
+    return open_checkpoint(name if is_path else any_folder(name, emit))
+
+
 def download(model_name: str, models_dir: Name = MODELS, *, on_event: events.Emit = events.ignore) -> Path:
     """Make `models_dir/model_name` in OpenAI's or Google's layout from the Hub's weights, and return it.
 
@@ -194,7 +200,19 @@ def _write_model(
     for killed in folder.parent.glob(f".{folder.name}.*.tmp"):
         files.remove(killed)
     with files.replacing(folder) as scratch:
-        bundle.write(scratch / PREFIX[inventory.family], weights)
-        bundle.write_state_file(scratch / PREFIX[inventory.family])
-        configs.write(scratch, config)
-        tokens.write(scratch)
+        write_folder(scratch, weights, inventory.family, config, tokens)
+
+
+def write_folder(
+    folder: Path,
+    weights: Checkpoint,
+    family: str,
+    config: configs.Config,
+    tokens: vocabulary.Vocabulary | None,
+) -> None:
+    """A model in OpenAI's or Google's layout."""
+    bundle.write(folder / PREFIX[family], weights)
+    bundle.write_state_file(folder / PREFIX[family])
+    configs.write(folder, config)
+    if tokens:
+        tokens.write(folder)

@@ -53,24 +53,18 @@ def test_cores_accumulation_and_recomputation_leave_the_step_as_it_is(both, plai
 def test_nanogpts_arithmetic_agrees_with_optax_on_both(both):
     import jax
     import optax
-    from flax import nnx
 
-    from ferry_convert import open_checkpoint
-    from ferry_jax.gpt2.model import GPT2, GPT2Config
-    from ferry_jax.weights import GPT2 as TABLE
-    from ferry_jax.weights import fill
+    from ferry import flax
+    from ferry_jax.weights import GPT2, named
 
-    shapes = nnx.eval_shape(lambda: GPT2(GPT2Config(**vars(gpt2.HPARAMS)), rngs=nnx.Rngs(0)))
-
-    def loss(weights, windows):
-        logits = fill(shapes, TABLE, weights)(windows[:, :-1])
+    def loss(model, windows):
+        logits = model(windows[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
     schedule = optax.warmup_cosine_decay_schedule(0, 0.01, 1, 3, 0.001)
-    first = weights = dict(open_checkpoint(gpt2.MODEL))
-    adamw = optax.adamw(
-        schedule, b2=0.95, weight_decay=0.5, mask={name: weights[name].ndim > 1 for name in weights}
-    )
+    first = weights = flax.load(gpt2.MODEL)
+    matrices = jax.tree.map(lambda weight: weight.ndim > 1, weights)
+    adamw = optax.adamw(schedule, b2=0.95, weight_decay=0.5, mask=lambda _: matrices)
     optimizer = optax.chain(optax.clip_by_global_norm(0.3), adamw)
 
     @jax.jit
@@ -81,9 +75,8 @@ def test_nanogpts_arithmetic_agrees_with_optax_on_both(both):
     state = optimizer.init(weights)
     for windows in gpt2.batches()[:4]:
         weights, state = step(weights, state, windows)
-    moved = np.concatenate(
-        [gpt2.without_key_bias(n, np.asarray(weights[n] - first[n])).ravel() for n in NAMES]
-    )
+    change = named(jax.tree.map(np.subtract, weights, first), GPT2)
+    moved = np.concatenate([gpt2.without_key_bias(name, change[name][1]).ravel() for name in NAMES])
 
     flags = {
         "optimizer": "nanogpt",
@@ -118,13 +111,18 @@ def test_half_precision_is_off_by_its_own_rounding_and_no_more(both, plain, dtyp
         assert rounding / 4 < distance(run(backend, dtype=dtype), plain) < 16 * rounding
 
 
-def test_dropout_and_noise_depend_on_seed_step_and_member_alone(both):
+def test_dropout_and_noise_follow_from_seed_step_and_member_as_in_every_release(both):
+    """Or a run that an earlier ferry stopped would go on with other masks. The losses are those of 0.1.0."""
+    released = {
+        "tf1": [7.783081, 7.547579, 7.900122, 7.661244],
+        "jax": [7.819617, 7.502109, 7.836205, 7.564352],
+    }
+    rates = {"attn_dropout": 0.1, "res_dropout": 0.2, "embd_dropout": 0.3, "noise": 0.1}
     for backend in both:
-        for site in ("attn_dropout", "res_dropout", "embd_dropout", "noise"):
-            member = gpt2.member(backend, optimizer="sgd", learning_rate=0, **{site: 0.3})
-            infos = [StepInfo(), StepInfo(step=1), StepInfo(seed=1), StepInfo(member=1), StepInfo()]
-            losses = [float(member.step(gpt2.batches()[:1], info).loss) for info in infos]
-            assert losses[0] == losses[-1] and len(set(losses)) == 4, (backend.name, site)
+        member = gpt2.member(backend, optimizer="sgd", learning_rate=0, **rates)
+        infos = [StepInfo(), StepInfo(step=1), StepInfo(seed=1), StepInfo(member=1), StepInfo()]
+        *losses, again = (float(member.step(gpt2.batches()[:1], info).loss) for info in infos)
+        assert losses == pytest.approx(released[backend.name], abs=2e-5) and again == losses[0]
 
 
 def test_recomputed_blocks_draw_the_same_dropout(both):

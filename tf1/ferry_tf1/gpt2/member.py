@@ -86,8 +86,8 @@ class Member:
     def is_finite(self) -> bool:
         return bool(self.run(self.graph.all_finite()))
 
-    def step(self, batch: Batch, clock: StepInfo) -> Outcome:
-        loss, rate, _ = self.graph.train_step().run(self.run, np.asarray(batch), clock)
+    def step(self, batch: Batch, info: StepInfo) -> Outcome:
+        loss, rate, _ = self.graph.train_step().run(self.run, np.asarray(batch), info)
         return Outcome(loss, rate)
 
     def score(self, tokens: np.ndarray, positions: np.ndarray | None = None) -> Scores:

@@ -160,17 +160,17 @@ class TrainStep:
         return list(added)
 
     def run(
-        self, run: Callable[..., Any], windows_ABT: np.ndarray, clock: StepInfo, also: Any = ()
+        self, run: Callable[..., Any], windows_ABT: np.ndarray, info: StepInfo, also: Any = ()
     ) -> tuple[float, float, Any]:
         """Take the step through `run(fetches, feeds)`. Returns the loss, the rate, and the values of `also`."""
         feeds = [
             {self._windows_BT: windows_BT, self._key: key}
-            for windows_BT, key in zip(windows_ABT, clock.keys(len(windows_ABT)).view(np.int32))
+            for windows_BT, key in zip(windows_ABT, info.keys(len(windows_ABT)).view(np.int32))
         ]
         if self._clear_sums is not None:
             run(self._clear_sums, {})
         earlier = [run([self.loss, self._add_to_sums], feed)[0] for feed in feeds[:-1]]
-        now = {self._step: clock.step, self._counter: clock.counter, self._rate_scale: clock.rate_scale}
+        now = {self._step: info.step, self._counter: info.counter, self._rate_scale: info.rate_scale}
         loss, rate, fetched, _ = run([self.loss, self.rate, also, self.update], {**feeds[-1], **now})
         return float(np.mean([*earlier, loss])), float(rate), fetched
 

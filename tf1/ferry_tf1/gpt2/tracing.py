@@ -39,9 +39,9 @@ class Tracer:
         tokens_BT, seen = self.member.graph.on_first_core(("activations", tokens.shape), build)
         return dict(zip(seen, self.member.run(list(seen.values()), {tokens_BT: tokens})))
 
-    def step(self, batch: np.ndarray, clock: StepInfo) -> Taken:
+    def step(self, batch: np.ndarray, info: StepInfo) -> Taken:
         step = self.member.graph.train_step()
-        return Taken(*step.run(self.member.run, batch, clock, also=step.gradients))
+        return Taken(*step.run(self.member.run, batch, info, also=step.gradients))
 
 
 class _Widening(Member):

@@ -1,0 +1,306 @@
+"""GPT-2 and BERT as Flax NNX modules to load, change, train and save. docs/flax.md is the manual.
+
+Only the names in `__all__` are public.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from ferry.run import buckets, runs
+from ferry.weights import models
+from ferry.weights.inspection import take_inventory
+from ferry_convert import Checkpoint, configs, families, vocabulary
+from ferry_convert.checkpoint import LazyTensor
+from ferry_convert.inventory import Kind, some
+from ferry_core import events, files, textfiles
+from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_core.gpt2.hparams import OPTIMIZER_STEP
+from ferry_core.gpt2.plan import updates_seen
+from ferry_core.swag import config as bert_names
+from ferry_jax import weights
+from ferry_jax.gpt2.model import GPT2, GPT2Config
+from ferry_jax.gpt2.optimizers import SLOTS, AdafactorState, tf1_adafactor, tf1_adam, tf1_adamw
+from ferry_jax.swag.model import (
+    BERT,
+    BERTClassifier,
+    BERTConfig,
+    BERTMultipleChoice,
+    BERTPretraining,
+    BERTSpan,
+)
+from ferry_jax.swag.optimizers import bert_adam
+
+__all__ = [
+    "BERT",
+    "GPT2",
+    "BERTClassifier",
+    "BERTConfig",
+    "BERTMultipleChoice",
+    "BERTPretraining",
+    "BERTSpan",
+    "GPT2Config",
+    "bert_adam",
+    "load",
+    "save",
+    "tf1_adafactor",
+    "tf1_adam",
+    "tf1_adamw",
+]
+
+_RECEIPT, _FORMAT = "ferry-flax.json", 1  # lists what `save` wrote, which is all that it may replace
+_CONFIGS: dict[str, Any] = {"gpt2": GPT2Config, "bert": BERTConfig}
+# What a checkpoint may lack. The Hub's masked language models and span models are saved without them.
+_OPTIONAL = ("bert/pooler/", "cls/seq_relationship/")
+_BERT_SLOTS = {"mu": bert_names.ADAM_MEAN, "nu": bert_names.ADAM_SQUARE}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Vocabulary:
+    """Rides on a module as a static attribute, which jit must be able to hash and compare."""
+
+    digest: str
+    tokens: vocabulary.Vocabulary = dataclasses.field(compare=False, repr=False)
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+    head: bool = True,
+    model_name: str | None = None,
+    n_head: int | None = None,
+    **config: Any,
+) -> Any:
+    """The model in a checkpoint of any format, in a run's folder, or of a name such as `117M`.
+
+    With `optimizer`, the result is the model and an `nnx.Optimizer` for the weights in `wrt`, which goes on
+    from the stored state. A BERT has the head that it was saved with, or without `head` none. `model_name` and
+    `n_head` supply what the source does not record. Other keywords replace fields of the model's config.
+    """
+    checkpoint = models.open_weights(buckets.local_checkpoint(source, _warn), _warn)
+    model_name = buckets.local_model(model_name, _warn)
+    inventory = take_inventory(checkpoint, model_name, n_head, _warn)
+    needed = tuple(name for name in inventory.missing if not name.startswith(_OPTIONAL))
+    stated = dataclasses.replace(inventory, missing=needed).require_config()
+    if unknown := inventory.names(Kind.UNKNOWN):
+        warnings.warn(
+            f"{as_given(checkpoint.path)}: the model has no place for {some(unknown)}", stacklevel=2
+        )
+    family = families.BY_NAME[inventory.family]
+    chosen = _config(family, {**dataclasses.asdict(stated), **_settings_of_run(checkpoint)}, config)
+    model = _with_weights(functools.partial(_build, chosen, checkpoint.shapes if head else {}), checkpoint)
+
+    beside = (vocabulary.find(folder, family.name) for folder in checkpoint.folders)
+    tokens = next(filter(None, beside), None) or (
+        model_name and models.find_vocabulary(model_name, family.name)
+    )
+    if tokens:
+        _body(model).vocabulary = _Vocabulary(hashlib.sha256(repr(tokens).encode()).hexdigest()[:16], tokens)
+    if optimizer is None:
+        return model
+    return model, _resumed(nnx.Optimizer(model, optimizer, wrt=wrt), _table(model), checkpoint)
+
+
+def _warn(event: events.Event) -> None:
+    if isinstance(event, events.Note) and event.warning:
+        warnings.warn(event.text, stacklevel=2)
+
+
+def _settings_of_run(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A SWAG run's GELU is a flag, which its `bert_config.json` does not hold."""
+    saved = runs.saved_job(checkpoint.path.parent)
+    return {"gelu": saved.flags["gelu"]} if saved and saved.kind == "swag" else {}
+
+
+def _config(family: families.Family, stored: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
+    sizes = (*family.axes, family.depth, family.heads)
+    free = [field.name for field in dataclasses.fields(_CONFIGS[family.name]) if field.name not in sizes]
+    if refused := [name for name in given if name not in free]:
+        raise UserError(f"load cannot set {some(refused)}", hint=f"for this model it sets {', '.join(free)}")
+    return _CONFIGS[family.name](**{**stored, **given})
+
+
+def _build(config: GPT2Config | BERTConfig, shapes: Mapping[str, tuple[int, ...]]) -> Any:
+    """A new model, with the head that `shapes` show."""
+    rngs = nnx.Rngs(0)
+    if isinstance(config, GPT2Config):
+        return GPT2(config, rngs=rngs)
+    bert = BERT(config, rngs=rngs)
+    if shapes.get(bert_names.HEAD_WEIGHTS):
+        labels = shapes[bert_names.HEAD_WEIGHTS][0]
+        return BERTMultipleChoice(bert, rngs=rngs) if labels == 1 else BERTClassifier(bert, labels, rngs=rngs)
+    if "cls/squad/output_weights" in shapes:
+        return BERTSpan(bert, rngs=rngs)
+    return BERTPretraining(bert, rngs=rngs) if "cls/predictions/output_bias" in shapes else bert
+
+
+def _body(model: Any) -> Any:
+    return getattr(model, "bert", model)
+
+
+def _table(model: Any) -> Mapping[str, weights.Stored]:
+    """By attributes, not by class, so that a copy of a model's file is served too."""
+    if hasattr(model, "wte"):
+        return weights.GPT2
+    return weights.BERT_WITH_HEAD if hasattr(model, "bert") else weights.BERT
+
+
+def _with_weights(build: Callable[[], Any], checkpoint: Checkpoint) -> Any:
+    shapes = nnx.eval_shape(build)
+    table, fresh = _table(shapes), {}
+    wanted = weights.named(shapes, table)
+    if absent := [name for name in wanted if name not in checkpoint and name.startswith(_OPTIONAL)]:
+        warnings.warn(
+            f"{as_given(checkpoint.path)} lacks {some(absent)}, which are left untrained", stacklevel=3
+        )
+        fresh = jax.jit(
+            lambda: {n: x for n, (_, x) in weights.named(build(), table).items() if n in absent}
+        )()
+
+    def weight(stored: weights.Stored, like: Any) -> jax.Array:
+        return fresh[stored.name] if stored.name in fresh else _read(checkpoint, stored, like)
+
+    return weights.map_stored(weight, shapes, table)
+
+
+def _read(checkpoint: Checkpoint, stored: weights.Stored, like: Any, hint: str | None = None) -> jax.Array:
+    shape = stored.to_tf1(np.broadcast_to(0, like.shape)).shape
+    if stored.name not in checkpoint:
+        raise UserError(f"lacks {stored.name}", checkpoint.path, hint=hint)
+    if (found := checkpoint.shapes[stored.name]) != shape:
+        raise UserError(
+            f"{stored.name} has shape {list(found)}, not {list(shape)}", checkpoint.path, hint=hint
+        )
+    return jnp.array(stored.from_tf1(checkpoint[stored.name]), like.dtype)
+
+
+def _resumed(optimizer: nnx.Optimizer, table: Mapping[str, weights.Stored], checkpoint: Checkpoint) -> Any:
+    """Slots, and the count of updates that they have seen, go to Adam or Adafactor. Schedules get the step."""
+    hint = (
+        "load it without `optimizer` to start one from zero, or give `wrt` the weights that the run trained"
+    )
+    # GPT-2's optimizers count their own updates, which may be fewer than the run's steps. BERT's does not.
+    updates = (
+        updates_seen(checkpoint) if OPTIMIZER_STEP in checkpoint or "beta2_power" in checkpoint else None
+    )
+    steps = (checkpoint[name] for name in ("ferry/step", bert_names.GLOBAL_STEP) if name in checkpoint)
+    step = next(steps, updates)
+    if step is None:
+        raise UserError("holds no optimizer's state", checkpoint.path, hint="load it without `optimizer`")
+    is_berts = any(name.endswith(f"/{bert_names.ADAM_MEAN}") for name in checkpoint)
+
+    def slot(field: str, stored: weights.Stored, like: jax.Array) -> jax.Array:
+        name = f"{stored.name}/{(SLOTS | _BERT_SLOTS if is_berts else SLOTS)[field]}"
+        return _read(checkpoint, stored._replace(name=name), like, hint) if like.ndim else like
+
+    def has_slots(state: Any) -> bool:
+        return isinstance(state, optax.ScaleByAdamState | AdafactorState)
+
+    def restore(path: jax.tree_util.KeyPath, state: Any) -> Any:
+        if not has_slots(state):
+            return jnp.full_like(state, step) if weights.attribute(path).split(".")[-1] == "count" else state
+        count = jax.tree.map(lambda x: jnp.full_like(x, step if updates is None else updates), state.count)
+        fields = zip(state._fields[1:], state[1:], strict=True)
+        return type(state)(
+            count, *(weights.map_stored(functools.partial(slot, f), x, table) for f, x in fields)
+        )
+
+    optimizer.opt_state = nnx.data(jax.tree.map_with_path(restore, optimizer.opt_state, is_leaf=has_slots))
+    optimizer.step[...] = jnp.full_like(optimizer.step[...], step)
+    return optimizer
+
+
+def save(model: nnx.Module, folder: str | os.PathLike[str], *, model_name: str | None = None) -> Path:
+    """Write a model's folder, in OpenAI's or Google's layout, that every command takes as `--model_name`.
+
+    The sizes are those of the module as it now is. The vocabulary is that of `model_name`, or else the one that
+    the model was loaded with. A folder that `save` wrote is replaced; any other must be new or empty.
+    """
+    path = _check_destination(folder)
+    named = weights.named(model, _table(model))
+    tensors = Checkpoint(path, "tf1", {name: _lazy(*each) for name, each in named.items()})
+    family, config = _measure(model, tensors.shapes)
+    carried = getattr(_body(model), "vocabulary", None)
+    tokens = carried and carried.tokens
+    if model_name:
+        tokens = models.find_vocabulary(buckets.local_model(model_name, _warn), family.name, _warn)
+    if not tokens or len(tokens) > getattr(config, "n_vocab" if family is families.GPT2 else "vocab_size"):
+        cause = "has fewer tokens than its vocabulary" if tokens else "has no vocabulary"
+        warnings.warn(f"{path}: the model {cause}, so none is saved; model_name= supplies one", stacklevel=2)
+        tokens = None
+
+    replaced = path.with_name(f".{path.name}.{os.getpid()}.old")
+    try:
+        with files.replacing(path) as scratch:
+            models.write_folder(scratch, tensors, family.name, config, tokens)
+            written = sorted(file.name for file in scratch.iterdir())
+            files.write_json(scratch / _RECEIPT, {"format": _FORMAT, "files": written})
+            files.flush_to_disk(scratch)
+            if path.exists():
+                path.rename(replaced)
+    except OSError as error:
+        raise JobFailed(f"{path}: could not save ({error.strerror})") from error
+    finally:
+        if replaced.exists() and not path.exists():
+            replaced.rename(path)
+    files.remove(replaced)
+    return path
+
+
+def _lazy(stored: weights.Stored, weight: Any) -> LazyTensor:
+    shape = stored.to_tf1(np.broadcast_to(0, weight.shape)).shape
+    return LazyTensor(shape, np.dtype(np.float32), lambda: stored.to_tf1(np.asarray(weight, np.float32)))
+
+
+def _check_destination(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).expanduser()
+    path = path.resolve() if path.is_symlink() else path
+    files.check_is_local(path)
+    files.check_writable(path.parent)
+    if path.resolve() == Path.cwd() or path.is_file():
+        raise UserError("cannot become a model's folder", path, hint="name a new folder")
+    receipt = textfiles.read_json(path / _RECEIPT) if (path / _RECEIPT).is_file() else {}
+    own = [_RECEIPT, *receipt.get("files", ())] if receipt.get("format") == _FORMAT else []
+    if others := sorted(file.name for file in path.glob("*") if file.name not in own):
+        raise UserError(f"holds {some(others)}, which `save` did not write", path, hint="name a new folder")
+    return path
+
+
+def _measure(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> tuple[families.Family, configs.Config]:
+    """The configuration that these shapes have, if together they make a whole model."""
+    family = families.recognise(shapes)
+    if family is None:
+        raise UserError("the model has no layer of a GPT-2 or a BERT")
+    stock, body = _CONFIGS[family.name](), _body(model)
+    parts = [module.config for _, module in nnx.iter_modules(body) if hasattr(module, "config")]
+    if len(heads := {getattr(part, family.heads) for part in parts}) > 1:
+        raise UserError(
+            f"the model's layers differ in their heads, {sorted(heads)}, and a checkpoint's cannot"
+        )
+    fields = {field.name: getattr(body.config, field.name) for field in dataclasses.fields(family.config())}
+    config = family.config(**fields | family.measure(shapes))
+    for name, shape in config.weight_shapes().items():
+        if shapes.get(name) != shape:
+            found = f"has shape {list(shapes[name])}" if name in shapes else "is missing"
+            raise UserError(f"the model's {name} {found}, where its other weights imply {list(shape)}")
+    for name in ("gelu", "layer_norm_epsilon"):
+        if (value := getattr(body.config, name)) != getattr(stock, name):
+            warnings.warn(
+                f"a model's folder does not record {name}={value!r}: give it to `load`", stacklevel=3
+            )
+    return family, config
