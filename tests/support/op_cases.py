@@ -7,6 +7,7 @@ resource variable as the op needs; a list of those is a list of inputs, and anyt
 A list costs one session and one compilation, however long it is.
 """
 
+import contextlib
 from dataclasses import dataclass
 
 import jax
@@ -56,42 +57,69 @@ def _tagged(value):
     return "attribute", np.dtype(value) if isinstance(value, type) else value
 
 
-def run_op(node, inputs, seed=0):
-    """The engine's results for one node. A failed check is not looked at."""
-    return call(node, inputs, lambda: jax.random.key(seed), lambda ok, message: None)
+def run_op(node, inputs, seed=0, check=lambda ok, message: None):
+    """The engine's results for one node."""
+    return call(node, inputs, lambda: jax.random.key(seed), check)
 
 
-def check(tf1, cases, tolerance=None):
+@contextlib.contextmanager
+def blaming(node, values):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(
+            f"in {node.op} {dict(node.attrs)} of {[(each.dtype.name, each.shape) for each in values]}"
+        )
+        raise
+
+
+def run_recorded(recorded):
+    """For each case that TensorFlow ran: its node, its inputs, and the engine's results. No check may fail."""
+    nodes = [Node.decode(NodeDef.FromString(node)) for node, _, _ in recorded]
+    values = [[np.asarray(value) for _, value in inputs] for _, inputs, _ in recorded]
+    traced = [
+        {i: np.asarray(value) for i, (kind, value) in enumerate(inputs) if kind != "const"}
+        for _, inputs, _ in recorded
+    ]
+
+    def run_one(node, values, traced):
+        checks = []
+        with blaming(node, values):
+            inputs = [traced.get(i, value) for i, value in enumerate(values)]
+            return run_op(node, inputs, check=lambda ok, message: checks.append(ok)), checks
+
+    with jax.enable_x64(True):
+        results = jax.jit(lambda traced: list(map(run_one, nodes, values, traced)))(traced)
+    for node, inputs, (actual, checks) in zip(nodes, values, results, strict=True):
+        with blaming(node, inputs):
+            assert all(checks)
+        yield node, inputs, actual
+
+
+def check(tf1, cases, tolerance=None, outputs=None):
     """Compare dtypes, shapes and values: traced, and also folded for the ops that NumPy folds."""
     recorded = tf1.call("tf1_ops.run", list(cases))
     assert recorded
-    nodes = [Node.decode(NodeDef.FromString(node)) for node, _, _ in recorded]
-    given = [[(kind, np.asarray(value)) for kind, value in inputs] for _, inputs, _ in recorded]
-
-    def run_all(traced):
-        return [
-            run_op(
-                node, [value if kind == "const" else traced[i][j] for j, (kind, value) in enumerate(given[i])]
-            )
-            for i, node in enumerate(nodes)
-        ]
-
-    with jax.enable_x64(True):
-        results = jax.jit(run_all)([[None if kind == "const" else x for kind, x in each] for each in given])
-        for node, inputs, actual, (_, _, expected) in zip(nodes, given, results, recorded, strict=True):
-            what = f"{node.op} {dict(node.attrs)} of {[value for _, value in inputs]}"
-            assert_same(actual, expected, tolerance, what)
-            if "xp" in OPS[node.op].keywords:
-                assert_same(
-                    run_op(node, [value for _, value in inputs]), expected, tolerance, f"folded {what}"
-                )
+    failures = []
+    for (node, inputs, actual), (_, _, expected) in zip(run_recorded(recorded), recorded, strict=True):
+        try:
+            with blaming(node, inputs), jax.enable_x64(True):
+                assert len(actual) == len(expected)
+                assert_same(actual[:outputs], expected[:outputs], tolerance, "traced")
+                if "xp" in OPS[node.op].keywords:
+                    assert_same(run_op(node, inputs)[:outputs], expected[:outputs], tolerance, "folded")
+        except Exception as failure:
+            failures.append(failure)
+    if failures:
+        raise ExceptionGroup("cases differ from TensorFlow", failures)
+    return recorded
 
 
 def assert_same(actual, expected, tolerance, what):
     assert len(actual) == len(expected), what
     for ours, theirs in zip(actual, map(np.asarray, expected), strict=True):
         ours = ours.trimmed() if isinstance(ours, Padded) else np.asarray(ours)
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), what
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), (what, ours, theirs)
         if theirs.dtype.name not in TOLERANCES:
             np.testing.assert_array_equal(ours, theirs, what)
             continue

@@ -42,3 +42,26 @@ def run(cases):
         (node.node_def.SerializeToString(), inputs, variables or results)
         for (node, inputs, _), (_, results), variables in zip(built, outputs, after)
     ]
+
+
+def typed_by_t(serialized):
+    """For each node, which inputs and outputs have the type `T`; None if `T` cannot have 16 bits."""
+    found = []
+    for node in map(tf.NodeDef.FromString, serialized):
+        definition = tf.get_default_graph()._get_op_def(node.op)
+        allowed = [each.allowed_values.list.type for each in definition.attr if each.name == "T"]
+        narrows = allowed and (
+            not allowed[0] or {tf.bfloat16, tf.float16} & set(map(tf.as_dtype, allowed[0]))
+        )
+
+        def flags(arguments, node=node):
+            counts = [node.attr[each.number_attr].i if each.number_attr else 1 for each in arguments]
+            return [
+                each.type_attr in ("T", "TInput")
+                for each, count in zip(arguments, counts)
+                for _ in range(count)
+            ]
+
+        narrows = narrows and node.attr["T"].type == tf.float32
+        found.append((flags(definition.input_arg), flags(definition.output_arg)) if narrows else None)
+    return found

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from types import ModuleType
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -83,16 +84,25 @@ def add_n(*terms: Tensor, xp: ModuleType) -> Tensor:
     return functools.reduce(xp.add, terms)
 
 
+def quotient(x: Tensor, y: Tensor, xp: ModuleType = jnp) -> Tensor:
+    """`x / y`. XLA would multiply by a constant's reciprocal, and a floor of that can be 1 too low: a staircase
+    learning rate would drop a step late. So the divisor is made to depend on `x`.
+    """
+    if xp is jnp and not isinstance(y, jax.Array):
+        y = jnp.where(jnp.isnan(x), np.nan, y)
+    return xp.divide(x, y)
+
+
 @op("RealDiv", "Div", "TruncateDiv")
 def divide(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
     """Integers are rounded towards zero, as in C."""
-    return xp.floor_divide(x - xp.fmod(x, y), y) if is_integer(x) else xp.divide(x, y)
+    return xp.floor_divide(x - xp.fmod(x, y), y) if is_integer(x) else quotient(x, y, xp)
 
 
 @op("FloorDiv")
 def floor_divide(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
     """TensorFlow floors the rounded quotient, so 1 // 0.1 is 10, where NumPy has 9."""
-    return xp.floor_divide(x, y) if is_integer(x) else xp.floor(xp.divide(x, y))
+    return xp.floor_divide(x, y) if is_integer(x) else xp.floor(quotient(x, y, xp))
 
 
 def _zero_where(
@@ -203,12 +213,12 @@ def conjugate(x: Tensor) -> Tensor:
 
 @op("SigmoidGrad")
 def sigmoid_grad(y: Tensor, dy: Tensor) -> Tensor:
-    return dy * conjugate(y * jnp.subtract(1, y))
+    return dy * y * jnp.subtract(1, y)
 
 
 @op("TanhGrad")
 def tanh_grad(y: Tensor, dy: Tensor) -> Tensor:
-    return dy * conjugate(1 - jnp.square(y))
+    return dy * (1 - jnp.square(y))
 
 
 @op("SqrtGrad")

@@ -2,13 +2,196 @@
 
 from __future__ import annotations
 
-import jax
-import numpy as np
+from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ferry_graph.ops.indexing import compact
+from ferry_graph.ops.maths import widened
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor, ints
+from ferry_graph.values import Padded, Tensor, Unsupported, ints
+
+INT64 = np.dtype(np.int64)
 
 
 @op("RandomUniform")
 def uniform(shape: Tensor, *, key: jax.Array, dtype: np.dtype) -> Tensor:
     return jax.random.uniform(key, ints(shape), dtype)
+
+
+@op("RandomUniformInt")
+def uniform_int(shape: Tensor, low: Tensor, high: Tensor, *, key: jax.Array) -> Tensor:
+    return jax.random.randint(key, ints(shape), low, high, jnp.result_type(low))
+
+
+def _wide(dtype: np.dtype) -> np.dtype:
+    """A normal made from 16 random bits would have no tails."""
+    return jnp.promote_types(dtype, np.float32)
+
+
+@op("RandomStandardNormal")
+def normal(shape: Tensor, *, key: jax.Array, dtype: np.dtype) -> Tensor:
+    return jax.random.normal(key, ints(shape), _wide(dtype)).astype(dtype)
+
+
+@op("TruncatedNormal")
+def truncated_normal(shape: Tensor, *, key: jax.Array, dtype: np.dtype) -> Tensor:
+    return jax.random.truncated_normal(key, -2, 2, ints(shape), _wide(dtype)).astype(dtype)
+
+
+@op("ParameterizedTruncatedNormal")
+def parameterized_truncated_normal(shape: Tensor, *parameters: Tensor, key: jax.Array) -> Tensor:
+    """Each parameter is a scalar, or has one value for each row."""
+    mean, deviation, low, high = (widened(each).reshape(-1, *[1] * (len(shape) - 1)) for each in parameters)
+    limits = (low - mean) / deviation, (high - mean) / deviation
+    draws = jax.random.truncated_normal(key, *limits, ints(shape), mean.dtype)
+    return (mean + deviation * draws).astype(parameters[0].dtype)
+
+
+@op("RandomGamma")
+def gamma(shape: Tensor, alpha: Tensor, *, key: jax.Array) -> Tensor:
+    wide = widened(alpha)
+    return jax.random.gamma(key, wide, ints(shape) + alpha.shape, wide.dtype).astype(alpha.dtype)
+
+
+@op("RandomGammaGrad")
+def gamma_grad(alpha: Tensor, sample: Tensor) -> Tensor:
+    return lax.random_gamma_grad(*jnp.broadcast_arrays(alpha, sample))
+
+
+@op("RandomPoissonV2")
+def poisson(shape: Tensor, rate: Tensor, *, key: jax.Array, dtype: np.dtype = INT64) -> Tensor:
+    return jax.random.poisson(key, rate, ints(shape) + rate.shape).astype(dtype)
+
+
+@op("RandomShuffle")
+def shuffle(x: Tensor, *, key: jax.Array) -> Tensor:
+    return jax.random.permutation(key, x) if x.ndim else x
+
+
+@op("Multinomial")
+def multinomial(logits: Tensor, count: Tensor, *, key: jax.Array, output_dtype: np.dtype = INT64) -> Tensor:
+    """TensorFlow never draws a class whose logit is not finite."""
+    logits = jnp.where(jnp.isfinite(logits), widened(logits), -np.inf)
+    return jax.random.categorical(key, logits[:, None], shape=(len(logits), *ints(count))).astype(
+        output_dtype
+    )
+
+
+def _candidates(
+    key: jax.Array,
+    true_classes: Tensor,
+    count: int,
+    unique: bool,
+    classes: int,
+    quantile: Callable[[Tensor], Tensor],
+    probability: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`count` classes, and how often each true class and each of those could be expected among them."""
+
+    def draw(number: Tensor) -> Tensor:
+        fractions = jax.random.uniform(jax.random.fold_in(key, number), (count,), float)
+        return jnp.clip(quantile(fractions).astype(int), 0, classes - 1)
+
+    def draw_more(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Keep the new classes of another `count` draws, and count the draws up to the last that was needed."""
+        chosen, found, tries = state
+        drawn = draw(tries)
+        seen = jnp.concatenate([chosen, drawn])
+        order = jnp.argsort(seen, stable=True)
+        is_first = jnp.diff(seen[order], prepend=-1) != 0
+        is_new = is_first.at[order].set(is_first)[count:]
+        totals = found + jnp.cumsum(is_new)
+        chosen = chosen.at[jnp.where(is_new, totals - 1, count)].set(drawn, mode="drop")
+        return chosen, totals[-1], tries + jnp.sum(totals - is_new < count)
+
+    if not unique:
+        sampled, tries = draw(0), jnp.asarray(count)
+    elif count > classes:
+        raise Unsupported(f"it draws {count} different classes from {classes}")
+    else:
+        start = jnp.full(count, -1, int), jnp.zeros((), int), jnp.zeros((), int)
+        sampled, _, tries = lax.while_loop(lambda state: state[1] < count, draw_more, start)
+
+    def expected(ids: Tensor) -> Tensor:
+        chance = probability(ids).astype(np.float32)
+        at_least_once = -jnp.expm1(jnp.float32(tries) * jnp.log1p(-chance))
+        return jnp.where(tries == count, chance * count, at_least_once)
+
+    return sampled, expected(true_classes), expected(sampled)
+
+
+@op("UniformCandidateSampler")
+def uniform_candidates(
+    true_classes: Tensor, *, key: jax.Array, num_sampled: int, unique: bool, range_max: int
+) -> tuple[Tensor, ...]:
+    def probability(ids: Tensor) -> Tensor:
+        return jnp.full(ids.shape, 1 / range_max)
+
+    return _candidates(
+        key, true_classes, num_sampled, unique, range_max, lambda u: u * range_max, probability
+    )
+
+
+@op("LogUniformCandidateSampler")
+def log_uniform_candidates(
+    true_classes: Tensor, *, key: jax.Array, num_sampled: int, unique: bool, range_max: int
+) -> tuple[Tensor, ...]:
+    span = float(np.log1p(range_max))
+
+    def probability(ids: Tensor) -> Tensor:
+        return jnp.log1p(1 / (ids + 1.0)) / span
+
+    return _candidates(
+        key, true_classes, num_sampled, unique, range_max, lambda u: jnp.expm1(u * span), probability
+    )
+
+
+@op("FixedUnigramCandidateSampler")
+def unigram_candidates(
+    true_classes: Tensor,
+    *,
+    key: jax.Array,
+    num_sampled: int,
+    unique: bool,
+    vocab_file: str = "",
+    distortion: float = 1.0,
+    num_reserved_ids: int = 0,
+    num_shards: int = 1,
+    unigrams: tuple[float, ...] = (),
+) -> tuple[Tensor, ...]:
+    if vocab_file or num_shards > 1:
+        raise Unsupported("it has a vocab_file" if vocab_file else "its num_shards is over 1")
+    weights = np.pad(np.power(unigrams, distortion), (num_reserved_ids, 0))
+    if unique and num_sampled > np.count_nonzero(weights):
+        raise Unsupported(f"it draws {num_sampled} different classes from {np.count_nonzero(weights)}")
+    chances = weights / weights.sum()
+
+    def quantile(fractions: Tensor) -> Tensor:
+        return jnp.searchsorted(np.cumsum(chances), fractions, "right")
+
+    return _candidates(
+        key, true_classes, num_sampled, unique, len(weights), quantile, lambda ids: jnp.take(chances, ids)
+    )
+
+
+@op("AllCandidateSampler")
+def all_candidates(true_classes: Tensor, *, num_sampled: int) -> tuple[Tensor, ...]:
+    return (
+        jnp.arange(num_sampled),
+        jnp.ones(true_classes.shape, np.float32),
+        jnp.ones(num_sampled, np.float32),
+    )
+
+
+@op("ComputeAccidentalHits")
+def accidental_hits(true_classes: Tensor, sampled: Tensor) -> list[Padded]:
+    """Where a true class was also sampled: its row, its last place among the samples, and a very low logit."""
+    matches = true_classes.reshape(-1, 1) == sampled
+    places = jnp.where(matches, jnp.arange(len(sampled)), -1).max(1)
+    rows = jnp.repeat(jnp.arange(len(true_classes), dtype=np.int32), true_classes.shape[1])
+    logits = jnp.full(len(rows), np.finfo(np.float32).min, np.float32)
+    return [compact(places >= 0, each) for each in (rows, places, logits)]

@@ -28,6 +28,14 @@ def extremes(dtype: np.dtype) -> tuple[Tensor, Tensor]:
     return np.array(low, dtype), np.array(high, dtype)
 
 
+def lowest(dtype: np.dtype) -> Tensor:
+    return (np.iinfo if dtype.kind in "iu" else jnp.finfo)(dtype).min
+
+
+def highest(dtype: np.dtype) -> Tensor:
+    return (np.iinfo if dtype.kind in "iu" else jnp.finfo)(dtype).max
+
+
 @op("Sum")
 def reduce_sum(x: Tensor, axes: Tensor, *, xp: ModuleType, keep_dims: bool = False) -> Tensor:
     wide = x.dtype if is_integer(x) else jnp.promote_types(x.dtype, np.float32)
@@ -88,7 +96,7 @@ def argmin(x: Tensor, axis: Tensor, *, xp: ModuleType, output_type: np.dtype = I
     return xp.argmin(x, *ints(axis)).astype(output_type)
 
 
-def _running(accumulate: Callable[..., Tensor], start: float) -> Callable[..., Tensor]:
+def _running(accumulate: Callable[..., Tensor], start: Callable[[np.dtype], float]) -> Callable[..., Tensor]:
     def run(
         x: Tensor, axis: Tensor, *, xp: ModuleType, exclusive: bool = False, reverse: bool = False
     ) -> Tensor:
@@ -96,16 +104,16 @@ def _running(accumulate: Callable[..., Tensor], start: float) -> Callable[..., T
         x = xp.flip(x, along) if reverse else x
         if exclusive and x.shape[along]:
             rest, last = xp.split(x, [x.shape[along] - 1], along)
-            x = xp.concatenate([xp.full_like(last, start), rest], along)
+            x = xp.concatenate([xp.full_like(last, start(x.dtype)), rest], along)
         totals = accumulate(x, along, xp).astype(x.dtype)
         return xp.flip(totals, along) if reverse else totals
 
     return run
 
 
-op("Cumsum")(_running(lambda x, axis, xp: xp.cumsum(x, axis), 0))
-op("Cumprod")(_running(lambda x, axis, xp: xp.cumprod(x, axis), 1))
-op("CumulativeLogsumexp")(_running(lambda x, axis, xp: lax.cumlogsumexp(jnp.asarray(x), axis), -np.inf))
+op("Cumsum")(_running(lambda x, axis, xp: xp.cumsum(x, axis), lambda dtype: 0))
+op("Cumprod")(_running(lambda x, axis, xp: xp.cumprod(x, axis), lambda dtype: 1))
+op("CumulativeLogsumexp")(_running(lambda x, axis, xp: lax.cumlogsumexp(jnp.asarray(x), axis), lowest))
 
 
 @op("TopKV2")

@@ -1,0 +1,241 @@
+"""Resizing and cropping images, their gradient ops, and choosing among boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ferry_graph.ops.indexing import Check, check_indices
+from ferry_graph.ops.maths import quotient
+from ferry_graph.ops.registry import op
+from ferry_graph.values import Padded, Tensor, Unsupported, ints
+
+# For each output pixel along one axis, the input pixels that it mixes and their weights: both [outputs, taps].
+Taps = tuple[np.ndarray, np.ndarray]
+Kernel = Callable[[int, int, bool, bool], Taps]
+_CUBIC_TABLE = 1024  # TensorFlow looks its cubic weights up in a table of this many steps
+
+
+def _scale(old: int, new: int, align_corners: bool) -> np.float32:
+    ends = int(align_corners and new > 1)
+    return np.float32(old - ends) / np.float32(new - ends)
+
+
+def _sources(old: int, new: int, align_corners: bool, half_pixel: bool) -> np.ndarray:
+    """Where each output pixel lies in the input. TensorFlow's float32 rounding decides which pixels are near."""
+    shift = np.float32(0.5 * half_pixel)
+    return (np.arange(new, dtype=np.float32) + shift) * _scale(old, new, align_corners) - shift
+
+
+def _nearest(old: int, new: int, align_corners: bool, half_pixel: bool) -> Taps:
+    places = (np.arange(new, dtype=np.float32) + np.float32(0.5 * half_pixel)) * _scale(
+        old, new, align_corners
+    )
+    return np.floor(places.astype(float) + 0.5 * align_corners)[:, None], np.ones((new, 1))
+
+
+def _linear(old: int, new: int, align_corners: bool, half_pixel: bool) -> Taps:
+    places = _sources(old, new, align_corners, half_pixel)[:, None]
+    pixels = np.floor(places) + np.arange(2)
+    return pixels, 1 - np.abs(places - pixels)
+
+
+def _cubic(old: int, new: int, align_corners: bool, half_pixel: bool) -> Taps:
+    places = _sources(old, new, align_corners, half_pixel)[:, None]
+    pixels = np.floor(places) + np.arange(-1, 3)
+    x = np.abs(np.rint((places - np.floor(places)) * _CUBIC_TABLE) / _CUBIC_TABLE - np.arange(-1, 3))
+    a = -0.5 if half_pixel else -0.75
+    weights = np.where(x <= 1, ((a + 2) * x - (a + 3)) * x * x + 1, ((a * x - 5 * a) * x + 8 * a) * x - 4 * a)
+    if half_pixel:  # the older form repeats the edge pixel instead
+        weights *= (pixels >= 0) & (pixels < old)
+        weights /= weights.sum(1, keepdims=True)
+    return pixels, weights
+
+
+def _area(old: int, new: int, align_corners: bool, _half_pixel: bool) -> Taps:
+    scale = _scale(old, new, align_corners)
+    edges = np.arange(new + 1, dtype=np.float32)[:, None] * scale
+    pixels = np.floor(edges[:-1]) + np.arange(np.ceil(scale) + 1)
+    return pixels, np.maximum(np.minimum(pixels + 1, edges[1:]) - np.maximum(pixels, edges[:-1]), 0) / scale
+
+
+def _resize(
+    kernel: Kernel, images: Tensor, size: tuple[int, ...], align_corners: bool, half_pixel: bool
+) -> Tensor:
+    for axis, new in zip((1, 2), size, strict=True):
+        old = images.shape[axis]
+        pixels, weights = kernel(old, new, align_corners, half_pixel)
+        pixels = pixels.clip(0, old - 1).astype(np.int32)
+        if kernel is not _nearest:
+            # A product with a mostly empty matrix suits accelerators, and its gradient needs no scatter.
+            matrix = np.zeros((new, old), np.float32)
+            np.add.at(matrix, (np.arange(new)[:, None], pixels), weights)
+            images = jnp.einsum(
+                "bhwc,yh->bywc" if axis == 1 else "bhwc,xw->bhxc", images.astype(np.float32), matrix
+            )
+        elif np.array_equal(pixels[:, 0], np.repeat(np.arange(old), new // old)):
+            images = jnp.repeat(images, new // old, axis)
+        else:
+            images = jnp.take(images, pixels[:, 0], axis, mode="clip")
+    return images
+
+
+def _forward(kernel: Kernel) -> Callable[..., Tensor]:
+    def run(
+        images: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+    ) -> Tensor:
+        return _resize(kernel, images, ints(size), align_corners, half_pixel_centers)
+
+    return run
+
+
+def _backward(kernel: Kernel) -> Callable[..., Tensor]:
+    def run(
+        dy: Tensor, original: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+    ) -> Tensor:
+        """`original` is the images, or for the nearest neighbour only their size."""
+        images = (
+            jnp.zeros((len(dy), *ints(original), dy.shape[3]), dy.dtype) if kernel is _nearest else original
+        )
+        return jax.vjp(
+            lambda x: _resize(kernel, x, dy.shape[1:3], align_corners, half_pixel_centers), images
+        )[1](dy)[0]
+
+    return run
+
+
+for _name, _kernel in {"NearestNeighbor": _nearest, "Bilinear": _linear, "Bicubic": _cubic}.items():
+    op(f"Resize{_name}")(_forward(_kernel))
+    op(f"Resize{_name}Grad")(_backward(_kernel))
+op("ResizeArea")(_forward(_area))
+
+
+def _crop(
+    images: Tensor, boxes: Tensor, owners: Tensor, size: tuple[int, ...], method: str, outside: float
+) -> Tensor:
+    """Boxes are (top, left, bottom, right), as fractions of the image that `owners` names."""
+    if method not in ("bilinear", "nearest"):
+        raise Unsupported(f"its method is {method}")
+
+    def places(axis: int) -> tuple[Tensor, Tensor]:
+        start, end, last = boxes[:, axis, None], boxes[:, axis + 2, None], images.shape[axis + 1] - 1
+        found = 0.5 * (start + end) * last
+        if size[axis] > 1:
+            step = quotient((end - start) * last, size[axis] - 1)
+            found = start * last + jnp.arange(size[axis], dtype=np.float32) * step
+        return jnp.expand_dims(found, 2 - axis), jnp.expand_dims((found >= 0) & (found <= last), 2 - axis)
+
+    def pixels(y: Tensor, x: Tensor) -> Tensor:
+        index = owners[:, None, None], y.astype(np.int32), x.astype(np.int32)
+        return jnp.asarray(images, np.float32).at[index].get(mode="clip", wrap_negative_indices=False)
+
+    def between(place: Tensor, value_at: Callable[[Tensor], Tensor]) -> Tensor:
+        low, high = value_at(jnp.floor(place)), value_at(jnp.ceil(place))
+        return low + (high - low) * (place - jnp.floor(place))[..., None]
+
+    (y, y_inside), (x, x_inside) = places(0), places(1)
+    if method == "nearest":
+        crops = pixels(lax.round(y), lax.round(x))
+    else:
+        crops = between(y, lambda row: between(x, lambda column: pixels(row, column)))
+    return jnp.where((y_inside & x_inside)[..., None], crops, outside)
+
+
+@op("CropAndResize")
+def crop_and_resize(
+    images: Tensor,
+    boxes: Tensor,
+    owners: Tensor,
+    size: Tensor,
+    *,
+    check: Check,
+    method: str = "bilinear",
+    extrapolation_value: float = 0.0,
+) -> Tensor:
+    check_indices(check, owners, len(images), "a box's image")
+    return _crop(images, boxes, owners, ints(size), method, extrapolation_value)
+
+
+@op("CropAndResizeGradImage")
+def crop_grad_image(
+    dy: Tensor, boxes: Tensor, owners: Tensor, shape: Tensor, *, T: np.dtype, method: str = "bilinear"
+) -> Tensor:
+    zeros = jnp.zeros(ints(shape), T)
+    return jax.vjp(lambda images: _crop(images, boxes, owners, dy.shape[1:3], method, 0), zeros)[1](dy)[0]
+
+
+@op("CropAndResizeGradBoxes")
+def crop_grad_boxes(dy: Tensor, images: Tensor, boxes: Tensor, owners: Tensor) -> Tensor:
+    return jax.vjp(lambda boxes: _crop(images, boxes, owners, dy.shape[1:3], "bilinear", 0), boxes)[1](dy)[0]
+
+
+@op("NonMaxSuppressionV2", "NonMaxSuppressionV3")
+def suppress(
+    boxes: Tensor, scores: Tensor, limit: Tensor, overlap: Tensor, least: Tensor = -np.inf
+) -> Padded:
+    """The best boxes, of which none overlaps a better one by `overlap` or more (intersection over union)."""
+    lows, highs = jnp.minimum(boxes[:, :2], boxes[:, 2:]), jnp.maximum(boxes[:, :2], boxes[:, 2:])
+    areas = jnp.prod(highs - lows, 1)
+
+    def choose(remaining: Tensor, _: None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        best = jnp.argmax(jnp.where(remaining, scores, -np.inf)).astype(np.int32)
+        shared = jnp.prod(jnp.maximum(jnp.minimum(highs, highs[best]) - jnp.maximum(lows, lows[best]), 0), 1)
+        ratios = jnp.where(shared > 0, shared / (areas + areas[best] - shared), 0)
+        return (remaining & (ratios < overlap)).at[best].set(False), (best, remaining[best])
+
+    if not len(boxes):
+        return Padded.rows(jnp.zeros(ints(limit), np.int32), jnp.int32(0))
+    _, (chosen, valid) = lax.scan(choose, scores > least, length=ints(limit)[0])
+    return Padded.rows(jnp.where(valid, chosen, 0), valid.sum())
+
+
+@op("NonMaxSuppressionV4")
+def suppress_and_count(
+    *inputs: Tensor, pad_to_max_output_size: bool = False
+) -> tuple[Tensor | Padded, Tensor]:
+    chosen = suppress(*inputs)
+    return chosen.data if pad_to_max_output_size else chosen, chosen.sizes[0]
+
+
+@op("AdjustContrastv2")
+def adjust_contrast(images: Tensor, factor: Tensor) -> Tensor:
+    mean = jnp.mean(images, (-3, -2), keepdims=True)
+    return ((images - mean) * factor + mean).astype(images.dtype)
+
+
+@op("RGBToHSV")
+def rgb_to_hsv(images: Tensor) -> Tensor:
+    red, green, blue = jnp.unstack(images, axis=-1)
+    value, spread = jnp.max(images, -1), jnp.ptp(images, -1)
+    sixth = 1 / (6 * jnp.where(spread > 0, spread, 1))
+    hue = jnp.select(
+        [red == value, green == value],
+        [sixth * (green - blue), sixth * (blue - red) + 2 / 6],
+        sixth * (red - green) + 4 / 6,
+    )
+    saturation = jnp.where(value > 0, spread / jnp.where(value > 0, value, 1), 0)
+    return jnp.stack([jnp.where(hue < 0, hue + 1, hue), saturation, value], -1)
+
+
+@op("HSVToRGB")
+def hsv_to_rgb(images: Tensor) -> Tensor:
+    hue, saturation, value = jnp.split(images, 3, -1)
+    distances = jnp.abs(6 * hue - jnp.array([3, 2, 4], images.dtype))
+    pure = jnp.clip(jnp.concatenate([distances[..., :1] - 1, 2 - distances[..., 1:]], -1), 0, 1)
+    return (1 - saturation + saturation * pure) * value
+
+
+@op("AdjustHue")
+def adjust_hue(images: Tensor, delta: Tensor) -> Tensor:
+    hsv = rgb_to_hsv(images)
+    return hsv_to_rgb(hsv.at[..., 0].set(((hsv[..., 0] + delta) % 1).astype(images.dtype)))
+
+
+@op("AdjustSaturation")
+def adjust_saturation(images: Tensor, scale: Tensor) -> Tensor:
+    hsv = rgb_to_hsv(images)
+    return hsv_to_rgb(hsv.at[..., 1].set(jnp.clip(hsv[..., 1] * scale, 0, 1).astype(images.dtype)))

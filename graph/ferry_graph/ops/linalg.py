@@ -1,0 +1,152 @@
+"""Diagonals, factorizations, solvers and Fourier transforms, on the last axes of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+
+from ferry_graph.ops.indexing import Check
+from ferry_graph.ops.maths import conjugate
+from ferry_graph.ops.registry import op
+from ferry_graph.values import Tensor, Unsupported, ints
+
+
+def _offsets(shape: tuple[int, ...], xp: ModuleType = jnp) -> Tensor:
+    """For each element of a matrix, how far it lies above the diagonal."""
+    return xp.arange(shape[-1], dtype=np.int32) - xp.arange(shape[-2], dtype=np.int32)[:, None]
+
+
+@op("MatrixBandPart")
+def band_part(x: Tensor, lower: Tensor, upper: Tensor, *, xp: ModuleType) -> Tensor:
+    offsets = _offsets(x.shape, xp)
+    inside = ((lower < 0) | (-offsets <= lower)) & ((upper < 0) | (offsets <= upper))
+    return xp.where(inside, x, np.zeros((), x.dtype))
+
+
+@op("Diag")
+def diag(diagonal: Tensor) -> Tensor:
+    return jnp.diag(diagonal.reshape(-1)).reshape(diagonal.shape * 2)
+
+
+@op("DiagPart")
+def diag_part(x: Tensor) -> Tensor:
+    shape = x.shape[: x.ndim // 2]
+    return x.reshape(np.prod(shape), np.prod(shape)).diagonal().reshape(shape)
+
+
+def _one_diagonal(k: Tensor) -> int:
+    offsets = {0} if k is None else set(ints(k))
+    if len(offsets) > 1:
+        raise Unsupported("its k names a band of several diagonals")
+    return offsets.pop()
+
+
+@op("MatrixDiagPart", "MatrixDiagPartV2")
+def matrix_diag_part(x: Tensor, k: Tensor = None, _padding: Tensor = None) -> Tensor:
+    return x.diagonal(_one_diagonal(k), -2, -1)
+
+
+@op("MatrixSetDiag", "MatrixSetDiagV2")
+def matrix_set_diag(x: Tensor, diagonal: Tensor, k: Tensor = None) -> Tensor:
+    offset = _one_diagonal(k)
+    edges = max(offset, 0), x.shape[-1] - diagonal.shape[-1] - max(offset, 0)
+    by_column = jnp.pad(diagonal, [(0, 0)] * (diagonal.ndim - 1) + [edges])
+    return jnp.where(_offsets(x.shape) == offset, by_column[..., None, :], x)
+
+
+@op("MatrixDiag")
+def matrix_diag(diagonal: Tensor) -> Tensor:
+    return matrix_set_diag(jnp.zeros(diagonal.shape + diagonal.shape[-1:], diagonal.dtype), diagonal)
+
+
+@op("MatrixDiagV2")
+def matrix_diag_v2(diagonal: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: Tensor) -> Tensor:
+    """A size of -1 is the least that fits; if both are, the matrix is square."""
+    offset, given = _one_diagonal(k), ints(rows) + ints(columns)
+    least = diagonal.shape[-1] - min(offset, 0), diagonal.shape[-1] + max(offset, 0)
+    shape = (max(least),) * 2 if given == (-1, -1) else tuple(map(max, given, least))
+    return matrix_set_diag(jnp.broadcast_to(padding, diagonal.shape[:-1] + shape), diagonal, k)
+
+
+def _adjoint(x: Tensor, wanted: bool = True) -> Tensor:
+    return conjugate(x).mT if wanted else x
+
+
+@op("Cholesky")
+def cholesky(x: Tensor, *, check: Check) -> Tensor:
+    factor = jnp.linalg.cholesky(_from_lower(x))
+    check(~jnp.isnan(factor).any(), "a matrix is not positive definite")
+    return factor
+
+
+def _from_lower(x: Tensor) -> Tensor:
+    """The Hermitian matrix of which TensorFlow reads only the lower triangle."""
+    return jnp.tril(x) + _adjoint(jnp.tril(x, -1))
+
+
+@op("MatrixInverse")
+def inverse(x: Tensor, *, adjoint: bool = False) -> Tensor:
+    return jnp.linalg.inv(_adjoint(x, adjoint))
+
+
+@op("MatrixSolve")
+def solve(matrix: Tensor, right: Tensor, *, adjoint: bool = False) -> Tensor:
+    return jnp.linalg.solve(_adjoint(matrix, adjoint), right)
+
+
+@op("MatrixTriangularSolve")
+def triangular_solve(matrix: Tensor, right: Tensor, *, lower: bool = True, adjoint: bool = False) -> Tensor:
+    return jax.scipy.linalg.solve_triangular(matrix, right, "C" if adjoint else "N", lower)
+
+
+@op("MatrixSolveLs")
+def least_squares(matrix: Tensor, right: Tensor, l2: Tensor, *, fast: bool = True) -> Tensor:
+    if not fast:
+        return jnp.linalg.pinv(matrix) @ right
+    ridge = l2.astype(matrix.dtype) * jnp.eye(min(matrix.shape[-2:]), dtype=matrix.dtype)
+    if matrix.shape[-2] >= matrix.shape[-1]:
+        return jnp.linalg.solve(_adjoint(matrix) @ matrix + ridge, _adjoint(matrix) @ right)
+    return _adjoint(matrix) @ jnp.linalg.solve(matrix @ _adjoint(matrix) + ridge, right)
+
+
+@op("MatrixDeterminant")
+def determinant(x: Tensor) -> Tensor:
+    return jnp.linalg.det(x)
+
+
+@op("LogMatrixDeterminant")
+def log_determinant(x: Tensor) -> list[Tensor]:
+    return [each.astype(x.dtype) for each in jnp.linalg.slogdet(x)]
+
+
+@op("Qr")
+def qr(x: Tensor, *, full_matrices: bool = False) -> list[Tensor]:
+    return list(jnp.linalg.qr(x, "complete" if full_matrices else "reduced"))
+
+
+@op("Svd")
+def svd(x: Tensor, *, compute_uv: bool = True, full_matrices: bool = False) -> tuple[Tensor, ...]:
+    """A pair of singular vectors may have the other sign than in TensorFlow, as may an eigenvector below."""
+    if not compute_uv:
+        return jnp.linalg.svdvals(x).astype(x.dtype), np.zeros(0, x.dtype), np.zeros(0, x.dtype)
+    u, values, v_adjoint = jnp.linalg.svd(x, full_matrices)
+    return values.astype(x.dtype), u, _adjoint(v_adjoint)
+
+
+@op("SelfAdjointEigV2")
+def eigh(x: Tensor, *, compute_v: bool = True) -> tuple[Tensor, Tensor]:
+    values, vectors = jnp.linalg.eigh(_from_lower(x))
+    return values.astype(x.dtype), vectors if compute_v else np.zeros(0, x.dtype)
+
+
+def _fourier(transform: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
+    return lambda x, lengths=None: transform(x, None if lengths is None else ints(lengths), range(-rank, 0))
+
+
+for _rank, _suffix in enumerate(("", "2D", "3D"), 1):
+    for _name in ("FFT", "IFFT", "RFFT", "IRFFT"):
+        op(_name + _suffix)(_fourier(getattr(jnp.fft, f"{_name.lower()}n"), _rank))

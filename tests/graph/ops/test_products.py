@@ -1,0 +1,34 @@
+import itertools
+
+import numpy as np
+
+from support.op_cases import case
+from support.op_families import BFLOAT16, BOTH, compared
+
+
+@compared()
+def test_products(draw):
+    for first, second in itertools.product(BOTH, BOTH):
+        left, right = (4, 3) if first else (3, 4), (5, 4) if second else (4, 5)
+        flags = {"transpose_a": first, "transpose_b": second}
+        for dtype in (np.float32, BFLOAT16):
+            yield case(
+                "MatMul", a=draw.floats(*left, dtype=dtype), b=draw.floats(*right, dtype=dtype), **flags
+            )
+        yield case("SparseMatMul", a=draw.floats(*left), b=draw.floats(*right), **flags)
+        flags = {"adj_x": first, "adj_y": second}
+        yield case("BatchMatMul", x=draw.complex(2, *left), y=draw.complex(2, *right), **flags)
+        yield case("BatchMatMulV2", x=draw.floats(2, 1, *left), y=draw.floats(3, *right), **flags)
+    yield case("MatMul", a=draw.ints(-9, 9, 2, 3), b=draw.ints(-9, 9, 3, 2))
+    yield case("MatMul", a=draw.floats(2, 0), b=draw.floats(0, 2))
+    yield case("Cross", a=draw.floats(4, 3), b=draw.floats(4, 3))
+
+
+@compared()
+def test_einsum(draw):
+    sizes = {"a": 2, "b": 3, "c": 4, "d": 5, ".": 2}
+    for equation in ("abc,cd->abd", "abc,adc->dba", "aa->a", "ab->", "a,b->ab", "...ab,...bc->...ac"):
+        operands = equation.split("->")[0].replace("...", ".").split(",")
+        yield case(
+            "Einsum", inputs=[draw.floats(*map(sizes.get, each)) for each in operands], equation=equation
+        )
