@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import json
+import re
+import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferry_core import files, textfiles
-from ferry_core.errors import UserError
+from ferry_core import events, files, textfiles
+from ferry_core.errors import UserError, as_given
 
 OPENAI_FILES, HUB_FILES = ("encoder.json", "vocab.bpe"), ("vocab.json", "merges.txt")
 WORDPIECE_FILE, COMBINED_FILE, SETTINGS_FILE = "vocab.txt", "tokenizer.json", "tokenizer_config.json"
 END_OF_TEXT = "<|endoftext|>"
+
+# What SentencePiece, tokenizers, tiktoken, subword-nmt, Tensor2Tensor and nanoGPT call their files.
+ANY_FILE = re.compile(
+    r"[^.].*\.(model|spm|vocab|bpe|tiktoken|subwords)|(.+[-_.])?(vocab(ulary)?([-_].+)?\.(json|txt)|merges\.txt"
+    r"|encoder\.json|tokenizer\.(json|pkl|pickle))|bpe\.codes|meta\.pkl",
+    re.IGNORECASE,
+)
+_SENTENCEPIECE = re.compile(rb"\n.\n|version https://git-lfs", re.DOTALL)  # its first piece, or a pointer
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,61 @@ class WordPieces:
 Vocabulary = BytePairs | WordPieces
 
 
+@dataclass(frozen=True)
+class Foreign:
+    """A vocabulary that ferry cannot use, such as SentencePiece's. No other may take its place."""
+
+    paths: tuple[Path, ...]
+
+    def __str__(self) -> str:
+        return ", ".join([as_given(self.paths[0]), *(path.name for path in self.paths[1:])])
+
+    def refusal(self) -> UserError:
+        hint = "work on token ids that its own tokenizer made; if the file is not this model's, move it away"
+        return UserError(
+            "is the model's own vocabulary, of a kind that ferry cannot use", self.paths[0], hint=hint
+        )
+
+    def write(self, folder: Path) -> None:
+        for path in self.paths:
+            if not (folder / path.name).exists():
+                with files.replacing(folder / path.name) as scratch:
+                    shutil.copyfile(path, scratch)
+
+
+def own(
+    folders: Iterable[Path], family: str, emit: events.Emit = events.ignore
+) -> Vocabulary | Foreign | None:
+    """The vocabulary in the first of `folders` that has one of any kind. Only None lets another stand in."""
+    for folder in folders:
+        found, paths = find(folder, family), _vocabulary_files(folder)
+        if found is None and paths:
+            return Foreign(paths)
+        if found is None:
+            continue
+        if others := [path for path in paths if path.suffix in (".model", ".spm")]:
+            text = f"{Foreign(tuple(others))} is not used, since its folder also has a {family} vocabulary"
+            emit(events.Note(text, warning=True))
+        return found
+    return None
+
+
+def foreign(folders: Iterable[Path], family: str) -> Foreign | None:
+    """The model's own vocabulary, if ferry cannot use it."""
+    found = own(folders, family)
+    return found if isinstance(found, Foreign) else None
+
+
+def _vocabulary_files(folder: Path) -> tuple[Path, ...]:
+    named = (path for path in folder.glob("[!.]*") if ANY_FILE.fullmatch(path.name) and path.is_file())
+    return tuple(sorted(path for path in named if path.suffix != ".model" or _is_sentencepiece(path)))
+
+
+def _is_sentencepiece(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_SENTENCEPIECE.match(file.read(32)))
+
+
 def find(folder: Path, family: str) -> Vocabulary | None:
     return find_byte_pairs(folder) if family == "gpt2" else _find_word_pieces(folder)
 
@@ -69,10 +135,22 @@ def find_byte_pairs(folder: Path) -> BytePairs | None:
             pairs = [line for line in lines[lines[0].startswith("#version") :] if line.strip()]
             return BytePairs(_ids(textfiles.read_json(folder / ids), folder / ids), pairs)
     model = _combined_model(folder, "merges")
-    if model is None:
+    if model is None or not _splits_as_gpt2(textfiles.read_json(folder / COMBINED_FILE)):
         return None
     pairs = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
     return BytePairs(_ids(model.get("vocab"), folder / COMBINED_FILE), pairs)
+
+
+def _splits_as_gpt2(tokenizer: dict) -> bool:
+    """The same merges give other ids if the text is first normalized, or cut into other words."""
+    words = tokenizer.get("pre_tokenizer", {"type": "ByteLevel"})
+    if tokenizer.get("normalizer") or not isinstance(words, dict):
+        return False
+    return (
+        words.get("type") == "ByteLevel"
+        and not words.get("add_prefix_space")
+        and words.get("use_regex", True)
+    )
 
 
 def _find_word_pieces(folder: Path) -> WordPieces | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ferry_cloud.storage import copies
 from ferry_cloud.storage.store import Bucket, Entry, find, inside
-from ferry_convert import find_checkpoint
+from ferry_convert import find_checkpoint, vocabulary
 from ferry_convert.locate import BUNDLE_PART
 from ferry_convert.orbax import METADATA
 from ferry_core import events
@@ -20,7 +20,7 @@ from ferry_core.checkpoints import BEST_FOLDER
 from ferry_core.errors import UserError
 
 # What readers look for beside a checkpoint: sizes, vocabulary, the run's job and the old trainers' records.
-_SIDE_FILE = re.compile(r"[^./][^/]*\.json|vocab\.(bpe|txt)|merges\.txt|counter|checkpoint")
+_SIDE_FILE = re.compile(rf"(?!\.|.*/)(.+\.json|counter|checkpoint|(?i:{vocabulary.ANY_FILE.pattern}))")
 _MAX_SIDE_BYTES = 16 << 20  # a larger .json is somebody's dataset
 
 

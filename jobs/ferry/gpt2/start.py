@@ -18,7 +18,7 @@ from ferry.gpt2 import presets
 from ferry.gpt2.inference_options import Runtime, Weights
 from ferry.run import buckets, resuming, runs
 from ferry.weights import models
-from ferry_convert import Checkpoint, find_checkpoint, open_checkpoint
+from ferry_convert import Checkpoint, find_checkpoint, open_checkpoint, vocabulary
 from ferry_convert.inventory import classify, some
 from ferry_core import checkpoints, events, options, textfiles
 from ferry_core.checkpoints import BEST_FOLDER
@@ -191,12 +191,26 @@ def _seeded(position: Position, asked: int, has_seed: bool) -> Position:
     return dataclasses.replace(position, seed=seed, data=np.zeros(0, np.int64))
 
 
+def foreign_vocabulary(start: Start, model_name: str) -> vocabulary.Foreign | None:
+    """The model's own vocabulary, if that is why the job has none."""
+    beside = open_checkpoint(start.checkpoint).folders if start.checkpoint else ()
+    return vocabulary.foreign([*beside, *filter(None, [models.local_folder(model_name)])], "gpt2")
+
+
 def _vocabulary(beside: tuple[Path, ...], model: Model, hparams: Hparams, emit: events.Emit) -> Path | None:
     """The checkpoint's own, or else that of --model_name if the model has room for it."""
     local = models.local_folder(model.model_name)
     for folder in (*beside, *filter(None, [local])):
-        if (found := models.find_vocabulary(folder.absolute(), "gpt2")) and len(found) <= hparams.n_vocab:
+        found = vocabulary.own([folder], "gpt2", emit)
+        if isinstance(found, vocabulary.Foreign):
+            text = f"ferry cannot use the model's own vocabulary ({found}), and takes no other in its place"
+            emit(events.Note(f"{text}: only token ids go in and come out", warning=True))
+            return None
+        if found and len(found) <= hparams.n_vocab:
             return models.gpt2_vocabulary(folder.absolute())
+        if found:
+            sizes = f"it has {len(found):,} tokens, and the model {hparams.n_vocab:,}"
+            emit(events.Note(f"the vocabulary in {as_given(folder)} is not used: {sizes}", warning=True))
     if local or (model.model_name in STOCK and hparams.n_vocab < STOCK[model.model_name].n_vocab):
         return None
     return models.gpt2_vocabulary(model.model_name, emit)
@@ -218,6 +232,8 @@ class Trained:
 
     def tokenizer(self) -> Bpe:
         if self.source.vocabulary is None:
+            if foreign := foreign_vocabulary(self.source.start, self.source.model_name):
+                raise foreign.refusal()
             hint = "give --model_name a folder with its encoder.json and vocab.bpe"
             raise UserError("has no vocabulary beside it", self.source.start.checkpoint, hint=hint)
         return Bpe.load(self.source.vocabulary)

@@ -14,7 +14,7 @@ from ferry.data import datasets
 from ferry.gpt2 import presets
 from ferry.gpt2.prepare import prepare
 from ferry.gpt2.sample import Stream
-from ferry.gpt2.start import origin, readable_start
+from ferry.gpt2.start import foreign_vocabulary, origin, readable_start
 from ferry.gpt2.swarm import connect
 from ferry.run import buckets, hosts, resuming, runs
 from ferry.run.recording import Recorder, recording
@@ -128,6 +128,8 @@ def _write_model_files(plan: Plan, vocabulary: Path | None) -> None:
     for name in OPENAI_FILES:
         if vocabulary and not (has_begun and (folder / name).exists()):
             files.write_bytes(folder / name, (vocabulary / name).read_bytes())
+    if not vocabulary and (foreign := foreign_vocabulary(plan.start, plan.job.model.model_name)):
+        foreign.write(folder)
 
 
 def _write_job(plan: Plan, backend: str, resumed: runs.SavedJob | None, emit: events.Emit) -> None:

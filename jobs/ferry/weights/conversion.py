@@ -156,12 +156,16 @@ def _what_fits(checkpoint: Checkpoint, inventory: Inventory, format: str, emit: 
 
 def _vocabulary(
     checkpoint: Checkpoint, inventory: Inventory, model_name: str | None, emit: events.Emit
-) -> vocabulary.Vocabulary | None:
+) -> vocabulary.Vocabulary | vocabulary.Foreign | None:
     if inventory.family == "unknown":
         return None
     size = inventory.sizes["n_vocab" if inventory.family == "gpt2" else "vocab_size"]
-    beside = (vocabulary.find(folder, inventory.family) for folder in checkpoint.folders)
-    found = next(filter(None, beside), None)
+    local = models.local_folder(model_name) if model_name else None
+    found = vocabulary.own([*checkpoint.folders, *filter(None, [local])], inventory.family, emit)
+    if isinstance(found, vocabulary.Foreign):
+        text = f"ferry cannot use the model's own vocabulary ({found}): it is copied, and no other is written"
+        emit(events.Note(text, warning=True))
+        return found
     if found is None and model_name:
         found = models.find_vocabulary(model_name, inventory.family, emit)
     elif found is None and inventory.family == "gpt2" and size in _OPENAI_VOCABULARY_SIZES:
@@ -186,9 +190,12 @@ def _write_side_files(
     format: str,
     tensors: Checkpoint,
     inventory: Inventory,
-    tokens: vocabulary.Vocabulary | None,
+    tokens: vocabulary.Vocabulary | vocabulary.Foreign | None,
     emit: events.Emit,
 ) -> None:
+    if isinstance(tokens, vocabulary.Foreign):
+        tokens.write(folder)
+        tokens = None
     if format == "hf":
         configs.write_for_hub(folder, inventory.require_config(), tensors.shapes, tokens)
         return

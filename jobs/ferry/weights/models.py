@@ -57,6 +57,9 @@ def gpt2_vocabulary(model_name: Name, emit: events.Emit = events.ignore) -> Path
         return folder
     found = find_vocabulary(model_name, "gpt2", emit)
     if found is None:
+        # Half of OpenAI's pair is not another kind of vocabulary.
+        if folder and len(absent) == 2 and (foreign := vocabulary.foreign([folder], "gpt2")):
+            raise foreign.refusal()
         raise UserError(f"has no {' or '.join(absent)}", folder, hint="name a GPT-2 model's folder")
     cached = cache_folder("vocabularies") / hashlib.sha256(repr(found).encode()).hexdigest()[:16]
     if not all((cached / name).is_file() for name in vocabulary.OPENAI_FILES):
