@@ -2,89 +2,118 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from ferry_graph.ops.arrays import channel_axis
+from ferry_graph.ops.maths import widened
+from ferry_graph.ops.nn import other_axes
 from ferry_graph.ops.registry import op
+from ferry_graph.ops.windows import Sizes, Window
 from ferry_graph.values import Tensor, ints
 
-
-def spatial(values: Sequence[Any], data_format: str) -> tuple[Any, ...]:
-    """Of one value for each axis, those that are not for the batch or the channels."""
-    return tuple(values[2:] if channel_axis(data_format) == 1 else values[1:-1])
+Convolution = Callable[..., Tensor]
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """How a filter moves over the spatial axes."""
+def _convolution(*names: str) -> Callable[[Convolution], Convolution]:
+    """Register a function whose last arguments are a `Window` and a layout."""
 
-    layout: str
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    padding: str | tuple[tuple[int, int], ...]
+    def register(function: Convolution) -> Convolution:
+        @op(*names)
+        def run(
+            *inputs: Tensor,
+            strides: Sizes,
+            padding: str,
+            explicit_paddings: Sizes = (),
+            data_format: str = "",
+            dilations: Sizes = (),
+        ) -> Tensor:
+            layout = data_format or ("NHWC" if len(strides) == 4 else "NDHWC")
+            # The second input is the filters, or for their gradient their shape.
+            spans = (ints(inputs[1]) if inputs[1].ndim == 1 else inputs[1].shape)[:-2]
+            sizes = (1, 1, *spans) if channel_axis(layout) == 1 else (1, *spans, 1)
+            edges = list(zip(explicit_paddings[::2], explicit_paddings[1::2], strict=True))
+            return function(*inputs, Window(sizes, strides, edges or padding, dilations), layout)
+
+        return function
+
+    return register
 
 
-def convolve(x: Tensor, filters: Tensor, geometry: Geometry) -> Tensor:
+def _spatial(values: Sequence[Any], layout: str) -> Sequence[Any]:
+    return values[2:] if channel_axis(layout) == 1 else values[1:-1]
+
+
+@_convolution("Conv2D", "Conv3D")
+def convolve(x: Tensor, filters: Tensor, window: Window, layout: str) -> Tensor:
     """Filters with fewer input channels than `x` make a grouped convolution."""
-    layout = geometry.layout
     return lax.conv_general_dilated(
         x,
         filters,
-        geometry.strides,
-        geometry.padding,
-        rhs_dilation=geometry.dilations,
-        dimension_numbers=(layout, "".join(spatial(layout, layout)) + "IO", layout),
+        _spatial(window.strides, layout),
+        _spatial(window.edges(x.shape), layout),
+        rhs_dilation=_spatial(window.rates, layout) or None,
+        dimension_numbers=(layout, f"{_spatial(layout, layout)}IO", layout),
         feature_group_count=x.shape[channel_axis(layout)] // filters.shape[-2],
     )
 
 
-def convolve_depthwise(x: Tensor, filters: Tensor, geometry: Geometry) -> Tensor:
-    return convolve(x, filters.reshape(*filters.shape[:2], 1, -1), geometry)
-
-
-def _register(forward: Callable[..., Tensor], name: str, by_input: str, by_filter: str) -> None:
+def _transposed(linear: Callable[[Tensor], Tensor], shape: Sizes, dy: Tensor) -> Tensor:
     """A convolution is linear in each operand, so its two gradient ops are its transposes."""
-
-    def input_grad(shape: Tensor, filters: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
-        x = jax.ShapeDtypeStruct(ints(shape), dy.dtype)
-        return jax.linear_transpose(lambda x: forward(x, filters, geometry), x)(dy)[0]
-
-    def filter_grad(x: Tensor, shape: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
-        filters = jax.ShapeDtypeStruct(ints(shape), dy.dtype)
-        return jax.linear_transpose(lambda filters: forward(x, filters, geometry), filters)(dy)[0]
-
-    op(name)(_with_geometry(forward))
-    op(by_input)(_with_geometry(input_grad))
-    op(by_filter)(_with_geometry(filter_grad))
+    return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, dy.dtype))(dy)[0]
 
 
-def _with_geometry(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def run(
-        *inputs: Tensor,
-        strides: tuple[int, ...],
-        padding: str,
-        explicit_paddings: tuple[int, ...] = (),
-        data_format: str = "",
-        dilations: tuple[int, ...] = (),
-    ) -> Tensor:
-        layout = data_format or ("NHWC" if len(strides) == 4 else "NDHWC")
-        explicit = spatial(list(zip(explicit_paddings[::2], explicit_paddings[1::2], strict=True)), layout)
-        rates = spatial(dilations or (1,) * len(strides), layout)
-        return function(*inputs, Geometry(layout, spatial(strides, layout), rates, explicit or padding))
-
-    return run
+@_convolution("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def input_grad(shape: Tensor, filters: Tensor, dy: Tensor, window: Window, layout: str) -> Tensor:
+    return _transposed(lambda x: convolve(x, filters, window, layout), ints(shape), dy)
 
 
-_register(convolve, "Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
-_register(convolve, "Conv3D", "Conv3DBackpropInputV2", "Conv3DBackpropFilterV2")
-_register(
-    convolve_depthwise,
-    "DepthwiseConv2dNative",
-    "DepthwiseConv2dNativeBackpropInput",
-    "DepthwiseConv2dNativeBackpropFilter",
-)
+@_convolution("Conv2DBackpropFilter", "Conv3DBackpropFilterV2")
+def filter_grad(x: Tensor, shape: Tensor, dy: Tensor, window: Window, layout: str) -> Tensor:
+    if (
+        window.is_faster_sliced()
+        and len(window.places) == 1
+        and ints(shape)[-2] == x.shape[channel_axis(layout)]
+    ):
+        equation = f"{layout},{layout.replace('C', 'O')}->CO"
+        return jnp.einsum(equation, *window.slices(x), dy).reshape(ints(shape))
+    return _transposed(lambda filters: convolve(x, filters, window, layout), ints(shape), dy)
+
+
+# A depthwise filter is [height, width, channels, multiplier]. Channel c makes the outputs from c * multiplier on.
+
+
+def _weights(filters: Tensor, layout: str) -> Tensor:
+    """For each place in the window, weights that broadcast against the output."""
+    return widened(filters).reshape(
+        filters.shape[0] * filters.shape[1], -1, *(1, 1) * (channel_axis(layout) == 1)
+    )
+
+
+@_convolution("DepthwiseConv2dNative")
+def depthwise(x: Tensor, filters: Tensor, window: Window, layout: str) -> Tensor:
+    if not window.is_faster_sliced():
+        return convolve(x, filters.reshape(*filters.shape[:2], 1, -1), window, layout)
+    slices = window.slices(jnp.repeat(x, filters.shape[3], channel_axis(layout)))
+    return functools.reduce(jnp.add, map(jnp.multiply, slices, _weights(filters, layout))).astype(x.dtype)
+
+
+@_convolution("DepthwiseConv2dNativeBackpropInput")
+def depthwise_input_grad(shape: Tensor, filters: Tensor, dy: Tensor, window: Window, layout: str) -> Tensor:
+    if not window.is_faster_sliced() or filters.shape[3] > 1:
+        return _transposed(lambda x: depthwise(x, filters, window, layout), ints(shape), dy)
+    return window.overlap_add([dy * each for each in _weights(filters, layout)], ints(shape)).astype(dy.dtype)
+
+
+@_convolution("DepthwiseConv2dNativeBackpropFilter")
+def depthwise_filter_grad(x: Tensor, shape: Tensor, dy: Tensor, window: Window, layout: str) -> Tensor:
+    if not window.is_faster_sliced():
+        return _transposed(lambda filters: depthwise(x, filters, window, layout), ints(shape), dy)
+    x = jnp.repeat(x, ints(shape)[3], channel_axis(layout))
+    sums = window.map(lambda part: jnp.sum(part * widened(dy), other_axes(4, layout)), x)
+    return sums.reshape(ints(shape)).astype(dy.dtype)

@@ -17,6 +17,7 @@ from ferry_graph.values import Padded, Tensor, Unsupported, ints
 # For each output pixel along one axis, the input pixels that it mixes and their weights: both [outputs, taps].
 Taps = tuple[np.ndarray, np.ndarray]
 Kernel = Callable[[int, int, bool, bool], Taps]
+_MAX_TAPS = 16
 _CUBIC_TABLE = 1024  # TensorFlow looks its cubic weights up in a table of this many steps
 
 
@@ -63,32 +64,36 @@ def _area(old: int, new: int, align_corners: bool, _half_pixel: bool) -> Taps:
     return pixels, np.maximum(np.minimum(pixels + 1, edges[1:]) - np.maximum(pixels, edges[:-1]), 0) / scale
 
 
-def _resize(
-    kernel: Kernel, images: Tensor, size: tuple[int, ...], align_corners: bool, half_pixel: bool
-) -> Tensor:
-    for axis, new in zip((1, 2), size, strict=True):
-        old = images.shape[axis]
-        pixels, weights = kernel(old, new, align_corners, half_pixel)
-        pixels = pixels.clip(0, old - 1).astype(np.int32)
-        if kernel is not _nearest:
-            # A product with a mostly empty matrix suits accelerators, and its gradient needs no scatter.
-            matrix = np.zeros((new, old), np.float32)
-            np.add.at(matrix, (np.arange(new)[:, None], pixels), weights)
-            images = jnp.einsum(
-                "bhwc,yh->bywc" if axis == 1 else "bhwc,xw->bhxc", images.astype(np.float32), matrix
-            )
-        elif np.array_equal(pixels[:, 0], np.repeat(np.arange(old), new // old)):
-            images = jnp.repeat(images, new // old, axis)
-        else:
-            images = jnp.take(images, pixels[:, 0], axis, mode="clip")
-    return images
+def _matrix(kernel: Kernel, old: int, new: int, align_corners: bool, half_pixel: bool) -> np.ndarray:
+    """Resizing one axis is a product with this matrix, of [new, old]. Its gradient is one with the transpose."""
+    pixels, weights = kernel(old, new, align_corners, half_pixel)
+    matrix = np.zeros((new, old), np.float32)
+    np.add.at(matrix, (np.arange(new)[:, None], pixels.clip(0, old - 1).astype(int)), weights)
+    return matrix
+
+
+def _mix(images: Tensor, matrix: np.ndarray, axis: int) -> Tensor:
+    """Accelerators are quickest at the product itself, and the CPU at gathering its few terms that are not 0."""
+    taps = np.count_nonzero(matrix, 1).max()
+    pixels = np.argsort(matrix == 0, 1, kind="stable")[:, :taps].astype(np.int32)
+    weights = np.take_along_axis(matrix, pixels, 1).reshape(len(matrix), *[1] * (3 - axis), taps)
+    if np.all(weights == 1) and taps == 1:
+        return jnp.take(images, pixels[:, 0], axis, mode="clip")
+    if jax.default_backend() != "cpu" or taps > _MAX_TAPS:
+        return jnp.moveaxis(jnp.tensordot(images, matrix, (axis, 1)), -1, axis)
+    return sum(jnp.take(images, pixels[:, tap], axis, mode="clip") * weights[..., tap] for tap in range(taps))
 
 
 def _forward(kernel: Kernel) -> Callable[..., Tensor]:
     def run(
         images: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
     ) -> Tensor:
-        return _resize(kernel, images, ints(size), align_corners, half_pixel_centers)
+        images = images if kernel is _nearest else images.astype(np.float32)
+        for axis, new in enumerate(ints(size), 1):
+            images = _mix(
+                images, _matrix(kernel, images.shape[axis], new, align_corners, half_pixel_centers), axis
+            )
+        return images
 
     return run
 
@@ -98,12 +103,12 @@ def _backward(kernel: Kernel) -> Callable[..., Tensor]:
         dy: Tensor, original: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
     ) -> Tensor:
         """`original` is the images, or for the nearest neighbour only their size."""
-        images = (
-            jnp.zeros((len(dy), *ints(original), dy.shape[3]), dy.dtype) if kernel is _nearest else original
+        size, dtype = (
+            (ints(original), dy.dtype) if kernel is _nearest else (original.shape[1:3], original.dtype)
         )
-        return jax.vjp(
-            lambda x: _resize(kernel, x, dy.shape[1:3], align_corners, half_pixel_centers), images
-        )[1](dy)[0]
+        for axis, old in enumerate(size, 1):
+            dy = _mix(dy, _matrix(kernel, old, dy.shape[axis], align_corners, half_pixel_centers).T, axis)
+        return dy.astype(dtype)
 
     return run
 

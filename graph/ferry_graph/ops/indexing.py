@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Padded, Tensor, ints, is_static
+from ferry_graph.values import Padded, Tensor, ints, is_static, static
 
 INT32 = np.dtype(np.int32)
 Check = Callable[[Tensor, str], None]
@@ -119,19 +119,14 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
 
 
 @op("DynamicStitch", "ParallelDynamicStitch")
-def dynamic_stitch(*inputs: Tensor, xp: ModuleType, check: Check) -> Tensor:
+def dynamic_stitch(*inputs: Tensor, xp: ModuleType) -> Tensor:
     indices, data = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     row = data[0].shape[indices[0].ndim :]
     rows = xp.concatenate([part.reshape(each.size, *row) for each, part in zip(indices, data, strict=True)])
-    places = (np if all(map(is_static, indices)) else jnp).concatenate([each.reshape(-1) for each in indices])
-    if is_static(places):
-        sources = np.zeros(places.max(initial=-1) + 1, np.int32)
-        sources[places] = np.arange(len(places))
-        return rows[sources]
-    check(
-        places.max() == len(places) - 1, "its indices repeat or leave gaps, so its size depends on the data"
-    )
-    return overwrite(jnp.zeros_like(rows), (places,), rows)
+    places = np.concatenate([static(each).reshape(-1) for each in indices])
+    sources = np.zeros(places.max(initial=-1) + 1, np.int32)
+    sources[places] = np.arange(len(places))
+    return rows[sources]
 
 
 def compact(keep: Tensor, rows: Tensor) -> Padded:

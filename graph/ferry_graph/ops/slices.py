@@ -1,4 +1,4 @@
-"""Slices, their gradients, and writes to them. A slice may start where the data says, if its size is static."""
+"""Slices, their gradients, and writes to them. `engine/reshaping.py` reads those whose bounds are traced."""
 
 from __future__ import annotations
 
@@ -10,17 +10,13 @@ import numpy as np
 from jax import lax
 
 from ferry_graph.ops.registry import op
-from ferry_graph.values import NotStatic, Tensor, ints, is_static
+from ferry_graph.values import Tensor, ints, is_static, static
 
 
 @op("Slice")
 def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    if is_static(begin):
-        spans = zip(ints(begin), ints(size), strict=True)
-        return x[tuple(slice(start, None if count == -1 else start + count) for start, count in spans)]
-    # A size of -1 means "to the end". With a start that depends on the data, its axis must be taken whole.
-    sizes = [whole if count == -1 else count for whole, count in zip(x.shape, ints(size), strict=True)]
-    return lax.dynamic_slice(x, list(begin), sizes, allow_negative_indices=False)
+    spans = zip(ints(begin), ints(size), strict=True)
+    return x[tuple(slice(start, None if count == -1 else start + count) for start, count in spans)]
 
 
 @dataclass(frozen=True)
@@ -29,11 +25,9 @@ class Selection:
 
     spans: tuple[range, ...]
     shape: tuple[int, ...]
-    offsets: dict[int, Tensor]  # for axes whose one element the data chooses; their span is range(1)
+    offsets: dict[int, Tensor]  # in a write, axes whose one element the data chooses; their span is range(1)
 
     def read(self, x: Tensor) -> Tensor:
-        for axis, offset in self.offsets.items():
-            x = lax.dynamic_slice_in_dim(x, offset, 1, axis)
         if is_static(x):
             return x[self._slices()].reshape(self.shape)
         rising = self._rising()
@@ -105,18 +99,12 @@ def select(
             spans.append(range(1))
             offsets[axis] = begin[i]
         else:
-            start = None if begin_mask >> i & 1 else _bound(begin, i)
-            stop = None if end_mask >> i & 1 else _bound(end, i)
+            start = None if begin_mask >> i & 1 else ints(begin)[i]
+            stop = None if end_mask >> i & 1 else ints(end)[i]
             spans.append(range(shape[axis])[start:stop:step])
             sizes.append(len(spans[-1]))
     rest = shape[len(spans) :]
     return Selection((*spans, *map(range, rest)), (*sizes, *rest), offsets)
-
-
-def _bound(bounds: Tensor, i: int) -> int:
-    if not is_static(bounds):
-        raise NotStatic("the size of its slice depends on the data")
-    return int(bounds[i])
 
 
 def _strided(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -138,7 +126,7 @@ def _strided(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 @op("StridedSlice")
 @_strided
 def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, masks: tuple[int, ...]) -> Tensor:
-    return select(x.shape, begin, end, strides, *masks).read(x)
+    return select(x.shape, static(begin), end, strides, *masks).read(x)
 
 
 @op("StridedSliceGrad")

@@ -44,7 +44,7 @@ def test_scatters_by_coordinates_with_duplicates(draw):
 def test_stitching_and_partitioning(draw):
     order, data = np.int32(draw.rng.permutation(7)), [draw.floats(2, 2, 3), draw.floats(3, 3)]
     for name in ("DynamicStitch", "ParallelDynamicStitch"):
-        yield case(name, indices=[order[:4].reshape(2, 2), order[4:]], data=data)
+        yield case(name, indices=[const(order[:4].reshape(2, 2)), const(order[4:])], data=data)
     yield case(
         "DynamicStitch", indices=[const([0, 1, 2]), const(1)], data=[draw.ints(0, 99, 3), draw.ints(0, 99)]
     )

@@ -76,6 +76,23 @@ def test_dilation_is_a_filter_with_holes(op, filters):
     assert_same(all_three(filters, dilations=(1, 2, 3, 1)), [*expected, by_filter[::2, ::3]], None, op)
 
 
+ON_ACCELERATORS = {
+    **{op: CHANNELS_FIRST[op] for op in CHANNELS_FIRST if op.startswith("Depthwise") or "PoolGrad" in op},
+    "MaxPoolGrad": ([np.round(X), DY, DY], WINDOW),
+    "Conv2DBackpropFilter": ([X, np.int32([1, 1, 4, 4]), DY], MOVES),
+    "ResizeBilinear": ([X, np.int32([9, 5])], {}),
+    "ResizeNearestNeighborGrad": ([X, np.int32([3, 4])], {}),
+}
+
+
+@pytest.mark.parametrize("op", ON_ACCELERATORS)
+def test_the_form_for_accelerators_agrees_with_that_for_the_cpu(op, monkeypatch):
+    inputs, attributes = ON_ACCELERATORS[op]
+    expected = run(op, inputs, **attributes)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert_same(run(op, inputs, **attributes), expected, None, op)
+
+
 def test_a_grouped_convolution_is_one_for_each_group():
     filters = FILTERS[:, :, :2]
     halves = [

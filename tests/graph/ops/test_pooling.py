@@ -1,6 +1,6 @@
 import numpy as np
 
-from ferry_graph.ops.pooling import windows
+from ferry_graph.ops.windows import Window
 from support.op_cases import case, const
 from support.op_families import BOTH, compared
 
@@ -10,7 +10,7 @@ def settings(draw, rank, count):
     for padding in ("SAME", "VALID") * count:
         x = draw.ties(2, *draw.sizes(rank, 3, 7), 2)
         ksize, strides = [1, *draw.sizes(rank, 2, 4), 1], [1, *draw.sizes(rank, 1, 3), 1]
-        y = np.max(windows(x, ksize, strides, padding, fill=-np.inf), 0)
+        y = np.max(Window(ksize, strides, padding).slices(x, -np.inf), 0)
         yield x, y, draw.floats(*y.shape), {"ksize": ksize, "strides": strides, "padding": padding}
 
 

@@ -38,7 +38,6 @@ def test_unsupported_attributes(op, inputs, attributes, named):
         ("GatherNd", [X, IDS[1:]], {}, "an index is not in [0, [3 3])"),
         ("SparseSoftmaxCrossEntropyWithLogits", [X, IDS], {}, "a label is not in [0, 3)"),
         ("CheckNumerics", [X * np.inf], {"message": "loss"}, "loss: a value is NaN or infinite"),
-        ("DynamicStitch", [IDS, X], {}, "gaps"),
         ("SegmentSum", [X, IDS], {}, "more segments than rows"),
         ("Cholesky", [-X], {}, "not positive definite"),
         ("CTCLoss", [*CTC, IDS[:2], np.int32([1])], {}, "more labels than steps"),

@@ -41,33 +41,31 @@ def random_index(draw):
     return tuple(index)
 
 
-def read_and_write(draw, index, wrap=const):
-    x, arguments = draw.floats(*SHAPE), encoded(index, wrap)
-    part = draw.floats(*x[index].shape)
-    yield case("StridedSlice", input=x, **arguments)
-    yield case("StridedSliceGrad", shape=const(SHAPE), dy=part, **arguments)
+def write(draw, index, wrap=const):
+    x = draw.floats(*SHAPE)
     name = draw.one_of("StridedSliceAssign", "ResourceStridedSliceAssign", "TensorStridedSliceUpdate")
     target = {"input": x} if name.startswith("Tensor") else {"ref": variable(x)}
-    yield case(name, value=part, **target, **arguments)
+    return case(name, value=draw.floats(*x[index].shape), **target, **encoded(index, wrap))
 
 
 @compared()
 def test_every_mask(draw):
     for _ in range(40):
-        index = random_index(draw)
-        yield from read_and_write(draw, index)
-        yield case("StridedSlice", input=const(draw.floats(*SHAPE)), **encoded(index))
+        x, index = draw.floats(*SHAPE), random_index(draw)
+        yield case("StridedSlice", input=x, **encoded(index))
+        yield case("StridedSlice", input=const(x), **encoded(index))
+        yield case("StridedSliceGrad", shape=const(SHAPE), dy=draw.floats(*x[index].shape), **encoded(index))
+        yield write(draw, index)
 
 
 @compared()
-def test_an_index_that_depends_on_the_data(draw):
+def test_writing_at_an_index_that_depends_on_the_data(draw):
     for index in (np.s_[2,], np.s_[:, -1], np.s_[..., None, 3], np.s_[1, ::-2, -2]):
-        yield from read_and_write(draw, index, np.asarray)
+        yield write(draw, index, np.asarray)
 
 
 @compared()
 def test_plain_slices(draw):
     x = draw.floats(*SHAPE)
-    for wrap in (const, np.int32):
-        yield case("Slice", input=x, begin=wrap([1, 0, 2]), size=const([2, -1, 3]))
+    yield case("Slice", input=x, begin=const([1, 0, 2]), size=const([2, -1, 3]))
     yield case("Slice", input=x, begin=const([4, 1, 2]), size=const([0, -1, -1]))
