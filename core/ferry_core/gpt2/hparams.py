@@ -9,6 +9,7 @@ from ferry_core.errors import UserError
 LIMITS = {"n_vocab": 1 << 20, "n_ctx": 1 << 20, "n_embd": 1 << 16, "n_head": 1 << 10, "n_layer": 1 << 10}
 MAX_WEIGHTS = 1 << 36  # forty times 1558M
 EMBEDDINGS = ("model/wpe", "model/wte")
+FINAL_NORM = ("model/ln_f/g", "model/ln_f/b")
 
 # Optimizer state is stored as WEIGHT/SLOT. Adam's two names are those that tf.train.AdamOptimizer gives.
 ADAM_MEAN, ADAM_SQUARE = "Adam", "Adam_1"

@@ -105,8 +105,10 @@ class Optimizer:
     weight_decay: float = option(1e-4, "Weight decay of adamw, adaw and nanogpt.", minimum=0, maximum=1)
     clip_norm: float = option(0.0, "Clip the gradient to this global norm; 0 does not clip.", minimum=0)
     accumulate_gradients: int = option(1, "Average this many batches for each step.", minimum=1, maximum=4096)
+    sum_gradients: bool = option(False, "Sum those batches' gradients instead, as nshepperd's train.py did.")
     memory_saving_gradients: bool = option(False, "Compute each block again on the way back, to save memory.")
     only_train_transformer_layers: bool = option(False, "Freeze the token and position embeddings.")
+    freeze_final_norm: bool = option(False, "Freeze ln_f, as nshepperd's train.py did with the embeddings.")
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,8 @@ class Member(Protocol):
 
 def trained_names(job: Job, hparams: Hparams) -> list[str]:
     frozen = names.EMBEDDINGS if job.optimizer.only_train_transformer_layers else ()
-    return [name for name in hparams.weight_shapes() if name not in frozen]
+    final = names.FINAL_NORM if job.optimizer.freeze_final_norm else ()
+    return [name for name in hparams.weight_shapes() if name not in (*frozen, *final)]
 
 
 def optimizer_shapes(job: Job, hparams: Hparams) -> dict[str, tuple[int, ...]]:

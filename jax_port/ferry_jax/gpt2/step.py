@@ -135,7 +135,7 @@ class TrainStep:
         return jax.tree.map(lambda x: x / scale, scaled)
 
     def accumulate(self, state: Named, windows_ABT: jax.Array, keys_A2: jax.Array) -> tuple[Any, Named]:
-        """The mean loss and gradients of a step's batches."""
+        """The mean loss of a step's batches, and the mean or the sum of their gradients."""
         if len(windows_ABT) == 1:
             return self.loss_and_gradients(state, windows_ABT[0], keys_A2[0])
 
@@ -143,6 +143,6 @@ class TrainStep:
             return optax.tree.add(total, self.loss_and_gradients(state, *batch)), None
 
         zeros = jnp.float32(0), {name: jnp.zeros_like(state[name]) for name in self.trained}
-        return jax.tree.map(
-            lambda x: x / len(windows_ABT), jax.lax.scan(add, zeros, (windows_ABT, keys_A2))[0]
-        )
+        (loss, sums), _ = jax.lax.scan(add, zeros, (windows_ABT, keys_A2))
+        count = 1 if self.optimizer.sum_gradients else len(windows_ABT)
+        return loss / len(windows_ABT), jax.tree.map(lambda x: x / count, sums)

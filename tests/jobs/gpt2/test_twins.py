@@ -50,6 +50,14 @@ def test_cores_accumulation_and_recomputation_leave_the_step_as_it_is(both, plai
         assert distance(split, plain) < 2e-5
 
 
+def test_summed_gradients_are_the_mean_at_a_higher_rate_and_a_frozen_norm_stays(both, plain):
+    for backend in both:
+        assert distance(run(backend, accumulate=2, sum_gradients=True, learning_rate=0.025), plain) < 2e-5
+        moved = run(backend, freeze_final_norm=True)[1]
+        norm = 2 * gpt2.HPARAMS.n_embd
+        assert not moved[-norm:].any() and moved[-norm - 1]
+
+
 def test_nanogpts_arithmetic_agrees_with_optax_on_both(both):
     import jax
     import optax

@@ -128,7 +128,7 @@ class TrainStep:
 
         def mean_on(replica: Replica) -> Named:
             with tf.device(replica.device):
-                count = len(replicas) * shape.accumulated
+                count = len(replicas) * (1 if job.optimizer.sum_gradients else shape.accumulated)
                 return {
                     name: divide(total([each[name] for each in gradients]), count) for name in gradients[0]
                 }
