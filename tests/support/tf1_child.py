@@ -60,7 +60,7 @@ def _serve():
     sys.path.insert(0, str(Path(__file__).parent))
     import tensorflow as tf
 
-    tf.logging.set_verbosity(tf.logging.ERROR)
+    tf.compat.v1.logging.set_verbosity(tf.compat.v1.logging.ERROR)
     while sys.stdin.buffer.peek(1):
         name, arguments = _Unpickler(sys.stdin.buffer).load()
         module, function = name.split(".")

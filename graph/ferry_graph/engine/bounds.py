@@ -90,6 +90,7 @@ _RISING = {
     **dict.fromkeys(
         ("Gather", "GatherV2", "ReverseV2", "Sum", "Prod", "Max", "Min", "StopGradient"), slice(1)
     ),
+    **dict.fromkeys(("Transpose", "Cumsum", "SplitV", "Pad", "BroadcastTo"), slice(1)),
     **dict.fromkeys(("Split", "Fill"), slice(1, 2)),
     "Pack": slice(None),
     "ConcatV2": slice(-1),

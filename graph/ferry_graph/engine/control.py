@@ -110,22 +110,26 @@ def symbolic_gradient(site: Site, *inputs: Any) -> list[Any]:
 
 def _branches(site: Site, cases: Sequence[tuple[str, Tensor]], inputs: Sequence[Any]) -> list[Any]:
     """Each function with the condition for it. Exactly one of those holds."""
-    chosen, after = None, site.after
-    for function, condition in cases:
-        if is_static(condition) and not condition:
-            continue
-        block, inner = _inside(site, function)
-        inner.path += f"{function}/"
-        inner.guard = site.guard if is_static(condition) else site.given(condition, True)
-        results = run_block(block, inner, inputs)
-        after |= inner.after
-        chosen = (
-            results
-            if chosen is None
-            else [merging.choose(condition, *x) for x in zip(results, chosen, strict=True)]
-        )
+    results, after = {}, site.after
+    for at, (function, condition) in enumerate(cases):
+        if not is_static(condition) or condition:
+            block, inner = _inside(site, function)
+            inner.path += f"{function}/"
+            inner.guard = site.guard if is_static(condition) else site.given(condition, True)
+            results[at] = run_block(block, inner, [x[at] if isinstance(x, list) else x for x in inputs])
+            after |= inner.after
     site.after = after
-    return chosen or []
+
+    def merged(*values: Any) -> Any:
+        # The branches' optionals hold unrelated things. Each is kept, for the same branch of the gradient's cond.
+        if any(value is None or isinstance(value, tuple) for value in values):
+            return [dict(zip(results, values, strict=True)).get(at) for at in range(len(cases))]
+        chosen = values[0]
+        for at, value in list(zip(results, values, strict=True))[1:]:
+            chosen = merging.choose(cases[at][1], value, chosen)
+        return chosen
+
+    return list(map(merged, *results.values()))
 
 
 @special("If", "StatelessIf")

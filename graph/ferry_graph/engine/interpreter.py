@@ -164,7 +164,7 @@ def _evaluate(site: Site, inputs: list[Any]) -> list[Any]:
         return SPECIAL["PartitionedCall"](site, *map(site.value, inputs))
     if op in SPECIAL:
         return SPECIAL[op](site, *map(site.value, inputs))
-    if inputs and (isinstance(inputs[0], Items | tuple) or inputs[0] is None):
+    if inputs and (isinstance(inputs[0], Items | tuple | list) or inputs[0] is None):
         return SPECIAL[f"{op} of a variant"](site, *inputs)
     updated = inputs[: OPS[op].updates]
     if not all(isinstance(each, Ref) for each in updated):

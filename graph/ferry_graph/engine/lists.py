@@ -70,9 +70,10 @@ def _put(items: Items, indices: Tensor, elements: Any, add: bool = False) -> Ite
     """One element, or as many as `indices` has. An index that is out of range is dropped."""
     many = np.ndim(indices)
     blank = jax.tree.map(lambda x: jnp.zeros((items.capacity, *x.shape[many:]), narrowed(x.dtype)), elements)
-    rows, blank = merging.unify_rows(items.rows, blank, items.capacity)
-    if not merging.alike(elements, blank):
-        elements = jax.tree.map(lambda x: plain(thaw(x)), elements, is_leaf=merging.is_known)
+    rows, _ = merging.unify_rows(items.rows, blank, items.capacity)
+    if not merging.alike(rows, blank):
+        row = merging.zeros(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows))
+        elements, _ = (jax.vmap(merging.unify, (0, None)) if many else merging.unify)(elements, row)
 
     def put(rows: Tensor, new: Tensor) -> Tensor:
         if not many and items.capacity:
@@ -88,6 +89,13 @@ def _put(items: Items, indices: Tensor, elements: Any, add: bool = False) -> Ite
         return place.add(new, mode="drop") if add and new.dtype.kind != "i" else place.set(new, mode="drop")
 
     return replace(items, rows=jax.tree.map(put, rows, elements))
+
+
+def _arrays(items: Items) -> Any:
+    """The rows, where they are all one static value too."""
+    if isinstance(items.rows, merging.Frozen):
+        return jnp.broadcast_to(items.rows.value, (items.capacity, *items.rows.value.shape))
+    return plain(items.rows)
 
 
 def _take(items: Items, index: Tensor) -> Any:
@@ -110,7 +118,7 @@ def _gather(items: Items, indices: Tensor) -> Tensor:
         raise Unsupported(
             "it stacks elements that were never written, and whose shape the graph does not give"
         )
-    rows, index = merging.spread(items.rows, items.capacity), masked(indices, 0)
+    rows, index = _arrays(items), masked(indices, 0)
     data = rows.data if isinstance(rows, Padded) else rows
     if not (is_static(index) and np.array_equal(index, np.arange(items.capacity))):
         data = (
@@ -118,7 +126,11 @@ def _gather(items: Items, indices: Tensor) -> Tensor:
             if items.capacity
             else merging.resized(data, (len(index), *data.shape[1:]))
         )
-    inner = [None if size is None else size.max() for size in rows.sizes] if isinstance(rows, Padded) else []
+    inner = (
+        [None if size is None else jnp.take(size, index).max(initial=0) for size in rows.sizes]
+        if isinstance(rows, Padded)
+        else []
+    )
     return padded(data, [dims(indices)[0].size, *(inner or [None] * (data.ndim - 1))])
 
 
@@ -374,7 +386,7 @@ def list_length(_: Site, items: Items) -> list[Any]:
 
 @special("TensorListElementShape")
 def element_shape(site: Site, items: Items) -> list[Any]:
-    rows = merging.spread(items.rows, items.capacity)
+    rows = _arrays(items)
     return [np.array(rows.shape[1:] if hasattr(rows, "shape") else -1, site.attrs["shape_type"])]
 
 
@@ -382,7 +394,7 @@ def element_shape(site: Site, items: Items) -> list[Any]:
 def zero_list(_: Site, items: Any) -> list[Any]:
     if not isinstance(items, Items):
         return [None]
-    rows = merging.spread(items.rows, items.capacity)
+    rows = _arrays(items)
     return [
         replace(
             items,

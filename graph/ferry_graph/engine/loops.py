@@ -170,7 +170,7 @@ class _Loop:
             end = {at: plain(results[at]) for at in values}, [memory.read(key) for key in every]
             if every == keys:
                 old, new = merging.unify((*state[2][0].values(), *written), (*end[0].values(), *end[1]))
-                if _type(old) == _type((*state[2][0].values(), *written)):
+                if merging.alike(old, (*state[2][0].values(), *written)):
                     kept = dict(zip(values, new, strict=False)), list(new[len(values) :])
                     return jnp.asarray(again).reshape(()), number + 1, kept
             raise _Widened(every, end)
@@ -212,7 +212,3 @@ class _Loop:
                 else [merging.choose(alive, *x) for x in zip(values, final, strict=True)]
             )
         raise why
-
-
-def _type(value: Any) -> Any:
-    return jax.tree.structure(value), [leaf.shape for leaf in jax.tree.leaves(value)]

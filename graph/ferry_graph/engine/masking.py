@@ -12,7 +12,9 @@ import numpy as np
 from ferry_graph.engine import bounds
 from ferry_graph.engine.bounds import Bounded, plain
 from ferry_graph.engine.site import Site
-from ferry_graph.values import Padded, Tensor, is_static
+from ferry_graph.values import Padded, Tensor, Unsupported, is_static
+
+MAX_PADDED_ELEMENTS = (1 << 31) - 1  # sizes are int32
 
 
 class Dim(NamedTuple):
@@ -39,7 +41,13 @@ def dims(value: Any) -> list[Dim]:
 
 
 def padded(data: Tensor, sizes: Sequence[Tensor | None]) -> Tensor:
-    return data if all(size is None for size in sizes) else Padded(data, tuple(sizes))
+    if all(size is None for size in sizes):
+        return data
+    if data.size > MAX_PADDED_ELEMENTS:
+        raise Unsupported(
+            f"its size depends on the data, and padded to {data.shape} it is over {MAX_PADDED_ELEMENTS:,}"
+        )
+    return Padded(data, tuple(sizes))
 
 
 def entries(vector: Any) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Giving two values one type, so that a cond can choose between them and a loop can carry either.
 
 Besides tensors, a value may be a handle, a list of `Items`, a tuple (TensorFlow's optional) or None, which stands
-for what a branch that was not taken would have made.
+for what a branch that was not taken would have made. A Python list has one optional for each branch of a cond.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.engine import bounds
-from ferry_graph.engine.bounds import Bounded, plain
+from ferry_graph.engine.bounds import plain
 from ferry_graph.values import NotStatic, Padded, Tensor, Unsupported, is_static
 
 MAX_FROZEN_ELEMENTS = 1024
@@ -82,9 +82,9 @@ def unify(a: Any, b: Any) -> tuple[Any, Any]:
         capacity, depth = max(a.capacity, b.capacity), min(a.depth, b.depth)
         rows, counts = unify_rows(a.rows, b.rows, capacity), unify(a.size, b.size)
         return Items(rows[0], counts[0], capacity, depth), Items(rows[1], counts[1], capacity, depth)
-    if isinstance(a, tuple) and isinstance(b, tuple):
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
         pairs = [unify(*pair) for pair in zip(a, b, strict=True)]
-        return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+        return type(a)(pair[0] for pair in pairs), type(a)(pair[1] for pair in pairs)
     if not jax.tree.leaves((a, b)) and a == b:
         return a, b
     a, b = plain(thaw(a)), plain(thaw(b))
@@ -114,30 +114,13 @@ def unify(a: Any, b: Any) -> tuple[Any, Any]:
 
 
 def unify_rows(a: Any, b: Any, capacity: int) -> tuple[Any, Any]:
-    """The rows of two lists, which must hold elements of one shape."""
+    """The rows of two lists. Elements that differ in shape become padded."""
+    a, b = jax.tree.map(lambda leaf: resized(leaf, (capacity, *leaf.shape[1:])), (a, b))
     if a is None or b is None:
-        a, b = unify(a, b)
-    if not alike(a, b):
-        a, b = (jax.tree.map(lambda x: spread(x, capacity), rows, is_leaf=is_known) for rows in (a, b))
-    shapes = [
-        (jax.tree.structure(rows), [leaf.shape[1:] for leaf in jax.tree.leaves(rows)]) for rows in (a, b)
-    ]
-    if shapes[0] != shapes[1]:
-        raise NotStatic("the elements of a TensorArray or of a loop's saved values differ in shape")
-    return jax.tree.map(lambda leaf: resized(leaf, (capacity, *leaf.shape[1:])), (a, b))
+        return unify(a, b)
+    return (a, b) if alike(a, b) else jax.vmap(unify, axis_size=capacity)(a, b)
 
 
-def alike(a: Any, b: Any) -> bool:
-    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
-
-
-def is_known(value: Any) -> bool:
-    return isinstance(value, Frozen | Bounded)
-
-
-def spread(rows: Any, capacity: int) -> Any:
-    return (
-        jnp.broadcast_to(rows.value, (capacity, *rows.value.shape))
-        if isinstance(rows, Frozen)
-        else plain(rows)
-    )
+def alike(*values: Any) -> bool:
+    """Whether they have one structure and the same shapes."""
+    return len({(jax.tree.structure(x), *(leaf.shape for leaf in jax.tree.leaves(x))) for x in values}) == 1

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Hashable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import jax.numpy as jnp
@@ -41,7 +42,8 @@ Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy Xlogy ZerosLike
 _NEUTRAL = {"Sum": 0, "Mean": 0, "Prod": 1, "Max": _LOWEST, "Min": _HIGHEST, "All": True, "Any": False}
 _NEUTRAL |= {"ArgMax": _LOWEST, "ArgMin": _HIGHEST, "EuclideanNorm": 0}
 
-# `*` stands for any number of axes, and `-` for an input that is not padded. Then come the fills that are not 0.
+# `*` stands for any number of leading axes, and `-` for an input that is not padded. Nor may be any axis or input
+# after those that are labelled. Then come the fills that are not 0.
 _LABELLED: dict[str, tuple[Any, ...]] = {
     "L2Loss": ("*->",),
     "Softmax": ("*c->*c", _LOWEST),
@@ -69,6 +71,23 @@ _LABELLED: dict[str, tuple[Any, ...]] = {
     "CropAndResizeGradBoxes": ("bHWC,-,bK,b->bK",),
     "NonMaxSuppressionV2": ("bK,b,-,-->", 0, -np.inf),
     "NonMaxSuppressionV3": ("bK,b,-,-,-->", 0, -np.inf),
+    "Multinomial": ("bc,-->b", -np.inf),
+    **{f"Segment{kind}": ("n,n->", 0, _DROPPED) for kind in ("Sum", "Prod", "Max", "Min", "Mean")},
+    **{
+        f"SparseSegment{kind}{told}": ("m,n,n->", 0, 0, _DROPPED)
+        for kind in ("Sum", "Mean", "SqrtN")
+        for told in ("", "WithNumSegments")
+    },
+    **{f"SparseDenseCwise{kind}": ("n,n->n",) for kind in ("Add", "Mul", "Div")},
+    **dict.fromkeys(
+        ("SparseTensorDenseAdd", "SparseReduceSum", "SparseReduceMax", "SparseSlice"), ("n,n->", _DROPPED)
+    ),
+    **dict.fromkeys(("SparseReorder", "SparseSoftmax"), ("n,n->n", _DROPPED)),
+    "SparseTensorDenseMatMul": ("n,n->", _DROPPED),
+    "SparseToDense": ("n,-,n->", _DROPPED),
+    "SparseReshape": ("n->n,",),
+    "SparseFillEmptyRows": ("n,n->,,,n", _DROPPED),
+    "SparseFillEmptyRowsGrad": ("n,m->n,", _DROPPED),
 }
 
 # The inputs that give sizes. If one of these is traced, a rule is needed even though nothing is padded yet.
@@ -81,6 +100,7 @@ _SIZES = {
     **dict.fromkeys(("Slice", "StridedSlice"), slice(1, None)),
     "StridedSliceGrad": slice(4),
     "ScatterNd": slice(2, 3),
+    **dict.fromkeys(("SparseSegmentMeanGrad", "SparseSegmentSqrtNGrad"), slice(3, 4)),
 }
 
 
@@ -108,10 +128,10 @@ def labelled(
     site: Site, inputs: Sequence[Any], labels: Sequence[Labels | None], fills: Sequence[Any]
 ) -> tuple[list[Tensor], dict[Hashable, Dim]]:
     """The op's plain results, and each label's axis. A static axis of 1 is broadcast, and has no say."""
-    labels = [*labels, *[None] * (len(inputs) - len(labels))]
+    labels = [_completed(names or (), value) for value, names in zip_longest(inputs, labels)]
     axes: dict[Hashable, list[Dim]] = {}
     for value, names in zip(inputs, labels, strict=True):
-        for label, dim in zip(names or "X" * len(dims(value)), dims(value), strict=True):
+        for label, dim in zip(names or (), dims(value), strict=True):
             if dim.size is not None and str(label)[0].isupper():
                 raise NotStatic(
                     "the size of an input depends on the data, on an axis where this op needs it fixed"
@@ -150,10 +170,15 @@ def _apply(
 
 def _sized(result: Any, labels: Labels, sizes: dict[Hashable, Dim]) -> Tensor:
     own = [dim.size for dim in dims(result)]
-    found = [sizes[label].size if label in sizes else None for label in labels] or [None] * len(own)
+    found = [sizes[label].size if label in sizes else None for label in _completed(labels, result)]
     return padded(
         data_of(result), [mine if size is None else size for size, mine in zip(found, own, strict=True)]
     )
+
+
+def _completed(labels: Labels, value: Any) -> Labels:
+    rank = len(dims(value))
+    return [*labels, *"X" * rank][:rank]
 
 
 def _is_one(dim: Dim) -> bool:
@@ -342,6 +367,10 @@ def _unsorted_segments(site: Site, data: Any, ids: Any, count: Any) -> list[Tens
     )
 
 
+def _sparse_segment_gradient(site: Site, *inputs: Any) -> list[Tensor]:
+    return _with_length(site, inputs, 3, dim_of(site, inputs[3]), "mkk", "n", [0, _DROPPED, _DROPPED])
+
+
 def _partition(site: Site, data: Any, partitions: Any) -> list[Tensor]:
     labels, rank = _axes(data), len(dims(partitions))
     return _apply(
@@ -435,6 +464,8 @@ _RULES: dict[str, Rule] = {
     "ReverseV2": _along(0, 1),
     "ScatterNd": _scatter_nd,
     "Select": _select,
+    "RandomShuffle": reshaping.shuffle,
+    **dict.fromkeys(("SparseSegmentMeanGrad", "SparseSegmentSqrtNGrad"), _sparse_segment_gradient),
     "Size": reshaping.size,
     "Slice": reshaping.slice_,
     "Split": _along(1, 0),

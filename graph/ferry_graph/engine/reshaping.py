@@ -367,3 +367,9 @@ def unique(site: Site, value: Padded) -> list[Tensor]:
         Padded.rows(found.data, jnp.minimum(found.sizes[0], dims(value)[0].length)),
         Padded(places, value.sizes),
     ]
+
+
+def shuffle(site: Site, value: Padded) -> list[Tensor]:
+    draws = jax.random.uniform(site.key(), value.data.shape[:1], np.float32)
+    order = jnp.argsort(masked(padded(draws, value.sizes[:1]), np.inf))
+    return [Padded(jnp.asarray(value.data)[order], value.sizes)]

@@ -83,8 +83,8 @@ class Result(Mapping[str, np.ndarray]):
     @functools.cached_property
     def _values(self) -> dict[str, Any]:
         outcome = self._outcome
-        if outcome.failure is not None and (failure := int(outcome.failure)):
-            raise JobFailed(f"{self._graph.path}: {outcome.messages[failure - 1]}")
+        if outcome.failure is not None and (failure := int(outcome.failure)) < len(outcome.messages):
+            raise JobFailed(f"{self._graph.path}: {outcome.messages[failure]}")
         fetched = zip(outcome.names, outcome.values, outcome.taken, strict=True)
         return {name: value for name, value, taken in fetched if taken is None or np.any(taken)}
 

@@ -53,7 +53,8 @@ class Handle:
     gradient_of: Handle | None = None
 
 
-FAILURE = Handle("the first failed check, counted from 1")
+FAILURE = Handle("the first failed check")
+NO_FAILURE = np.int32(np.iinfo(np.int32).max)
 OVERFLOW = Handle("whether a guessed capacity was too small")
 
 Key = str | Handle
@@ -166,9 +167,10 @@ class Site:
         messages, message = self.trace.messages, f"{self.node.name}: {message}"
         if message not in messages:
             messages.append(message)
-        first = self.memory.read(FAILURE)
-        is_first = (first == 0) & ~jnp.asarray(ok) & self.holds(self.guard)
-        self.store(FAILURE, jnp.where(is_first, np.int32(messages.index(message) + 1), first))
+        failed = jnp.where(
+            ~jnp.asarray(ok) & self.holds(self.guard), np.int32(messages.index(message)), NO_FAILURE
+        )
+        self.store(FAILURE, jnp.minimum(self.memory.read(FAILURE), failed))
 
     def fit(self, ok: Tensor) -> None:
         """Unless `ok`, a guess was too small, and the run must be traced again with more room."""

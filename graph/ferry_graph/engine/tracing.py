@@ -14,7 +14,7 @@ from ferry_core.errors import UserError
 from ferry_graph import blocks, calling
 from ferry_graph.engine import interpreter
 from ferry_graph.engine.bounds import plain
-from ferry_graph.engine.site import FAILURE, OVERFLOW, SHARD_AXIS, Memory, Site, Trace
+from ferry_graph.engine.site import FAILURE, NO_FAILURE, OVERFLOW, SHARD_AXIS, Memory, Site, Trace
 from ferry_graph.graph import Graph
 from ferry_graph.inputs import find_inputs
 from ferry_graph.protos import STRING
@@ -36,13 +36,13 @@ class Outcome:
     variables: dict[str, Tensor]  # those that were written; as they were before, if a check failed
     failure: (
         Tensor | None
-    )  # 0, or the first failed check's place in `messages`, from 1; None if there are no checks
+    )  # the first failed check's place in `messages`, or past them; None if there are no checks
     overflow: Tensor | None  # whether it must be traced again with more `room`; None if nothing was guessed
     messages: tuple[str, ...] = field(metadata={"static": True})
 
     @property
     def ok(self) -> Tensor:
-        return (True if self.failure is None else self.failure == 0) & (
+        return (True if self.failure is None else self.failure == NO_FAILURE) & (
             True if self.overflow is None else ~self.overflow
         )
 
@@ -76,7 +76,7 @@ def run_calls(
     messages: list[str] = []
 
     def on_one_shard(feeds: Sequence[Mapping[str, Tensor]]) -> Outcome:
-        state: dict[Any, Any] = {**variables, FAILURE: np.int32(0), OVERFLOW: np.False_}
+        state: dict[Any, Any] = {**variables, FAILURE: NO_FAILURE, OVERFLOW: np.False_}
         written: set[Any] = set()
         fetched: dict[str, Any] = {}
         for index, (block, fed) in enumerate(zip(planned, feeds, strict=True)):
@@ -104,8 +104,9 @@ def run_calls(
         raise UserError(f"cannot be run: {error}", graph.path) from error
     if outcome.failure is None and outcome.overflow is None:
         return outcome
+    ok = jax.lax.optimization_barrier(outcome.ok)  # or XLA would work it out anew in each variable's update
     kept = {
-        name: jnp.where(outcome.ok, value, variables[name])
+        name: jnp.where(ok, value, variables[name])
         if name in variables and variables[name].shape == value.shape
         else value
         for name, value in outcome.variables.items()
@@ -162,6 +163,6 @@ def _on_each_shard(graph: Graph, run: Any, feeds: Sequence[Mapping[str, Tensor]]
         pairs = zip(outcome.names, values, strict=True)
         return [value if graph.node(name).replicated else first(value) for name, value in pairs]
 
-    failure, overflow = jax.tree.map(jnp.max, (outcome.failure, outcome.overflow))
+    failure, overflow = jax.tree.map(jnp.min, outcome.failure), jax.tree.map(jnp.any, outcome.overflow)
     values, taken, variables = of_tensors(outcome.values), of_tensors(outcome.taken), first(outcome.variables)
     return Outcome(outcome.names, values, taken, variables, failure, overflow, outcome.messages)

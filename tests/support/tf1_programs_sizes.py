@@ -1,0 +1,123 @@
+"""Programs whose tensors have sizes that depend on the data. Python 3.7."""
+
+import tensorflow as tf
+
+
+def _kept(g):
+    return tf.boolean_mask(tf.tensordot(g.x, g.w, 1), g.ids > 2)
+
+
+def reductions(g):
+    kept = _kept(g)
+    each = tf.reduce_mean, tf.reduce_sum, tf.reduce_max, tf.reduce_min, tf.reduce_logsumexp
+    return (
+        [reduce(kept, axis) for reduce in each for axis in (None, 0, 1)],
+        tf.argmax(kept),
+        tf.reduce_all(kept > -9),
+    )
+
+
+def nothing_kept(g):
+    kept = tf.boolean_mask(tf.tensordot(g.x, g.w, 1), g.ids > 99)
+    return (
+        kept,
+        tf.reduce_sum(kept),
+        tf.cond(tf.size(kept) > 0, lambda: tf.reduce_mean(kept), lambda: g.w[0, 0]),
+    )
+
+
+def masked_cross_entropy(g):
+    places = tf.where(g.ids > 1)
+    logits = tf.layers.dense(tf.gather_nd(g.x, places), 7)
+    labels = tf.gather_nd(g.ids, places)
+    return (
+        tf.losses.sparse_softmax_cross_entropy(labels, logits),
+        tf.losses.softmax_cross_entropy(tf.one_hot(labels, 7), logits),
+        tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=tf.ones_like(logits), logits=logits)),
+    )
+
+
+def attention_over_kept_rows(g):
+    kept = _kept(g)
+    return tf.matmul(tf.nn.softmax(tf.matmul(kept, kept, transpose_b=True)), kept)
+
+
+def joins_and_slices(g):
+    kept, others = _kept(g), tf.boolean_mask(g.x, g.ids < 2)
+    joined = tf.concat([kept, g.w, others], 0)
+    left, right = tf.split(joined, [1, 2], 1)
+    return (
+        joined[1:-1],
+        joined[::-2, 0],
+        joined[-1],
+        tf.concat([right, left], 1)[:5],
+        tf.stack([kept, kept * 2], 1),
+        tf.unstack(kept, axis=1),
+        tf.pad(kept, [[1, 2], [0, 1]]),
+        tf.tile(kept, [2, 1]),
+        tf.cumsum(kept, reverse=True),
+        tf.reshape(tf.transpose(kept), [-1]),
+    )
+
+
+def cut_to_the_longest(g):
+    longest = tf.reduce_max(g.lengths)
+    h = tf.layers.dense(g.x[:, :longest], 2)
+    mask = tf.sequence_mask(g.lengths, dtype=tf.float32)
+    flat = tf.reshape(tf.slice(g.x, [0, 0, 0], [-1, longest, -1]), [-1, 3])
+    back = tf.reshape(tf.matmul(flat, g.w), [tf.shape(g.x)[0], -1, 3])
+    return (
+        h * mask[:, :, None],
+        back,
+        tf.reduce_mean(back, 1),
+        tf.reshape(back, [4, longest, -1]) + tf.ones([longest, 1]),
+    )
+
+
+def hardest_negatives(g):
+    losses = tf.reshape(tf.tensordot(g.x, g.w, 1), [-1])
+    hardest, places = tf.nn.top_k(losses, tf.reduce_sum(g.lengths))
+    return tf.reduce_mean(hardest), places, tf.nn.top_k(tf.reshape(_kept(g), [-1]), 2).values
+
+
+def unique_words_and_scatters(g):
+    words, places = tf.unique(tf.boolean_mask(g.ids, g.ids > 3))
+    rows = tf.gather(g.table, words)
+    indices = tf.cast(tf.where(g.ids > 2), tf.int32)
+    return (
+        words,
+        tf.gather(rows, places),
+        tf.scatter_nd(indices, _kept(g), tf.shape(g.x)),
+        tf.unsorted_segment_sum(_kept(g), indices[:, 0], 4),
+        tf.where(_kept(g)[:, 0] > 0, _kept(g), tf.zeros_like(_kept(g))),
+    )
+
+
+def experts(g):
+    rows, choice = tf.reshape(g.x, [-1, 3]), tf.reshape(g.ids, [-1]) % 2
+    parts = tf.dynamic_partition(rows, choice, 2)
+    places = tf.dynamic_partition(tf.range(tf.size(choice)), choice, 2)
+    return tf.dynamic_stitch(places, [tf.matmul(parts[0], g.w), tf.tanh(parts[1])]) + rows
+
+
+def convolution_of_chosen_images(g):
+    images = tf.boolean_mask(g.x[..., None], g.lengths > 1) * g.w[0, 0]
+    images.set_shape([None, 6, 3, 1])
+    return tf.layers.flatten(tf.layers.max_pooling2d(tf.layers.conv2d(images, 2, 2), 2, 1))
+
+
+def sparse_features(g):
+    places = tf.where(g.ids > 3)
+    words = tf.SparseTensor(
+        places, tf.cast(tf.gather_nd(g.ids, places), tf.int64), tf.shape(g.ids, out_type=tf.int64)
+    )
+    return (
+        tf.nn.safe_embedding_lookup_sparse(g.table, words, combiner="mean"),
+        tf.nn.embedding_lookup_sparse(
+            g.table,
+            words,
+            words.__class__(places, tf.gather_nd(g.x[..., 0], places), words.dense_shape),
+            combiner="sum",
+        ),
+        tf.sparse.to_dense(words),
+    )
