@@ -34,7 +34,7 @@ class Step(Event):
 
     step: int
     loss: float
-    learning_rate: float
+    learning_rate: float  # NaN for a graph in which none was found
     tokens_per_second: float = 0.0
     last_step: int | None = None
     member: str | None = None  # set in a swarm

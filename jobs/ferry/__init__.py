@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ferry.gpt2.evaluation import eval_gpt2
     from ferry.gpt2.sample import sample_gpt2
     from ferry.gpt2.train import train_gpt2
+    from ferry.graph.train import train_graph
     from ferry.migration.run import migrate
     from ferry.swag.run import run_swag
     from ferry.weights.conversion import convert
@@ -38,6 +39,7 @@ __all__ = [
     "sample_gpt2",
     "tokenize",
     "train_gpt2",
+    "train_graph",
 ]
 
 # Imported on first use, because `ferry --help` imports this package and must not wait for NumPy or JAX.
@@ -51,6 +53,7 @@ _HOMES = {
     "sample_gpt2": "ferry.gpt2.sample",
     "tokenize": "ferry.data.tokenizing",
     "train_gpt2": "ferry.gpt2.train",
+    "train_graph": "ferry.graph.train",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -92,7 +93,9 @@ class _Display:
 
 
 def _describe(event: events.Step) -> str:
-    parts = [f"step {event.step}", f"loss {event.loss:.4f}", f"rate {event.learning_rate:.3g}"]
+    parts = [f"step {event.step}", f"loss {event.loss:.4f}"]
+    if not math.isnan(event.learning_rate):
+        parts.append(f"rate {event.learning_rate:.3g}")
     if event.tokens_per_second:
         parts.append(f"{event.tokens_per_second:,.0f} tokens/s")
     if event.share_of_peak:

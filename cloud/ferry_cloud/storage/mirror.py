@@ -136,7 +136,8 @@ class _Mirror:
     def _needed(self, entries: Sequence[Entry]) -> list[Entry]:
         continued = [entry for entry in entries if entry.key.removeprefix(self._prefix) in _CONTINUED]
         latest = staging.latest_checkpoint(self._bucket, self._key, entries)
-        return list({*continued, *latest, *staging.side_files(entries, self._key)})
+        graph = staging.graph_of(latest, entries)
+        return list({*continued, *latest, *graph, *staging.side_files(entries, self._key)})
 
     def _collect(self) -> None:
         """Wait for the upload under way, and report it on the run's own thread."""

@@ -46,6 +46,32 @@ def checkpoint(name: str, step: int | None, cache: Path, emit: events.Emit) -> s
     return str(copies.snapshot(bucket, key, entries, f"checkpoint {step}", cache, emit))
 
 
+def run(name: str, cache: Path, emit: events.Emit) -> str:
+    """Like `checkpoint`, with its own graph or else its folder's latest. `name` may also be the graph's file."""
+    bucket, key = find(name)
+    entries = bucket.entries(inside(key), deep=False)
+    folder = key if entries else key.rpartition("/")[0]
+    entries = entries or bucket.entries(inside(folder), deep=False)
+    named = [entry for entry in entries if entry.key == key]
+    own = _parts_of(entries, key) if folder != key else []
+    if not any(entry.key.endswith(".index") for entry in own):
+        own = latest_checkpoint(bucket, folder, entries) if named or folder == key else []
+    if not own:
+        raise UserError("there is no such run", name)
+    graphs = graph_of(own, entries) or sorted(
+        (entry for entry in entries if entry.key.endswith((".meta", "/graph.pbtxt"))),
+        key=lambda entry: (entry.key.endswith(".meta"), [int(n) for n in re.findall(r"\d+", entry.key)]),
+    )
+    wanted = sorted({*own, *named, *graphs[-1:], *side_files(entries, folder)}, key=lambda entry: entry.key)
+    return str(copies.snapshot(bucket, key, wanted, "run", cache, emit))
+
+
+def graph_of(parts: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
+    """The `.meta` of the checkpoint with these parts, if it has one."""
+    wanted = {part.key.removesuffix(".index") + ".meta" for part in parts}
+    return [entry for entry in entries if entry.key in wanted]
+
+
 def model(name: str, cache: Path, emit: events.Emit) -> str:
     """A model's folder, with its sizes and vocabulary and no weights."""
     bucket, key = find(name)

@@ -63,7 +63,7 @@ class Uploads:
     def sweep(self, entries: Sequence[Entry]) -> None:
         """Delete what killed uploads left behind. Only the holder of the lease may call this."""
         owners = {entry.key: owner(entry.key.removeprefix(self._prefix)) for entry in entries}
-        # ferry uploads no graph, so parts beside a `.meta` are another program's.
+        # ferry uploads a graph only just before its seal, so parts beside a `.meta` are another program's.
         whole = {None, *self.sealed(entries), *(owners[key] for key in owners if key.endswith(".meta"))}
         self._each(self._bucket.delete, [key for key in owners if owners[key] not in whole])
 
@@ -72,7 +72,9 @@ class Uploads:
         names = [path.relative_to(outbox).as_posix() for path in outbox.rglob("*") if path.is_file()]
         # Every host has Orbax's description of the whole, and its shards lie in folders below that.
         last = [
-            name for name in names if name.rpartition("/")[0] == checkpoint or name == seal_of(checkpoint)
+            name
+            for name in names
+            if name.rpartition("/")[0] == checkpoint or name in (seal_of(checkpoint), f"{checkpoint}.meta")
         ]
 
         def upload(name: str) -> None:

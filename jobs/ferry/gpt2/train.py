@@ -134,13 +134,7 @@ def _write_model_files(plan: Plan, vocabulary: Path | None) -> None:
 
 def _write_job(plan: Plan, backend: str, resumed: runs.SavedJob | None, emit: events.Emit) -> None:
     model, flags = plan.job.model, options.flatten(plan.job) | {"backend": backend}
-    before = resumed.flags if resumed else {}
-    before = {name: tuple(value) if isinstance(value, list) else value for name, value in before.items()}
-    if differing := [
-        name for name in flags if name not in _PASSING and before.get(name, flags[name]) != flags[name]
-    ]:
-        changes = ", ".join(f"--{name} {before[name]} -> {flags[name]}" for name in differing)
-        emit(events.Note(f"Changed since the run's last command: {changes}"))
+    runs.note_changes(resumed, flags, _PASSING, emit)
     inputs: dict[str, Sequence[Path]] = {
         "--dataset": plan.train_files,
         "--batches": [plan.batches] if plan.batches else [],

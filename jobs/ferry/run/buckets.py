@@ -29,6 +29,11 @@ def local_checkpoint(name: Name, emit: events.Emit, step: int | None = None) -> 
     return staging.checkpoint(str(name), step, _cache(), emit) if is_url(name) else name
 
 
+def local_run(name: Name, emit: events.Emit) -> Name | str:
+    """One checkpoint, and the graph that goes with it."""
+    return staging.run(str(name), _cache(), emit) if is_url(name) else name
+
+
 def local_model(name: Name, emit: events.Emit, weights: bool = False) -> Name | str:
     """A model's sizes and vocabulary and, if asked, its weights."""
     if weights:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,6 +66,8 @@ class Recorder:
         """Record an event, and pass it on."""
         if isinstance(event, events.Step):
             scalars = {"loss": event.loss, "learning_rate": event.learning_rate}
+            if math.isnan(event.learning_rate):
+                del scalars["learning_rate"]
             speed = (
                 {"tokens_per_second": round(event.tokens_per_second, 1)} if event.tokens_per_second else {}
             )

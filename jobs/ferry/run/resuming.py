@@ -80,7 +80,7 @@ def own_saves(folder: Path, run: Path | None = None) -> list[Stored]:
     def is_ours(save: Stored) -> bool:
         if save.backend == "jax":
             return True
-        if saved.kind == "swag":  # its bundles are just like an Estimator's
+        if saved.kind != "gpt2":  # its bundles are just like an Estimator's
             return save.step in logged
         try:
             return "ferry/format" in open_checkpoint(save.path)

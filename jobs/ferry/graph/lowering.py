@@ -1,0 +1,149 @@
+"""A step as a graph that TF 1.15 runs on a CPU with the engine's results: shards side by side, and races settled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ferry.graph.editing import INT64, RESOURCE, constant, make, with_nodes
+from ferry_graph import Graph, Node, Step, blocks, opsets
+from ferry_graph.graph import node_name, output_index
+from ferry_graph.inputs import describe
+
+
+def shards_of(graph: Graph, name: str) -> range:
+    return range(graph.shards if graph.node(name).replicated else 1)
+
+
+def placed(step: Step, name: str, shard: int = 0) -> str:
+    """What a node or a tensor of the step is called in its `lowered` graph. Each input has a node of its own."""
+    node = step.graph.node(name)
+    if ":" in name and (node.op in opsets.SOURCES or name in step.constants):
+        name = f"ferry/input/{node.name}/{output_index(name)}:0"
+    return f"ferry/shard{shard}/{name}" if shard and node.replicated else name
+
+
+def lowered(step: Step) -> Graph:
+    graph = step.graph
+    nodes = [make(node_name(name), "NoOp") for name in step.constants]  # for control edges
+    for node in step.nodes:
+        nodes += [_on_cpu(step, node, shard) for shard in shards_of(graph, node.name)]
+    for name in (*(each.name for each in step.inputs), *step.constants):
+        for shard in shards_of(graph, name):
+            nodes += _input(step, name, shard)
+    graph = with_nodes(graph, nodes)
+    wanted = [[placed(step, name) for name in (*call.targets, *call.fetches)] for call in step.calls]
+    return _without_races(graph, [graph.needed(names) for names in wanted])
+
+
+def _input(step: Step, tensor: str, shard: int) -> list[Node]:
+    name, node = node_name(placed(step, tensor, shard)), step.graph.node(tensor)
+    if tensor not in step.constants:
+        return [make(name, "Placeholder", dtype=_dtype(step.graph, tensor))]
+    # A constant stays in its loop or branch by the edges that kept it there.
+    controls = [placed(step, each, shard) for each in node.controls if step.graph.node(each) in step.nodes]
+    stand_in = [make(placed(step, node.name, shard), "NoOp")] if shard and node not in step.nodes else []
+    return [constant(name, step.constants[tensor], controls), *stand_in]
+
+
+def _on_cpu(step: Step, node: Node, shard: int) -> Node:
+    graph, name = step.graph, placed(step, node.name, shard)
+
+    def input_for(tensor: str) -> str:
+        if (source := graph.node(tensor)).op == "TPUReplicatedInput":
+            return placed(step, source.inputs[shard % len(source.inputs)])
+        return placed(step, tensor, shard)
+
+    if node.op in opsets.SOURCES:
+        return make(name, "NoOp")
+    inputs = [*map(input_for, node.used_inputs), *node.inputs[len(node.used_inputs) :]]
+    controls = [placed(step, each, shard) for each in node.controls]
+    # As on a TPU, the first shard's variables are the ones that are kept.
+    if node.op == "TPUReplicateMetadata" or (shard and opsets.writes(node.op)):
+        return make(name, "NoOp", (), [*controls, *map(node_name, inputs)])
+    if node.op in ("TPUReplicatedInput", "TPUReplicatedOutput"):
+        return make(name, "Identity", inputs[:1], controls, T=node.attrs.protos["T"])
+    if node.op == "CrossReplicaSum":
+        groups = graph.constant(node.inputs[1])
+        group = next((each for each in ([] if groups is None else groups.tolist()) if shard in each), None)
+        terms = [placed(step, node.inputs[0], each) for each in group or range(graph.shards)]
+        return make(name, "AddN", terms, controls, N=len(terms), T=node.attrs["T"])
+    if shard and node.op in blocks.ENTERS:
+        frame = {"frame_name": f"ferry/shard{shard}/{node.attrs['frame_name']}"}
+        return make(name, node.op, inputs, controls, **dict(node.attrs.protos) | frame)
+    return replace(node, name=name, inputs=tuple(inputs), controls=tuple(controls))
+
+
+def _dtype(graph: Graph, tensor: str) -> object:
+    """Where a source does not state its output's type, a consumer does."""
+    users = (node for node in graph.consumers[node_name(tensor)] if tensor in node.inputs)
+    stated = (
+        user.attrs[key]
+        for user in users
+        for key in (("Tindices", "TI", "Tlabels") if user.inputs.index(tensor) else ()) + ("SrcT", "T", "TI")
+        if key in user.attrs
+    )
+    return describe(graph, tensor).dtype or next(stated, None) or graph.node(tensor).attrs.get("T") or INT64
+
+
+def _without_races(graph: Graph, calls: Sequence[Sequence[Node]]) -> Graph:
+    """A node that comes after no write of a variable must see the value from before the call.
+
+    Where nothing holds a write back until such a node has run, the node reads a copy, and the writes wait for that.
+    """
+    changed: dict[str, Node] = {}
+    for nodes in calls:
+        for name, readers in _racing(graph, nodes).items():
+            variable, before, after = graph.nodes[name], f"{name}/ferry_before", f"{name}/ferry_after"
+            dtype = variable.attrs["dtype"]
+            if variable.op == "VarHandleOp":
+                changed[before] = make(before, "ReadVariableOp", [f"{name}:0"], dtype=dtype)
+                changed[after] = make(after, "Identity", [f"{name}:0"], [before], T=RESOURCE)
+            else:
+                changed[before] = make(before, "DeepCopy", [f"{name}:0"], T=dtype)
+                changed[after] = make(after, "RefIdentity", [f"{name}:0"], [before], T=dtype)
+            for reader in readers:
+                if reader.op == "ReadVariableOp":
+                    changed[reader.name] = make(
+                        reader.name, "Identity", [f"{before}:0"], reader.controls, T=dtype
+                    )
+                else:
+                    changed[reader.name] = _rewired(changed.get(reader.name, reader), f"{name}/read", before)
+            for user in graph.consumers[name]:
+                if user.name != f"{name}/read":
+                    changed[user.name] = _rewired(changed.get(user.name, user), name, after)
+    return with_nodes(graph, changed.values())
+
+
+def _rewired(node: Node, old: str, new: str) -> Node:
+    return replace(node, inputs=tuple(f"{new}:0" if name == f"{old}:0" else name for name in node.inputs))
+
+
+def _racing(graph: Graph, nodes: Sequence[Node]) -> Mapping[str, list[Node]]:
+    """For each variable, the readers that nothing orders against one of its writes."""
+    writes: dict[str, list[Node]] = {}
+    for node in nodes:
+        if opsets.writes(node.op):
+            writes.setdefault(node_name(graph.origin(node.inputs[0])), []).append(node)
+    readers: dict[str, list[Node]] = {name: [] for name in writes if name in graph.variables}
+    for node in nodes:
+        if node.op == "ReadVariableOp":
+            read = [node_name(graph.origin(node.inputs[0], {"Identity"}))]
+        else:
+            read = [name.removesuffix("/read:0") for name in node.inputs if name.endswith("/read:0")]
+        for name in readers.keys() & read:
+            readers[name].append(node)
+    watched = (node.name for each in (writes, readers) for listed in each.values() for node in listed)
+    bits = {name: 1 << place for place, name in enumerate(dict.fromkeys(watched))}
+    above: dict[str, int] = {}
+    for node in nodes:
+        above[node.name] = bits.get(node.name, 0)
+        for parent in node.parents:
+            above[node.name] |= above.get(parent, 0)
+
+    def races(reader: Node, name: str) -> bool:
+        is_early = not any(above[reader.name] & bits[write.name] for write in writes[name])
+        return is_early and not all(above[write.name] & bits[reader.name] for write in writes[name])
+
+    found = {name: [node for node in listed if races(node, name)] for name, listed in readers.items()}
+    return {name: listed for name, listed in found.items() if listed}

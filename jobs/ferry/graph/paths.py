@@ -1,0 +1,116 @@
+"""The files that a graph reads: where it names them, where they are now, and that TensorFlow opens only local ones."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ferry.graph.editing import attribute
+from ferry_core.errors import UserError
+from ferry_graph import Graph, Node
+from ferry_graph.graph import Nodes, node_name
+from ferry_graph.protos import STRING
+
+# The ops that take paths, by the input that has them.
+_READERS = {
+    0: r"ReadFile|(Experimental)?(MatchingFiles|(TFRecord|TextLine|FixedLengthRecord|CSV|SequenceFile)Dataset)"
+    r"(V2|Dataset)?|Restore(V2|Slice)?|LoadAndRemapMatrix|GenerateVocabRemapping",
+    1: r"InitializeTableFromTextFile(V2)?|GenerateVocabRemapping",
+}
+_KEEPS_TEXT = re.compile(
+    r"Identity|Reshape|Pack|ConcatV2|RandomShuffle|MatchingFiles"
+    r"|(TensorSlice|Tensor|Repeat|Shuffle|ShuffleAndRepeat|Shard|Prefetch|Take|Skip|Cache)Dataset(V2)?"
+)
+_SCHEME = r"^([a-zA-Z][0-9a-zA-Z.+-]*)://"  # TensorFlow has clients for gs, s3, hdfs and http
+
+
+def _path_inputs(op: str) -> list[int]:
+    return [index for index, pattern in _READERS.items() if re.fullmatch(pattern, op)]
+
+
+def constants(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
+    """The Consts whose strings reach a reader as they are. Paths that the graph computes are not found."""
+    found = _reaching_readers(graph, graph.nodes, nodes, ())
+    return list(dict.fromkeys(node for node in found if node.op == "Const" and node.attrs["dtype"] == STRING))
+
+
+def named_by(nodes: Iterable[Node]) -> list[str]:
+    return list(dict.fromkeys(os.fsdecode(path) for node in nodes for path in node.attrs["value"].flat))
+
+
+def _reaching_readers(
+    graph: Graph, scope: Nodes, nodes: Iterable[Node], callers: tuple[str, ...]
+) -> Iterator[Node]:
+    for node in nodes:
+        tensors = [node.inputs[index] for index in _path_inputs(node.op)]
+        for name in set(node.attrs.functions()) & graph.functions.keys() - set(callers):
+            function = graph.functions[name]
+            inside = list(_reaching_readers(graph, function.nodes, function.nodes.values(), (*callers, name)))
+            yield from (each for each in inside if each.op == "Const")
+            if "Dataset" in node.op and function.parameters[:1] in [(f"{each.name}:0",) for each in inside]:
+                tensors += node.inputs[:1]
+        for tensor in tensors:
+            source = scope[node_name(tensor)]
+            if _KEEPS_TEXT.fullmatch(source.op):
+                tensors += source.inputs if source.op in ("Pack", "ConcatV2") else source.inputs[:1]
+            else:
+                yield source
+
+
+def moved(path: str, moves: Mapping[str, str]) -> str:
+    """OLD stands for a whole file or folder, and the longest that fits wins."""
+    for old in sorted(moves, key=len, reverse=True):
+        if path == old or path.startswith(f"{old}/"):
+            return moves[old] + path[len(old) :]
+    return path
+
+
+def check_exists(graph: Graph, given: str, path: str) -> None:
+    """The graph calls it `given`."""
+    if os.path.exists(path) or glob.glob(path):
+        return
+    folder, _, name = given.rpartition("/")
+    places = [base / part for base in graph.path.absolute().parents[:2] for part in (Path(folder).name, "")]
+    near = next((place for place in places if glob.glob(f"{glob.escape(str(place))}/{name}")), None)
+    word = f"--data={folder}={near or 'NEW'}" if folder else f"--data={name}={near / name if near else 'NEW'}"
+    hint = f"{'try' if near else 'say where it is now with'} {shlex.quote(word)}"
+    raise UserError(f"reads {path}, which is not there", graph.path, hint=hint)
+
+
+def is_remote(path: str) -> bool:
+    return bool(re.match(_SCHEME, path))
+
+
+def guarded(graph: Graph, definition: Any, moves: Mapping[str, str] | None = None) -> Any:
+    """Put ops before each reader of a GraphDef. They apply `moves` to the paths that the graph computes, or reads from
+    a file, and turn any address that is left into a local path that does not exist.
+    """
+    rules = []
+    for old, new in sorted((moves or {}).items(), key=lambda move: -len(move[0])):
+        # A path that has moved already stays.
+        either = "|".join(
+            re.sub(r"[^\w\x80-\U0010ffff]", r"\\\g<0>", each) for each in sorted((old, new), key=len)[::-1]
+        )
+        rules.append((f"^(?:{either})(/|$)", new.replace("\\", r"\\") + r"\1"))
+    rules += [("^file://", ""), (_SCHEME, r"/dev/null/\1:/")]
+    bodies = [(function.node_def, ":output:0") for function in definition.library.function]
+    for nodes, output in [(definition.node, ""), *bodies]:
+        for node in list(nodes):
+            for key in ("memory_region_name", "file_pattern", "vocab_file", "filename"):
+                if key in node.attr and is_remote(path := node.attr[key].s.decode(errors="replace")):
+                    raise UserError(
+                        f"reads {path} in {node.name}, and ferry cannot redirect that", graph.path
+                    )
+            for index in _path_inputs(node.op):
+                for number, (pattern, rewrite) in enumerate(rules):
+                    name = f"{node.name}/ferry_path_{index}_{number}"
+                    rule = nodes.add(name=name, op="StaticRegexReplace", input=[node.input[index]])
+                    for key, value in (("pattern", pattern), ("rewrite", rewrite), ("replace_global", False)):
+                        rule.attr[key].CopyFrom(attribute(value))
+                    node.input[index] = name + output
+    return definition

@@ -1,0 +1,78 @@
+"""From flags to a step: the graph found and read, its choices made, and nothing run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ferry.graph import saves
+from ferry.graph.options import Choices, Job
+from ferry.run import buckets, resuming
+from ferry_convert import open_checkpoint
+from ferry_core import events
+from ferry_core.errors import UserError, as_given
+from ferry_graph import Graph, Step, find_step, opsets, read_graph
+from ferry_graph.graph import tensor_name
+from ferry_graph.protos import STRING
+
+_LISTED = 4
+
+
+def open_graph(run: str, emit: events.Emit) -> Graph:
+    return read_graph(buckets.local_run(run, emit))
+
+
+def graph_to_train(job: Job, folder: Path, emit: events.Emit) -> tuple[Graph, bool]:
+    """With the checkpoint to start from, and whether that is a save in `folder`."""
+    point = resuming.resume_point(folder, "--restore_from", job.saving.restore_from, True, emit)
+    if point is None:
+        if job.saving.restore_from:
+            hint = "to start from one save of the old run, give that as RUN"
+            raise UserError("has no save to go back to with --restore_from", folder, hint=hint)
+        return open_graph(job.run, emit), False
+    if saves.is_own(open_checkpoint(point.path)) and (meta := Path(f"{point.path}.meta")).is_file():
+        try:
+            return read_graph(meta), True
+        except UserError as error:
+            emit(events.Note(f"{error.path} {error.cause}; the graph is read from {job.run}", warning=True))
+    return replace(open_graph(job.run, emit), checkpoint=point.path), True
+
+
+def choose_step(graph: Graph, choices: Choices, emit: events.Emit) -> tuple[Step, dict[str, Any]]:
+    """The step, and the values of `--feed` by tensor. Text is only for the pipeline."""
+    feeds = {tensor_name(name): value for name, value in choices.feeds().items()}
+    numbers = {name: value for name, value in feeds.items() if graph.node(name).attrs.get("dtype") != STRING}
+    step = find_step(graph, choices.loss, choices.train_op or None, numbers, choices.learning_rate)
+    if texts := [
+        each.name for each in step.inputs if each.dtype == STRING and each.op not in opsets.PLACEHOLDERS
+    ]:
+        raise UserError(f"takes {texts[0]} as text, and a step's inputs must be numbers", graph.path)
+    shards = f", on {graph.shards} shards" * (graph.shards > 1)
+    emit(events.Note(f"A step runs {', '.join(step.train_ops)} and reports {step.loss}{shards}"))
+    if step.left_out:
+        text = f"these also update variables, and are not run: {_some(step.left_out)}"
+        emit(events.Note(f"{text}; if the program ran them, add them as --train_op=A+B", warning=True))
+    if step.defaults:
+        text = f"these keep their default values: {_some(step.defaults)}"
+        emit(events.Note(f"{text}; if the program fed them, give --feed=NAME=VALUE", warning=True))
+    return step, feeds
+
+
+def note_start(step: Step, restored: Any, number: int, emit: events.Emit) -> None:
+    graph = step.graph
+    fresh = [name for name in step.variables if name not in restored and not graph.variables[name].local]
+    text = f"Going on from step {number:,}" + f" of {as_given(graph.checkpoint or '')}" * bool(
+        graph.checkpoint
+    )
+    emit(
+        events.Note(text + f"; it lacks {_some(fresh, 2)}, which start from their initializers" * bool(fresh))
+    )
+    if graph.checkpoint and (skipped := list(open_checkpoint(graph.checkpoint).skipped)):
+        emit(
+            events.Note(f"these are not numbers, and the new saves lack them: {_some(skipped)}", warning=True)
+        )
+
+
+def _some(names: Any, most: int = _LISTED) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -1,0 +1,177 @@
+"""A step and its variables on either back end, behind one interface."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ferry import backends
+from ferry.graph import draws, lowering, paths
+from ferry.graph.options import Devices
+from ferry_convert.checkpoint import Checkpoint, Tensors, without_bfloat16
+from ferry_core import events, network
+from ferry_core.errors import UserError
+from ferry_core.gpt2.member import in_parts
+from ferry_graph import Graph, Step, check_runnable, check_safe, definition
+
+Batch = Mapping[str, np.ndarray]
+
+
+class Result(Protocol):
+    """What a step fetched. Looking at it waits for the step."""
+
+    def __getitem__(self, name: str) -> np.ndarray: ...
+
+    def __contains__(self, name: object) -> bool: ...
+
+    def scalar(self, name: str) -> float: ...
+
+
+class Runner(Protocol):
+    description: str
+
+    def assign(self, values: Tensors) -> None: ...
+
+    def train(self, batch: Batch, number: int, fetches: Sequence[str] = ()) -> Result:
+        """`number` and the seed decide the random draws. `fetches` go with the step's last call."""
+
+    def variables(self) -> Mapping[str, Any]:
+        """As they are after the last step. They are valid until the next."""
+
+
+def check(backend: str, step: Step) -> None:
+    (check_runnable if backend == "jax" else check_safe)(step.graph, step.nodes)
+
+
+@contextlib.contextmanager
+def start(
+    backend: str, step: Step, restored: Checkpoint, seed: int, devices: Devices, emit: events.Emit
+) -> Iterator[Runner]:
+    """The step's variables that `restored` lacks start from their initializers."""
+    check(backend, step)
+    if backend == "tf1":
+        with sealed_tf1(emit) as child:
+            runner = Tf1Runner(child, step, restored, seed)
+            if left := sorted({node.op for node in draws.stateful(runner.step)}):
+                emit(events.Note(f"On tf1 a resume does not repeat the draws of {', '.join(left)}"))
+            yield runner
+        return
+    with backends.start("jax", emit) as ours, ours.find("devices:explaining_exhaustion")():
+        chosen = ours.find("devices:choose")(devices.max_cores, devices.platform)
+        yield JaxRunner(step, restored, seed, chosen)
+
+
+def sealed_tf1(emit: events.Emit) -> contextlib.AbstractContextManager[backends.Backend]:
+    """For a user's graph: without a network, where the system grants that."""
+    return backends.start("tf1", emit, isolate=not network.loopback_only() and network.can_isolate())
+
+
+class JaxRunner:
+    def __init__(self, step: Step, restored: Checkpoint, seed: int, devices: Sequence[Any]) -> None:
+        from ferry_graph import engine
+        from ferry_jax.devices import describe
+
+        self._step, self._session = step, engine.Session(step.graph, restored, seed, devices)
+        fresh = [name for name in step.variables if name not in restored]
+        self.assign(engine.initialize(step.graph, fresh, seed, restored))
+        self.description = describe(self._session.devices)
+
+    def assign(self, values: Tensors) -> None:
+        self._session.assign(values)
+
+    def train(self, batch: Batch, number: int, fetches: Sequence[str] = ()) -> Result:
+        seeds = draws.seed_feed(self._step, self._session.seed, number)
+        return self._session.train(self._step, {**batch, **seeds}, number, fetches)
+
+    def variables(self) -> Mapping[str, Any]:
+        return self._session.variables
+
+
+class Tf1Runner:
+    """Of tensors other than the loss and the rate, only the `watched` can be fetched."""
+
+    description = "TF 1.15's CPU"
+
+    def __init__(
+        self,
+        child: backends.Backend,
+        step: Step,
+        restored: Checkpoint,
+        seed: int,
+        watched: Sequence[str] = (),
+    ) -> None:
+        self.step, self._seed = draws.seeded(step), seed
+        graph, fresh = lowering.lowered(self.step), {}
+        for name in (name for name in step.variables if name not in restored):
+            if (initial := graph.variables[name].initial_value) is None:
+                raise UserError(f"has no initializer for {name}, which its checkpoint lacks", graph.path)
+            fresh[name] = initial
+        wanted = [*watched, *(name for call in step.calls for name in call.fetches)]
+        wanted = [each for name in wanted for each in self._on_each_shard(name)]
+        targets = [name for call in step.calls for name in call.targets]
+        nodes = graph.needed([*wanted, *targets, *restored, *fresh, *fresh.values()])
+        check_safe(graph, nodes)
+        serialized = paths.guarded(graph, definition(graph, nodes)).SerializeToString()
+        self.session = child.create("graph.session:Session", serialized, graph.path, [*restored, *fresh])
+        self._shapes = dict(restored.shapes)
+        self.assign(restored)
+        while fresh:  # those that read none of the others go together
+            ready = [
+                name for name in fresh if all(node.name not in fresh for node in graph.needed([fresh[name]]))
+            ]
+            self._shapes |= self.session.initialize(
+                {name: fresh.pop(name) for name in ready or list(fresh)[:1]}
+            )
+
+    def assign(self, values: Tensors) -> None:
+        for names in in_parts({name: self._shapes[name] for name in values}):
+            self.session.assign({name: without_bfloat16(values[name]) for name in names})
+
+    def train(self, batch: Batch, number: int, fetches: Sequence[str] = ()) -> Result:
+        step, values = self.step, {}
+        dealt = step.feeds({**batch, **draws.seed_feed(step, self._seed, number)})
+        for call, feeds in zip(step.calls, dealt, strict=True):
+            fed: dict[str, np.ndarray] = {}
+            for name, value in feeds.items():
+                places = self._on_each_shard(name)
+                fed |= dict(
+                    zip(places, map(without_bfloat16, value if len(places) > 1 else [value]), strict=True)
+                )
+            wanted = {
+                name: self._on_each_shard(name)
+                for name in (*call.fetches, *(fetches if call is step.calls[-1] else ()))
+            }
+            fetched = self.session.run([name for each in wanted.values() for name in each], call.targets, fed)
+            for name, places in wanted.items():
+                values[name] = (
+                    np.stack([fetched[x] for x in places]) if len(places) > 1 else fetched[places[0]]
+                )
+        return _Fetched(step.graph, values)
+
+    def variables(self) -> Mapping[str, Any]:
+        return {name: x for names in in_parts(self._shapes) for name, x in self.session.read(names).items()}
+
+    def _on_each_shard(self, name: str) -> list[str]:
+        return [
+            lowering.placed(self.step, name, shard) for shard in lowering.shards_of(self.step.graph, name)
+        ]
+
+
+@dataclass
+class _Fetched:
+    graph: Graph
+    values: Mapping[str, np.ndarray]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.values
+
+    def scalar(self, name: str) -> float:
+        is_sharded = self.graph.shards > 1 and self.graph.node(name).replicated
+        return float(np.mean(self[name][0] if is_sharded else self[name], dtype=np.float64))

@@ -1,0 +1,235 @@
+"""Where a step's batches come from: a file of them, a dataset of tokens, or the graph's own pipeline."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ferry.data import datasets
+from ferry.graph import draws, runners
+from ferry.graph.arrays import open_arrays
+from ferry.graph.options import Data
+from ferry.graph.pipeline import find_pipeline, to_definition
+from ferry.graph.runners import Batch
+from ferry.run import buckets
+from ferry.weights import models
+from ferry_convert.vocabulary import OPENAI_FILES
+from ferry_core import events, textfiles
+from ferry_core.errors import UserError, as_given
+from ferry_core.gpt2.batches import Corpus, RandomBatches, Shape
+from ferry_graph import Input, Step
+from ferry_graph.graph import ALIASES, node_name, tensor_name
+
+T = TypeVar("T")
+
+AHEAD = 2  # steps for which the pipeline's batches are ready
+_REPLAYED_AT_ONCE = 256
+_ANY_TOKEN = 1 << 31
+
+# For each kind of source, whole numbers from which it goes on. A source that has none starts at its beginning.
+Positions = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Source:
+    items: Iterator[tuple[Batch, Positions]]  # each with the position after it
+    remaining: int | None = None
+    tokens: int = 0  # in a batch, where that is known
+    digests: Mapping[str, str] = field(default_factory=dict)  # by flag
+
+
+def open_source(
+    step: Step, data: Data, feeds: Mapping[str, Any], at: Positions, number: int, emit: events.Emit
+) -> contextlib.AbstractContextManager[Source]:
+    """For the steps after the first `number`. Whatever can be refused is, before this gives a source."""
+    if data.batches:
+        return _from_file(step, Path(buckets.local_dataset(data.batches, emit)).expanduser(), at, emit)
+    if data.dataset:
+        return contextlib.nullcontext(_from_tokens(step, data, data.dataset, at, emit))
+    if not step.inputs:
+        return contextlib.nullcontext(Source(itertools.repeat(({}, {}))))
+    return _from_pipeline(step, data, feeds, at, number, emit)
+
+
+def ahead(items: Iterator[T], depth: int = AHEAD) -> Iterator[T]:
+    """The same items, which a thread takes early. An error comes in its turn."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        waiting = deque(pool.submit(next, items, None) for _ in range(depth))
+        while (item := waiting.popleft().result()) is not None:
+            waiting.append(pool.submit(next, items, None))
+            yield item
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _readers(step: Step, wanted: Input) -> int:
+    return sum(wanted in call.inputs for call in step.calls)
+
+
+def _only_input(step: Step, flag: str) -> Input:
+    if len(step.inputs) != 1:
+        names = ", ".join(each.name for each in step.inputs) or "none"
+        hint = "give --batches an .npz with an array for each, or give settings with --feed=NAME=VALUE"
+        raise UserError(f"{flag} fills one input, and the graph has {len(step.inputs)}: {names}", hint=hint)
+    return step.inputs[0]
+
+
+@contextlib.contextmanager
+def _from_file(step: Step, path: Path, at: Positions, emit: events.Emit) -> Iterator[Source]:
+    with open_arrays(path) as found:
+        arrays = {key or _only_input(step, "an .npy").name: each for key, each in found.items()}
+        if len({len(each) for each in arrays.values()}) != 1:
+            counts = ", ".join(f"{len(each)} of {key}" for key, each in arrays.items()) or "no array"
+            raise UserError(f"must hold as many steps of each input, and has {counts}", path)
+        features = {each.feature for each in step.inputs}
+        if odd := [key for key in arrays if key not in features and node_name(key) not in step.graph.nodes]:
+            emit(events.Note(f"{as_given(path)}: the graph has no {', '.join(odd)}", warning=True))
+        arrays = {
+            key: each
+            for key, each in arrays.items()
+            if key not in odd and tensor_name(key) not in step.constants
+        }
+        count, sums = len(next(iter(found.values()))), [0]
+
+        def read(index: int) -> Batch:
+            return {key: arrays[key][index] for key in sorted(arrays)}
+
+        for index in range(count):  # which also checks an .npz's checksums
+            batch = read(index)
+            try:
+                step.feeds(batch)
+            except UserError as error:
+                raise UserError(
+                    f"does not fit the graph, which {error.cause}", path, hint=error.hint
+                ) from None
+            sums.append(zlib.crc32(b"".join(each.tobytes() for each in batch.values()), sums[-1]))
+        # The run goes on in a file that begins with the batches that it has had. Any other file is new to it.
+        done, had = at.get("batches", np.zeros(2, int)).tolist()
+        if sums[done : done + 1] != [had]:
+            emit(events.Note(f"{as_given(path)} has other batches than before; they are read from the first"))
+            done = 0
+        items = (
+            (read(index), {"batches": np.array([index + 1, sums[index + 1]])}) for index in range(done, count)
+        )
+        yield Source(items, count - done)
+
+
+def _from_tokens(step: Step, data: Data, dataset: str, at: Positions, emit: events.Emit) -> Source:
+    graph, wanted = step.graph, _only_input(step, "--dataset")
+    shape = wanted.shape or (None, None)
+    if len(shape) != 2 or wanted.shape == () or (wanted.dtype and wanted.dtype.kind not in "iu"):
+        raise UserError(
+            f"takes {wanted.name} as {wanted.dtype} {wanted.shape}, not as rows of tokens", graph.path
+        )
+    folder = graph.path.parent
+    if data.model_name:
+        folder = models.gpt2_vocabulary(buckets.local_model(data.model_name, emit), emit)
+    shards = graph.shards if graph.node(wanted.name).replicated else 1
+    for flag, given, fixed in (
+        ("--batch_size", data.batch_size, shape[0] and shape[0] * shards),
+        ("--sample_ctx", data.sample_ctx, shape[1]),
+    ):
+        if fixed and given not in (None, fixed):
+            raise UserError(f"was built for {flag}={fixed}, not {given}", graph.path)
+    rows = shape[0] * shards if shape[0] else data.batch_size or shards
+    length = shape[1] or data.sample_ctx or _stated_context([graph.path.parent, folder])
+    if not length:
+        raise UserError(
+            f"does not say how many tokens a row of {wanted.name} has", graph.path, hint="give --sample_ctx"
+        )
+    files = datasets.prepare(
+        buckets.local_dataset(dataset, emit),
+        folder if all((folder / name).is_file() for name in OPENAI_FILES) else None,
+        n_vocab=_table_size(step, wanted),
+        combine=data.combine,
+        encoding=data.encoding,
+        emit=emit,
+    )
+    corpus, calls = Corpus.open(files), _readers(step, wanted)
+    corpus.check_holds(length, dataset)
+    windows = RandomBatches(corpus, Shape(calls, rows, length, length), data.seed)
+    windows.seek(at.get("dataset", np.zeros(0, np.int64)))
+
+    def items() -> Iterator[tuple[Batch, Positions]]:
+        while True:
+            tokens = np.asarray(windows.next(0))
+            yield {wanted.name: tokens if calls > 1 else tokens[0]}, {"dataset": windows.position()}
+
+    return Source(items(), None, calls * rows * length, {"--dataset": datasets.digest(files)})
+
+
+def _stated_context(folders: Sequence[Path]) -> int | None:
+    file = next((file for folder in folders if (file := folder / "hparams.json").is_file()), None)
+    stated = file and textfiles.read_json(file).get("n_ctx")
+    return stated if isinstance(stated, int) and stated > 0 else None
+
+
+def _table_size(step: Step, tokens: Input) -> int:
+    """The rows of the smallest variable in which the tokens are looked up."""
+    graph, sizes = step.graph, [_ANY_TOKEN]
+    same = {*ALIASES, "Reshape", "StridedSlice", "Cast", "ExpandDims"}
+    for node in step.nodes:
+        if (
+            node.op in ("Gather", "GatherV2", "ResourceGather")
+            and graph.origin(node.inputs[1], same) == tokens.name
+        ):
+            table = graph.variables.get(node_name(graph.origin(node.inputs[0])))
+            sizes += [table.shape[0]] if table and table.shape and table.shape[0] else []
+    return min(sizes)
+
+
+@contextlib.contextmanager
+def _from_pipeline(
+    step: Step, data: Data, feeds: Mapping[str, Any], at: Positions, number: int, emit: events.Emit
+) -> Iterator[Source]:
+    """TensorFlow cannot save every iterator, so a resume draws again what the run has had."""
+    pipeline = find_pipeline(step, feeds)
+    done = 0 if data.sloppy else int(at.get("pipeline", np.zeros(1, int))[0])
+    definition = to_definition(
+        pipeline, data.moves(), draws.number_for(data.seed, number - done), data.sloppy, emit
+    )
+    # Each call of a step that reads the pipeline gets a batch of its own.
+    draws_a_step = max(_readers(step, each) for each in step.inputs)
+    tensors = list(dict.fromkeys(name for each in pipeline.tensors.values() for name in each))
+    with runners.sealed_tf1(emit) as child:
+        running = child.create(
+            "graph.pipeline:Pipeline", definition, step.graph.path, pipeline.set_up, tensors
+        )
+        for start in range(0, done, _REPLAYED_AT_ONCE):
+            count = min(_REPLAYED_AT_ONCE, done - start)
+            running.skip(count * draws_a_step)
+            emit(events.Progress("finding the run's place in its data", start + count, done, "steps"))
+
+        def items() -> Iterator[tuple[Batch, Positions]]:
+            for taken in itertools.count(done + 1):
+                if None in (drawn := [running.next() for _ in range(draws_a_step)]):
+                    return
+                batch = {}
+                for each in step.inputs:
+                    calls = [
+                        _stacked([values[name] for name in pipeline.tensors[each.name]]) for values in drawn
+                    ]
+                    batch[each.name] = _stacked(calls[: _readers(step, each)])
+                yield batch, {} if data.sloppy else {"pipeline": np.array([taken])}
+
+        with contextlib.closing(ahead(items())) as coming:  # type: ignore[type-var]
+            if (first := next(coming, None)) is None and not done:
+                hint = "are its files empty? --data=OLD=NEW moves their paths"
+                raise UserError("has a pipeline that gives no batch", step.graph.path, hint=hint)
+            yield Source(itertools.chain([first], coming) if first else iter(()), None if first else 0)
+
+
+def _stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
+    if len({part.shape for part in parts}) > 1:
+        raise UserError("the pipeline gives batches of several shapes for one step", hint="give --batches")
+    return np.stack(parts) if len(parts) > 1 else parts[0]

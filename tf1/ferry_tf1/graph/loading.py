@@ -1,0 +1,50 @@
+"""A GraphDef from the modern side, and the values and errors that go back there."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+from ferry_core.errors import UserError, as_given
+
+
+def load(serialized: bytes, path: Path) -> tf.Graph:
+    definition = tf.GraphDef.FromString(serialized)
+    known = {
+        *op_def_registry.get_registered_ops(),
+        *(each.signature.name for each in definition.library.function),
+    }
+    if any(node.op not in known for node in definition.node):
+        for family in (
+            "rnn",
+            "seq2seq",
+            "image",
+            "resampler",
+            "layers",
+        ):  # which register their ops as they load
+            importlib.import_module(f"tensorflow.contrib.{family}")
+    with tf.Graph().as_default() as graph, explained(path, UserError, ValueError):
+        tf.import_graph_def(definition, name="")
+    return graph
+
+
+@contextlib.contextmanager
+def explained(path: Path, failure: Callable[[str], Exception], *others: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.OpError, *others) as error:
+        lines = getattr(error, "message", str(error)).replace("{{function_node", "{{").strip().splitlines()
+        text = " ".join(" ".join(lines[:2]).split())[:400].replace("/dev/null/", "")
+        raise failure(f"{as_given(path)}: TensorFlow says: {text}") from None
+
+
+def portable(value: Any) -> np.ndarray:
+    """NumPy has no name for TensorFlow's bfloat16."""
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype == tf.bfloat16.as_numpy_dtype else array
