@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import settings
 from ferry import backends
 from ferry.backends import tf1_runtime
 from ferry_core import network
+from ferry_core.faults import Clock
 
 os.environ.update(
     JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
@@ -28,6 +30,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
+SHORTEST_WAIT = 0.02
 
 
 def pytest_runtest_setup(item):
@@ -69,6 +72,21 @@ def workdir(tmp_path, monkeypatch):
     """An empty current folder."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Makes ferry's waits pass at once. The list holds how long each would have been."""
+    waited = []
+
+    def sleep(clock, seconds):
+        waited.append(seconds)
+        if clock.interrupted.wait(SHORTEST_WAIT):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Clock, "sleep", sleep)
+    monkeypatch.setattr(Clock, "now", lambda clock: time.monotonic() + sum(waited))
+    return waited
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ferry_convert import configs, families, vocabulary
-from ferry_core import events
+from ferry_core import events, faults
 from ferry_core.errors import JobFailed, UserError
 
 _GPT2 = {"gpt2": ("117M", "124M"), "gpt2-medium": ("345M", "355M"), "gpt2-large": ("774M", "762M")}
@@ -89,8 +89,12 @@ def _fetch_one_of(repo: str, choices: Sequence[Sequence[str]], emit: events.Emit
 def _download(repo: str, name: str, emit: events.Emit) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
+    def warn(error: Exception) -> None:
+        emit(events.Note(f"the Hub does not answer ({_reason(error)}); trying again", warning=True))
+
+    bar = _progress_bar(f"{repo}/{name}", emit)
     try:
-        return Path(hf_hub_download(repo, name, tqdm_class=_progress_bar(f"{repo}/{name}", emit)))
+        return Path(faults.retrying(lambda: hf_hub_download(repo, name, tqdm_class=bar), warn=warn))
     except errors.RemoteEntryNotFoundError:
         raise
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -98,13 +102,20 @@ def _download(repo: str, name: str, emit: events.Emit) -> Path:
             f"there is no folder {repo}, and no such model on the Hub",
             hint="check the name or, for a private model, set HF_TOKEN",
         ) from None
-    except errors.LocalEntryNotFoundError:
-        raise UserError(
-            f"{name} of {repo} is not in the Hub's cache, and the Hub is out of reach or refuses it",
-            hint="check the name, the network and HF_HUB_OFFLINE, or give the model's folder",
-        ) from None
     except Exception as error:  # the transport's own types, which change between the library's versions
-        raise JobFailed(f"could not download {name} of {repo}: {str(error).partition(chr(10))[0]}") from error
+        failure = f"could not download {name} of {repo}: {_reason(error)}"
+        if faults.is_passing(error):
+            raise faults.Passing(f"{failure}; check the network, or give the model's folder") from error
+        if isinstance(error, errors.LocalEntryNotFoundError) or faults.http_status(error) in (401, 403):
+            raise UserError(
+                f"{name} of {repo} is not in the Hub's cache, and the Hub is out of reach or refuses it",
+                hint="check the name, HF_TOKEN and HF_HUB_OFFLINE, or give the model's folder",
+            ) from None
+        raise JobFailed(failure) from error
+
+
+def _reason(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0]
 
 
 def _progress_bar(label: str, emit: events.Emit) -> Any:

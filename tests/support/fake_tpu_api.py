@@ -1,7 +1,8 @@
 """One zone of the Cloud TPU API (v2), with the little of Compute Engine's that gcloud's ssh and disks need.
 
 It pages its lists, reports lack of capacity only when the operation ends, counts dead queued resources
-against quota, answers 409 while a name is still being deleted, and preempts on demand.
+against quota, answers 409 while a name is still being deleted, limits external addresses, refuses to delete a
+request that is PROVISIONING or to share a Hyperdisk in the wrong mode, and preempts on demand.
 """
 
 import contextlib
@@ -20,6 +21,11 @@ COMPUTE = f"https://www.googleapis.com/compute/v1/projects/{PROJECT}"  # only ev
 ACCOUNT = "1234-compute@developer.gserviceaccount.com"
 PAGE = 2
 NO_CAPACITY = {"code": 8, "message": f'There is no more capacity in the zone "{ZONE}"'}
+NO_ADDRESSES = {"code": 8, "message": "You have reached IN_USE_ADDRESSES limit."}
+
+
+def _workers(node):
+    return accelerators.parse(node["acceleratorType"]).workers
 
 
 class Refusal(Exception):
@@ -33,6 +39,8 @@ class FakeZone:
         self.nodes, self.requests, self.disks = {}, {}, {}
         self.instances = {}  # internal address -> zone
         self.quota = 100  # in TPUs
+        self.address_limit = 1000
+        self.slow_creations = 0  # how many outlast gcloud's patience, and are ready three listings later
         self.stockouts = 0  # how many creations fail late
         self.outages = 0  # how many listings of nodes fail
         self.calls = []
@@ -61,12 +69,15 @@ class FakeZone:
                 self.requests[name]["state"] = {"state": "SUSPENDED"}
             else:
                 self.nodes[name]["state"] = "PREEMPTED"
-                for address in self.addresses(name):
-                    self.machines.destroy(address)
+                self.power_off(name)
 
-    def remove(self, name):
+    def power_off(self, name):
+        """The first minute of a preemption: the VMs are off, and the API has not noticed."""
         for address in self.addresses(name):
             self.machines.destroy(address)
+
+    def remove(self, name):
+        self.power_off(name)
         del self.nodes[name]
 
     def addresses(self, name):
@@ -116,8 +127,26 @@ class FakeZone:
         self._admit(name, self.nodes)
         if self._out_of_stock():
             return self._operation(error=NO_CAPACITY)
+        external = [
+            node for node in (*self.nodes.values(), body) if node["networkConfig"]["enableExternalIps"]
+        ]
+        if sum(map(_workers, external)) > self.address_limit:
+            return self._operation(error=NO_ADDRESSES)
+        self._check_disks(body)
         self._boot(name, body)
+        if self.slow_creations:
+            self.slow_creations -= 1
+            node = self.nodes[name]
+            node["state"] = "CREATING"
+            self.later(lambda: None, lambda: None, lambda: node.update(state="READY"))
+            return self._operation(done=False)
         return self._operation()
+
+    def _check_disks(self, node):
+        for attached in node.get("dataDisks", []):
+            mode = self.disks[attached["sourceDisk"].rpartition("/")[2]].get("accessMode")
+            if mode == "READ_WRITE_SINGLE" and _workers(node) > 1:
+                raise Refusal(400, "INVALID_ARGUMENT", "The disk's access mode allows one instance.")
 
     def _patch_nodes(self, name, query, body):
         field = {"metadata": "metadata", "data_disks": "dataDisks"}[query["updateMask"]]
@@ -162,7 +191,10 @@ class FakeZone:
         return self._operation()
 
     def _delete_queuedresources(self, name, query, body):
-        self._find(self.requests, name)
+        if self._find(self.requests, name)["state"]["state"] == "PROVISIONING":
+            raise Refusal(
+                400, "FAILED_PRECONDITION", "DeleteQueuedResource is not supported when state is PROVISIONING"
+            )
         if name in self.nodes:
             if query.get("force", "").lower() != "true":
                 raise Refusal(400, "FAILED_PRECONDITION", "The queued resource is ACTIVE.")
@@ -192,6 +224,8 @@ class FakeZone:
     def _post_disks(self, name, query, body):
         link = f"{COMPUTE}/zones/{ZONE}"
         self.disks[name] = {**body, "selfLink": f"{link}/disks/{name}", "zone": link}
+        if "hyperdisk" in body["type"]:
+            self.disks[name].setdefault("accessMode", "READ_WRITE_SINGLE")
         done = {"name": name, "status": "DONE", "operationType": "insert", "zone": link}
         self._operations[name] = {
             **done,
@@ -217,7 +251,7 @@ class FakeZone:
         return short
 
     def _boot(self, name, node):
-        addresses = [self.machines.boot() for _ in range(accelerators.parse(node["acceleratorType"]).workers)]
+        addresses = [self.machines.boot() for _ in range(_workers(node))]
         self.nodes[name] = {
             **node,
             "name": f"{PARENT}/nodes/{name}",

@@ -1,6 +1,6 @@
 """gcloud's part, played in-process against a `FakeZone`, since the real program takes a second per call.
 
-tests/launch/cloud/test_real_gcloud.py sends the same command lines through the real one.
+tests/cloud/tpu/test_real_gcloud.py sends the same command lines through the real one.
 """
 
 import json
@@ -9,6 +9,11 @@ import subprocess
 from support.fake_tpu_api import Refusal
 
 SSH_ATTEMPTS = 10
+WEEK = 604800
+OFFLINE = (
+    "There was a problem refreshing your current auth tokens: HTTPSConnectionPool(port=443): "
+    "Max retries exceeded with url: /token"
+)
 
 
 class QuickGcloud:
@@ -19,7 +24,9 @@ class QuickGcloud:
         self.lines = []  # every command line
         self.settings = {}
         self.buckets = {}  # name -> location
+        self.soft_delete = {}  # name -> seconds, where it is not Google's default
         self.grants = []
+        self.offline = False  # this machine, that is
 
     def __call__(self, words, stdin, stdout, stderr, timeout):
         self.lines.append(list(words))
@@ -27,6 +34,8 @@ class QuickGcloud:
         pairs = [word[2:].partition("=")[::2] for word in words if word.startswith("--")]
         flags = {**dict(pairs), "data-disk": [value for flag, value in pairs if flag == "data-disk"]}
         try:
+            if self.offline:
+                raise Refusal(0, "", OFFLINE)
             if path[2:4] == ["tpu-vm", "ssh"]:
                 return self._ssh(path[4], flags, stdin, stdout, stderr)
             answer = self._answer(path, flags)
@@ -57,8 +66,10 @@ class QuickGcloud:
             case ["storage", "buckets", "describe", url]:
                 if url[5:] not in self.buckets:
                     raise Refusal(404, "", f"{url} not found: 404.")
-                return {"location": self.buckets[url[5:]].upper()}
+                policy = {"retentionDurationSeconds": str(self.soft_delete.get(url[5:], WEEK))}
+                return {"location": self.buckets[url[5:]].upper(), "soft_delete_policy": policy}
             case ["storage", "buckets", "create", url]:
+                self.soft_delete[url[5:]] = int(flags.get("soft-delete-duration", WEEK))
                 return self.buckets.setdefault(url[5:], flags["location"])
             case ["storage", "buckets", "add-iam-policy-binding", url]:
                 return self.grants.append((url, flags["member"], flags["role"]))
@@ -84,6 +95,8 @@ class QuickGcloud:
             case ["delete", name]:
                 started = self.zone.handle("DELETE", f"{kind}/{name}?force={'force' in flags}")
         operation = self.zone.handle("GET", f"operations/{started['name'].rpartition('/')[2]}")
+        if not operation["done"]:
+            raise Refusal(0, "", f"Operation {operation['name']} has not finished in 1800 seconds.")
         if "error" in operation:
             raise Refusal(0, "", json.dumps(operation["error"], indent=2))
         return ""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from ferry_cloud.tpu import disks, interface
 from ferry_cloud.tpu.interface import Request, Spec, Tpu
 from ferry_cloud.tpu.zone import Zone, stand_in
+from ferry_core import accelerators, faults
 from ferry_core.errors import JobFailed, UserError
 
 POLL_SECONDS = 15.0
@@ -18,63 +18,81 @@ DELETE_SECONDS = 1800.0
 
 def create(zone: Zone, names: Sequence[str], spec: Spec, wait_minutes: float) -> list[Tpu]:
     """Make every name a ready TPU of `spec`. Nothing is created if any name is taken by something else."""
-    disks.check_attachable(zone, spec, len(names))
+    disks.check_attachable(zone, spec, names)
     for name in names:
         _refuse_other(name, *_look(zone, name), spec)
     deadline = zone.clock.now() + wait_minutes * 60
 
     def create_one(name: str) -> Tpu:
-        tpu = ensure(zone, name, spec, lambda: zone.clock.now() < deadline)
+        tpu = ensure(zone, name, spec, lambda: zone.clock.now() < deadline, len(names))
         with zone.records.editing(name) as record:
             record.spec = spec
-        disks.mount(zone, tpu, spec.disks)
+        zone.retrying(lambda: disks.mount(zone, tpu, spec.disks))  # a new VM takes a while to accept ssh
         return tpu
 
     return zone.each(create_one, names, "creating")
 
 
-def ensure(zone: Zone, name: str, spec: Spec, patient: Callable[[], bool], since: float | None = None) -> Tpu:
+def ensure(zone: Zone, name: str, spec: Spec, patient: Callable[[], bool], fleet_size: int = 1) -> Tpu:
     """A ready TPU of `spec`. Waits and retries for as long as `patient` says."""
-    back_off, asked, told = FIRST_BACK_OFF, False, ""
+    backoff, asked, told, since = faults.Backoff(FIRST_BACK_OFF, LONGEST_BACK_OFF), False, "", None
     while True:
+        may_come = spec.queued
         try:
             tpu, request = _look(zone, name, since)
             _refuse_other(name, tpu, request, spec)
             if (tpu and tpu.dead) or (request and request.dead):
-                zone.say(f"{name}: clearing what is left of it ({_state(tpu, request)})")
-                _remove(zone, name, request)
-                if asked:  # what we asked for died before it was ready
-                    asked = False
-                    raise (request and request.failure) or interface.NoCapacity("it was taken back")
+                was_asked_for, asked = asked, False
+                clear(zone, name, spec, tpu, request, was_asked_for, fleet_size)
                 tpu = request = None
             if tpu and tpu.ready:
                 zone.say(f"{name}: ready" if asked or told else f"{name}: already there")
                 return tpu
             if tpu is None and request is None:
-                zone.say(f"{name}: creating a {spec.accelerator_type} ({spec.capacity})")
-                zone.cloud.create(name, spec)
-                status, pause, asked = "not yet listed", POLL_SECONDS if asked else 0.0, True
+                ask_for(zone, name, spec, fleet_size)
+                status, pause, asked = f"{name}: not yet listed", POLL_SECONDS if asked else 0.0, True
             else:
-                status, pause = _state(tpu, request), POLL_SECONDS
-        except interface.NoQuota as error:
-            raise _explain_quota(zone, name, spec, error) from None
+                status, pause, may_come = f"{name}: {state(tpu, request)}", POLL_SECONDS, True
         except interface.AlreadyExists:
-            status, pause = "its name is still taken", POLL_SECONDS
-        except (interface.NoCapacity, interface.Busy) as error:
-            pause = back_off * random.uniform(0.8, 1.0)  # so that a fleet does not retry in step
-            cause = f"no capacity in {zone.cloud.zone}" if isinstance(error, interface.NoCapacity) else error
-            status, back_off = f"{cause}; next try in {pause:.0f} s", min(2 * back_off, LONGEST_BACK_OFF)
-        except interface.CloudError as error:
-            raise JobFailed(f"{name}: {error}") from None
+            status, pause = f"{name}: its name is still taken", POLL_SECONDS
+        except faults.Passing as error:
+            status, pause = str(error), backoff.pause()
+            may_come |= isinstance(error, interface.Busy)
         if zone.dry_run:
             return stand_in(name, spec)
         if pause and not patient():
-            left = "; a request stays queued, and costs money once granted, until `ferry tpu delete`"
-            raise JobFailed(f"{name}: gave up waiting ({status.partition(';')[0]}){left * spec.queued}")
+            how = "a request stays queued" if spec.queued else "the TPU may still come up"
+            left = f"; {how}, and then costs money until `ferry tpu delete {name}`"
+            raise JobFailed(f"gave up waiting for {status}{left * may_come}")
         if pause and status != told:
-            zone.say(f"{name}: {(told := status)}")
+            zone.say(told := status)
         since = zone.clock.now()
         zone.clock.sleep(pause)
+
+
+def ask_for(zone: Zone, name: str, spec: Spec, fleet_size: int = 1) -> None:
+    """Try once to create a TPU, or its request."""
+    zone.say(f"{name}: creating a {spec.accelerator_type} ({spec.capacity})")
+    with _explained(zone, name, spec, fleet_size):
+        zone.cloud.create(name, spec)
+
+
+def clear(
+    zone: Zone,
+    name: str,
+    spec: Spec,
+    tpu: Tpu | None,
+    request: Request | None,
+    was_asked_for: bool,
+    fleet_size: int = 1,
+) -> None:
+    """Try once to delete a lost TPU. If it was lost before it was ever ready, that is a failure to create it."""
+    _refuse_slice(name, tpu, request)
+    zone.say(f"{name}: clearing what is left of it ({state(tpu, request)})")
+    with _explained(zone, name, spec, fleet_size):
+        _remove(zone, name, request)
+        if was_asked_for:
+            raise (request and request.failure) or interface.NoCapacity("it was taken back")
 
 
 def existing(zone: Zone, names: Sequence[str]) -> dict[str, str]:
@@ -88,14 +106,15 @@ def existing(zone: Zone, names: Sequence[str]) -> dict[str, str]:
                 hint="name them all, since they can only be deleted together",
             )
         if tpu or request:
-            found[name] = _state(tpu, request)
+            found[name] = state(tpu, request)
     return found
 
 
-def delete(zone: Zone, name: str, since: float | None = None) -> None:
-    """Delete a TPU with its queued resource. Its disks stay."""
-    deadline = zone.clock.now() + DELETE_SECONDS
+def delete(zone: Zone, name: str, since: float | None = None, seconds: float = DELETE_SECONDS) -> None:
+    """Delete a TPU with its queued resource, trying for `seconds` through passing faults. Its disks stay."""
+    deadline, told = zone.clock.now() + seconds, ""
     while True:
+        tpu, request = None, None
         try:
             tpu, request = _look(zone, name, since)
             if tpu or request or zone.dry_run:
@@ -103,10 +122,14 @@ def delete(zone: Zone, name: str, since: float | None = None) -> None:
             zone.say(f"{name}: deleted" if tpu or request else f"{name}: already gone")
             return
         except interface.CloudError as error:
+            if request and request.state == "PROVISIONING":  # for hours at times, and it ends in a bill
+                deadline = zone.clock.now() + seconds
             # The API refuses while a TPU is between two states, and what it says then varies.
-            passing = isinstance(error, interface.Busy) or _changing(zone, name)
+            passing = faults.is_passing(error) or _changing(tpu, request) or _changing_now(zone, name)
             if not passing or zone.clock.now() > deadline:
                 raise JobFailed(f"{name} is NOT deleted and may still cost money: {error}") from None
+            if (status := state(tpu, request) or "no answer") != told:
+                zone.say(f"{name}: waiting until it can be deleted ({(told := status)}): {error}")
         since = zone.clock.now()
         zone.clock.sleep(POLL_SECONDS)
 
@@ -126,28 +149,35 @@ def differences(have: Spec, want: Spec) -> list[str]:
 
 
 def _look(zone: Zone, name: str, since: float | None = None) -> tuple[Tpu | None, Request | None]:
-    tpu = zone.find(name, since)
-    return tpu, next((request for request in zone.requests.get(since) if name in request.tpus), None)
+    return zone.find(name, since), zone.request_for(name, since)
 
 
-def _state(tpu: Tpu | None, request: Request | None) -> str:
+def state(tpu: Tpu | None, request: Request | None) -> str:
     parts = (
         [f"{tpu.state}, {tpu.health}" if tpu.state == "READY" and not tpu.ready else tpu.state] if tpu else []
     )
     return ", ".join(parts + ([f"request {request.state}"] if request else []))
 
 
-def _changing(zone: Zone, name: str) -> bool:
+def _changing(tpu: Tpu | None, request: Request | None) -> bool:
+    return any(each and each.state.endswith("ING") for each in (tpu, request))
+
+
+def _changing_now(zone: Zone, name: str) -> bool:
     with suppress(interface.CloudError):
-        return any(each and each.state.endswith("ING") for each in _look(zone, name, zone.clock.now()))
+        return _changing(*_look(zone, name, zone.clock.now()))
     return False
 
 
-def _refuse_other(name: str, tpu: Tpu | None, request: Request | None, spec: Spec) -> None:
+def _refuse_slice(name: str, tpu: Tpu | None, request: Request | None) -> None:
     if request and len(request.tpus) > 1 and not (tpu and tpu.ready):
         raise UserError(
             f"{name} is one slice of the queued resource {request.name}, which ferry cannot renew"
         )
+
+
+def _refuse_other(name: str, tpu: Tpu | None, request: Request | None, spec: Spec) -> None:
+    _refuse_slice(name, tpu, request)
     holder = request or tpu
     if holder is None or any(each and (each.dead or each.state == "DELETING") for each in (tpu, request)):
         return
@@ -167,13 +197,36 @@ def _remove(zone: Zone, name: str, request: Request | None) -> None:
             zone.cloud.delete(name)
 
 
-def _explain_quota(zone: Zone, name: str, spec: Spec, error: Exception) -> JobFailed:
+@contextmanager
+def _explained(zone: Zone, name: str, spec: Spec, fleet_size: int) -> Iterator[None]:
+    """Name the TPU in an error, and put what it means before Google's own words."""
+    try:
+        yield
+    except interface.CloudError as error:
+        project, advice = zone.cloud.project, []
+        if isinstance(error, interface.NoAddresses):
+            meaning = f"project {project} may have no more external addresses in {zone.region}"
+            needed = fleet_size * accelerators.parse(spec.accelerator_type).workers
+            advice = [
+                f"Each worker takes one, so this needs {needed}. "
+                "Ask for a higher regional IN_USE_ADDRESSES quota, or use --internal_ips with Cloud NAT."
+            ]
+        elif isinstance(error, interface.NoQuota):
+            kind = f"{spec.accelerator_type} ({spec.capacity})"
+            meaning = f"project {project} lacks the quota for this {kind} in {zone.cloud.zone}"
+            advice = _quota_advice(zone, name)
+        elif isinstance(error, interface.NoCapacity):
+            meaning = f"no capacity in {zone.cloud.zone}"
+        else:
+            raise type(error)(f"{name}: {error}") from None
+        raise type(error)("\n  ".join([f"{name}: {meaning}. Google says: {error}", *advice])) from None
+
+
+def _quota_advice(zone: Zone, name: str) -> list[str]:
     lines = [
-        f"{name}: project {zone.cloud.project} lacks the quota for this {spec.accelerator_type} "
-        f"({spec.capacity}) in {zone.cloud.zone}, and waiting will not help. Google says: {error}",
-        "  Quota is granted per zone and TPU generation, and separately for spot and on-demand TPUs. Check "
+        "Quota is granted per zone and TPU generation, and separately for spot and on-demand TPUs. Check "
         "--zone and --spot against your grant, or ask for more under IAM & Admin > Quotas in the console.",
     ]
     if dead := [tpu for each in zone.requests.get() if each.dead for tpu in each.tpus if tpu != name]:
-        lines.append(f"  Dead queued resources hold quota too: `ferry tpu delete {' '.join(dead)}` frees it.")
-    return JobFailed("\n".join(lines))
+        lines.append(f"Dead queued resources hold quota too: `ferry tpu delete {' '.join(dead)}` frees it.")
+    return lines

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ferry_cloud.tpu import interface
-from ferry_core import events
+from ferry_core import events, faults
 from ferry_core.errors import UserError
 
 READ_SECONDS = 300.0
@@ -24,15 +24,11 @@ _SLOTS = threading.BoundedSemaphore(32)  # each gcloud is a Python process of so
 
 # The first match wins. Quota, capacity and rate limits share one status, so only the words tell them apart.
 _KINDS: list[tuple[str, type[interface.CloudError]]] = [
-    (r"per minute|RATE_LIMIT_EXCEEDED|rateLimitExceeded", interface.Busy),
+    (r"IN_USE_ADDRESSES", interface.NoAddresses),
     (r"\bquota\b(?! project)", interface.NoQuota),
     (r'no more capacity|insufficient (reserved )?capacity|"code": 8\b', interface.NoCapacity),
     (r"ALREADY_EXISTS|already exists|HTTPError 409", interface.AlreadyExists),
     (r"NOT_FOUND|not found: 404|was not found", interface.NotFound),
-    (
-        r'\b(UNAVAILABLE|ABORTED|INTERNAL):|"code": 1[034]\b|ConnectionError|HttpError accessing',
-        interface.Busy,
-    ),
 ]
 
 
@@ -51,8 +47,10 @@ class Finished:
 
 
 def classify(message: str) -> interface.CloudError:
-    kind = next((kind for words, kind in _KINDS if re.search(words, message, re.I)), interface.CloudError)
-    return kind(message)
+    if faults.is_rate_limit(message):  # which Google also calls a quota
+        return interface.Busy(message)
+    otherwise = interface.Busy if faults.sounds_passing(message) else interface.CloudError
+    return next((kind for words, kind in _KINDS if re.search(words, message, re.I)), otherwise)(message)
 
 
 def complaint(errors: str) -> str:
@@ -120,7 +118,10 @@ class Gcloud:
         return _capture(words, stdin, stdout, timeout)
 
     def _checked(self, words: Sequence[str], timeout: float | None) -> str:
-        finished = _capture(words, None, None, timeout)
+        try:
+            finished = _capture(words, None, None, timeout)
+        except interface.Unreachable as error:  # it is the API that is silent, and no worker
+            raise interface.Busy(f"gcloud gave {error}") from None
         if finished.status:
             raise classify(complaint(finished.errors) or f"gcloud ended with status {finished.status}")
         return finished.output

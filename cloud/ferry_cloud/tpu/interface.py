@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from ferry_core.errors import JobFailed
+from ferry_core.faults import Passing
 
 
 class CloudError(JobFailed):
     """The cloud refused or failed. The subclasses are the cases that callers treat differently."""
 
 
-class NoCapacity(CloudError):
-    """The zone has no free TPU now. Worth retrying."""
+class NoCapacity(CloudError, Passing):
+    """The zone has no free TPU now."""
 
 
 class NoQuota(CloudError):
-    """The project may not have this TPU. Not worth retrying."""
+    """The project may not have this TPU."""
 
 
-class Busy(CloudError):
-    """A rate limit, a brief outage, or another operation on the same resource."""
+class NoAddresses(NoQuota):
+    """The project may not have more external addresses in the region."""
 
 
-class AlreadyExists(CloudError):
+class Busy(CloudError, Passing):
+    """A rate limit, an outage here or there, or an operation on the resource that is still under way."""
+
+
+class AlreadyExists(CloudError, Passing):
     """The name is taken, perhaps by something that is still being deleted."""
 
 
@@ -42,7 +47,7 @@ class RemoteError(CloudError):
         self.output = output
 
 
-class Unreachable(RemoteError):
+class Unreachable(RemoteError, Passing):
     """The connection to a worker failed, so a script may or may not have run."""
 
 
@@ -101,6 +106,11 @@ class Tpu:
         return self.state == "READY" and self.health not in ("TIMEOUT", "UNHEALTHY_MAINTENANCE")
 
     @property
+    def unresponsive(self) -> bool:
+        """Whether Google's own checks get no answer from it."""
+        return self.state == "READY" and self.health == "TIMEOUT"
+
+    @property
     def dead(self) -> bool:
         """Whether deleting it is all that can be done. UNKNOWN is the state after a failed repair."""
         return self.state in ("PREEMPTED", "TERMINATED", "UNKNOWN")
@@ -129,10 +139,14 @@ class Disk:
     name: str
     type: str
     size_gb: int
+    access_mode: str | None = field(default=None, compare=False)  # only a Hyperdisk has one
 
 
 class Cloud(Protocol):
-    """One zone of one project. Methods block until the change is made, and raise `CloudError`."""
+    """One zone of one project. Methods raise `CloudError`, and block until the change is made.
+
+    After `Busy` the change may still be made, so look before trying again.
+    """
 
     project: str
     zone: str
@@ -174,7 +188,11 @@ class Cloud(Protocol):
     def bucket_location(self, bucket: str) -> str | None:
         """A region or multi-region, in lower case; None if there is no such bucket."""
 
-    def create_bucket(self, bucket: str, region: str) -> None: ...
+    def soft_delete_seconds(self, bucket: str) -> int:
+        """For how long the bucket keeps, and bills, what is deleted or overwritten."""
+
+    def create_bucket(self, bucket: str, region: str) -> None:
+        """Create one that keeps nothing that is deleted."""
 
     def grant_bucket(self, bucket: str, service_account: str) -> None: ...
 

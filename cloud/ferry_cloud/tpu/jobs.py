@@ -20,6 +20,7 @@ from ferry_cloud.tpu.records import Job
 from ferry_cloud.tpu.zone import Zone
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
+from ferry_core.faults import Passing
 
 COORDINATOR_PORT = 8482  # JAX's own choice on Cloud TPU
 ANSWER_SECONDS = 420.0  # gcloud's ten attempts to connect, and a stopped job's save
@@ -203,14 +204,21 @@ def _judge(tpu: Tpu, reports: Sequence[Report]) -> Verdict:
 def follow(zone: Zone, follower: Follower, only: str = "") -> Verdict:
     """Show the logs until the job ends. If a worker fails, the others are stopped."""
     tpu, pause = follower.tpu, FIRST_POLL
-    while True:
+
+    def look() -> Verdict:
         try:
-            verdict = follower.poll(only)
-        except Unreachable as error:
+            return follower.poll(only)
+        except Unreachable:
             now = zone.find(tpu.name, zone.clock.now())
             if now is None or now.id != tpu.id or now.state != "READY":
                 state = now.state if now and now.id == tpu.id else "gone"
                 raise JobFailed(f"{tpu.name} is {state}; `ferry tpu watch` brings such a job back") from None
+            raise
+
+    while True:
+        try:
+            verdict = zone.retrying(look)
+        except Passing as error:
             raise Unreachable(
                 f"{error}\nThe job is not affected; `ferry tpu logs --follow` returns to it"
             ) from None

@@ -35,8 +35,8 @@ def setup(zone: Zone, tpus: Sequence[Tpu]) -> None:
     """Install ferry, and note that for `watch`."""
 
     def setup_one(tpu: Tpu) -> None:
-        disks.mount(zone, tpu, tpu.spec.disks)
-        _install(zone, tpu)
+        zone.retrying(lambda: disks.mount(zone, tpu, tpu.spec.disks))
+        zone.retrying(lambda: _install(zone, tpu))
         with zone.records.editing(tpu.name) as record:
             record.move_to(tpu)
             record.setup = digest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -30,7 +31,7 @@ def check_command(zone: Zone, words: Sequence[str], allowed: bool) -> None:
     mentioned = [found for word in words for found in re.findall(r"gs://[a-z0-9][-_.a-z0-9]+[a-z0-9]", word)]
     for bucket in dict.fromkeys(map(names.bucket, mentioned)):
         try:
-            location = zone.cloud.bucket_location(bucket)
+            location = zone.retrying(functools.partial(zone.cloud.bucket_location, bucket))
         except CloudError as error:  # one may read the objects of a public bucket, but not its location
             zone.warn(f"cannot tell whether gs://{bucket} is in {zone.region}: {error}")
             continue
@@ -55,7 +56,7 @@ def check_coordinator(zone: Zone, address: str, members: int, allowed: bool) -> 
     """Check this machine, known by the `address` at which the swarm's members will reach it."""
     if any(worker.internal_ip == address for tpu in zone.tpus.get() for worker in tpu.workers):
         return
-    found = [region_of(name) for name in zone.cloud.zones_of_machine(address)]
+    found = [region_of(name) for name in zone.retrying(lambda: zone.cloud.zones_of_machine(address))]
     if zone.region in found:
         return
     rate = price(zone.region, found[0] if found else None)

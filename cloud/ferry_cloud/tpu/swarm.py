@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import json
 import os
 import secrets
@@ -12,15 +13,16 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ferry_cloud.tpu import agent, jobs, provision, regions
+from ferry_cloud.tpu import agent, fleet, jobs, provision, regions, watcher
 from ferry_cloud.tpu.records import Job
 from ferry_cloud.tpu.zone import Zone
-from ferry_core import stopping
+from ferry_core import faults, stopping
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.installation import install_hint
 
@@ -50,6 +52,7 @@ def run(
     training: Sequence[str],
     host: str | None,
     port: int,
+    retries: int,
     allow_cross_region: bool,
 ) -> int:
     """Train to the end, and return the coordinator's exit status."""
@@ -81,7 +84,7 @@ def run(
     with stopping.on_stop(_interrupt), _token_file(zone) as token:
         settings = {**_RAY_SETTINGS, "RAY_AUTH_TOKEN_PATH": str(token)}
         with _head(zone, host, port, settings), _members(zone, names, _member_job(address, token)):
-            return _coordinate(zone, train, settings)
+            return _coordinate(zone, train, settings, retries)
 
 
 def _address_towards(member: str) -> str:
@@ -212,11 +215,34 @@ def _interrupt() -> None:
     raise KeyboardInterrupt
 
 
-def _coordinate(zone: Zone, command: Sequence[str], settings: dict[str, str]) -> int:
+def _coordinate(zone: Zone, command: Sequence[str], settings: dict[str, str], retries: int) -> int:
+    """Run the coordinator, and again when it fails. The members stay joined meanwhile, so `watch` keeps them."""
     if zone.dry_run:
         _plan(zone, command, settings)
         return 0
-    coordinator = subprocess.Popen(command, env=_environment(settings))
-    with stopping.on_stop(coordinator.terminate):  # it saves, and then ends
+    backoff = faults.Backoff(fleet.FIRST_BACK_OFF, fleet.LONGEST_BACK_OFF)
+    for used in itertools.count():
+        began = zone.clock.now()
+        status, was_stopped = _run_coordinator(command, settings)
+        got_going = zone.clock.now() - began >= watcher.GOING_SECONDS
+        is_bad_usage = status == watcher.BAD_USAGE and not (used or got_going)
+        if status == 0 or was_stopped or is_bad_usage or used == retries:
+            break
+        if got_going:
+            backoff.reset()
+        zone.warn(f"the coordinator ended with status {status}; retry {used + 1} of {retries}")
+        zone.clock.sleep(backoff.pause())
+    return status
+
+
+def _run_coordinator(command: Sequence[str], settings: dict[str, str]) -> tuple[int, bool]:
+    """Its exit status, and whether a signal to this process ended it."""
+    coordinator, stopped = subprocess.Popen(command, env=_environment(settings)), threading.Event()
+
+    def stop() -> None:
+        stopped.set()
+        coordinator.terminate()  # it saves, and then ends
+
+    with stopping.on_stop(stop):
         status = coordinator.wait()
-    return status if status >= 0 else 1
+    return status if status >= 0 else 1, stopped.is_set()

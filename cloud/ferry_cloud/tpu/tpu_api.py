@@ -86,7 +86,10 @@ class TpuApi:
 
     def disks(self) -> list[Disk]:
         found = self._gcloud.read(["compute", "disks", "list", f"--zones={self.zone}", *self._in_project])
-        return [Disk(disk["name"], _last(disk["type"]), int(disk["sizeGb"])) for disk in found or []]
+        return [
+            Disk(disk["name"], _last(disk["type"]), int(disk["sizeGb"]), disk.get("accessMode"))
+            for disk in found or []
+        ]
 
     def create_disk(self, disk: Disk) -> None:
         flags = [f"--size={disk.size_gb}GB", f"--type={disk.type}", *self._in_zone]
@@ -99,14 +102,17 @@ class TpuApi:
 
     def bucket_location(self, bucket: str) -> str | None:
         try:
-            found = self._gcloud.read(["storage", "buckets", "describe", f"gs://{bucket}", *self._in_project])
+            found = self._bucket(bucket)
         except interface.NotFound:
             return None
         return found["location"].lower() if found else None
 
+    def soft_delete_seconds(self, bucket: str) -> int:
+        return int(self._bucket(bucket).get("soft_delete_policy", {}).get("retentionDurationSeconds", 0))
+
     def create_bucket(self, bucket: str, region: str) -> None:
-        flags = [f"--location={region}", "--uniform-bucket-level-access", *self._in_project]
-        self._gcloud.change(["storage", "buckets", "create", f"gs://{bucket}", *flags])
+        flags = [f"--location={region}", "--uniform-bucket-level-access", "--soft-delete-duration=0"]
+        self._gcloud.change(["storage", "buckets", "create", f"gs://{bucket}", *flags, *self._in_project])
 
     def grant_bucket(self, bucket: str, service_account: str) -> None:
         bind = ["storage", "buckets", "add-iam-policy-binding", f"gs://{bucket}"]
@@ -125,6 +131,9 @@ class TpuApi:
             for machine in self._gcloud.read(["compute", "instances", "list", *self._in_project]) or []
             if any(card.get("networkIP") == internal_ip for card in machine.get("networkInterfaces", []))
         ]
+
+    def _bucket(self, name: str) -> dict[str, Any]:
+        return self._gcloud.read(["storage", "buckets", "describe", f"gs://{name}", *self._in_project]) or {}
 
     def _disk_flag(self, disk: Attachment) -> str:
         mode = "read-only" if disk.read_only else "read-write"

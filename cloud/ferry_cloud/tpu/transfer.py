@@ -34,7 +34,7 @@ def plan(sources: Sequence[str], to: str) -> Push:
 
 def push(zone: Zone, tpus: Sequence[Tpu], what: Push) -> None:
     """Copy files to all workers, and note them for `watch`."""
-    send(zone, tpus, what)
+    zone.retrying(lambda: send(zone, tpus, what))
     for tpu in tpus:
         with zone.records.editing(tpu.name) as record:
             record.move_to(tpu)
@@ -72,7 +72,7 @@ def pull(zone: Zone, tpu: Tpu, worker: int, source: str, to: Path, overwrite: bo
     to.mkdir(parents=True, exist_ok=True)
     with files.writing(target), tempfile.TemporaryDirectory(prefix=".ferry-", dir=to) as folder:
         archive, unpacked = Path(folder) / "download.tar.gz", Path(folder) / "unpacked"
-        zone.cloud.shell(tpu.name, worker, script, stdout=archive)
+        zone.retrying(lambda: zone.cloud.shell(tpu.name, worker, script, stdout=archive))
         _unpack(archive, unpacked)
         if os.path.lexists(target):
             target.rename(Path(folder) / "replaced")

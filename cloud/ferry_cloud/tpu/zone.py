@@ -4,35 +4,21 @@ from __future__ import annotations
 
 import re
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Generic, TypeVar
 
 from ferry_cloud.tpu import names
 from ferry_cloud.tpu.gcloud import Gcloud, Planned
-from ferry_cloud.tpu.interface import Cloud, RemoteError, Spec, Tpu, Worker
+from ferry_cloud.tpu.interface import Cloud, RemoteError, Request, Spec, Tpu, Worker
 from ferry_cloud.tpu.records import Records
 from ferry_cloud.tpu.tpu_api import TpuApi
 from ferry_core import accelerators, events
 from ferry_core.errors import JobFailed, UserError
+from ferry_core.faults import Clock, retrying
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class Clock:
-    """Time, and waits that Ctrl-C ends in every thread."""
-
-    def __init__(self) -> None:
-        self.interrupted = threading.Event()
-
-    def now(self) -> float:
-        return time.monotonic()
-
-    def sleep(self, seconds: float) -> None:
-        if self.interrupted.wait(seconds):
-            raise KeyboardInterrupt
 
 
 class Listing(Generic[T]):
@@ -59,8 +45,8 @@ class Zone:
         self.region = region_of(cloud.zone)
         self.records = Records(cloud.project, cloud.zone, dry_run)
         self.clock = Clock()
-        self.tpus = Listing(cloud.tpus, self.clock)
-        self.requests = Listing(cloud.requests, self.clock)
+        self.tpus = Listing(lambda: self.retrying(cloud.tpus), self.clock)
+        self.requests = Listing(lambda: self.retrying(cloud.requests), self.clock)
 
     def say(self, text: str) -> None:
         """Report something done, which in a dry run it was not."""
@@ -76,6 +62,13 @@ class Zone:
 
     def find(self, name: str, since: float | None = None) -> Tpu | None:
         return next((tpu for tpu in self.tpus.get(since) if tpu.name == name), None)
+
+    def request_for(self, name: str, since: float | None = None) -> Request | None:
+        return next((request for request in self.requests.get(since) if name in request.tpus), None)
+
+    def retrying(self, work: Callable[[], R]) -> R:
+        """Do `work`, which must be safe to repeat, through passing faults."""
+        return retrying(work, clock=self.clock, warn=lambda error: self.warn(f"{error}; trying again"))
 
     def ready(self, name: str) -> Tpu:
         """The TPU called `name`, which must be able to run commands."""
@@ -106,7 +99,9 @@ class Zone:
             if len(failures) == 1 or not isinstance(failure, JobFailed):
                 raise failure
         if failures:
-            raise JobFailed("\n".join([f"{len(failures)} of {len(items)} failed:", *map(str, failures)]))
+            kinds = set(map(type, failures))
+            kind = kinds.pop() if len(kinds) == 1 else JobFailed
+            raise kind("\n".join([f"{len(failures)} of {len(items)} failed:", *map(str, failures)]))
         return [future.result() for future in futures]
 
     def on_workers(self, tpu: Tpu, work: Callable[[Worker], R]) -> list[R]:
@@ -122,7 +117,7 @@ class Zone:
 
 
 def connect(project: str | None, zone: str | None, emit: events.Emit, dry_run: bool) -> Zone:
-    """The site that the flags name, or else gcloud's configuration."""
+    """The zone that the flags name, or else gcloud's configuration."""
     program = Gcloud(emit, dry_run)
     zone = zone or program.setting("compute", "zone")
     if not zone:

@@ -121,7 +121,7 @@ def logs(given: Logs) -> None:
 
         def show(tpu: Tpu) -> None:
             follower = jobs.Follower(zone, tpu, given.all, None if given.worker is None else [given.worker])
-            _tell(zone, tpu, jobs.follow(zone, follower) if given.follow else follower.poll())
+            _tell(zone, tpu, jobs.follow(zone, follower) if given.follow else zone.retrying(follower.poll))
 
         with _detaching(zone):
             zone.each(show, tpus)
@@ -140,7 +140,7 @@ def stop(given: Named) -> None:
             with zone.records.editing(name) as record:
                 record.job = None  # first, so that a running `watch` does not start it again
             if not tpu.dead:
-                jobs.stop(zone, name)
+                zone.retrying(lambda: jobs.stop(zone, name))
             zone.say(f"{name}: no job is running now")
 
         zone.each(stop_one, wanted, "stopping")
@@ -152,7 +152,7 @@ class Watch:
     command: tuple[str, ...] = option(
         (), "The job. By default, the one that `run` or `swarm` started.", rest=True
     )
-    retries: int = option(10, "Replacements and restarts allowed for each TPU.", minimum=0)
+    retries: int = option(10, "How often each TPU, or its job, may be lost.", minimum=0)
     hours: float | None = option(None, "Stop the job after this long.", minimum=0.001)
     stall_minutes: float | None = option(
         None, "Restart a job that prints nothing for this long.", minimum=0.01
@@ -176,13 +176,13 @@ def watch(given: Watch) -> None:
     It repeats the `create`, `setup` and `push` that were done from this machine. Ctrl-C ends the watch
     and leaves the job running.
     """
-    from ferry_cloud.tpu import watch
+    from ferry_cloud.tpu import watch, watcher
 
     wanted = names.fleet(given.names)
     if given.env and not given.command:
         raise UserError("--env belongs to a command after --")
     job = _job(given.command, given.env) if given.command else None
-    policy = watch.Policy(
+    policy = watcher.Policy(
         retries=given.retries,
         hours=given.hours,
         stall_minutes=given.stall_minutes,
@@ -204,6 +204,7 @@ class Swarm:
         None, "This machine's address as the TPUs see it. By default, found from the route."
     )
     port: int = option(6379, "The port of Ray's head.", minimum=1, maximum=65535)
+    retries: int = option(10, "Restarts allowed for a coordinator that fails.", minimum=0)
     allow_cross_region: bool = cross_region()
     where: Where = group(Where)
 
@@ -222,4 +223,12 @@ def swarm(given: Swarm) -> int:
     wanted = names.fleet(given.names)
     swarm.check_flags(remote.training_flags(["ferry", "gpt2", "train", *given.training_flags]) or {})
     with connected(given.where) as zone:
-        return swarm.run(zone, wanted, given.training_flags, given.host, given.port, given.allow_cross_region)
+        return swarm.run(
+            zone,
+            wanted,
+            given.training_flags,
+            given.host,
+            given.port,
+            given.retries,
+            given.allow_cross_region,
+        )

@@ -2,17 +2,13 @@
 
 import os
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
 from ferry_cloud.tpu import gcloud
-from ferry_cloud.tpu.zone import Clock
 from ferry_core import network
 from support import bucket, fake_tpu_api, fake_vms, get_gcloud, quick_gcloud
-
-SHORTEST_WAIT = 0.02
 
 
 @pytest.fixture
@@ -33,21 +29,6 @@ def zone(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", fake_tpu_api.ZONE)
     yield fake_tpu_api.FakeZone(machines)
     machines.close()
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """Makes ferry's waits pass at once. The list holds how long each would have been."""
-    waited = []
-
-    def sleep(clock, seconds):
-        waited.append(seconds)
-        if clock.interrupted.wait(SHORTEST_WAIT):
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Clock, "sleep", sleep)
-    monkeypatch.setattr(Clock, "now", lambda clock: time.monotonic() + sum(waited))
-    return waited
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from ferry_cloud.tpu import names
+from ferry_cloud.tpu import fleet, names
 from ferry_core.errors import UserError
 from support.fake_tpu_api import ZONE
 
@@ -75,6 +75,40 @@ def test_lack_of_quota_is_explained_and_not_retried(tpu, zone):
     said = tpu("create", "a", "b", V4, status=1).stderr
     assert said.count("lacks the quota") == 1 and "ferry tpu delete old" in said
     assert len(zone.changes()) == 2 and len(zone.nodes) == 1
+
+
+def test_the_limit_on_external_addresses_is_not_waited_for(tpu, zone, waits):
+    zone.address_limit = 2
+    said = tpu("create", "t{0..1}", "--accelerator_type=v4-16", status=1).stderr
+    assert said.count("IN_USE_ADDRESSES limit") == 1 and "this needs 4" in said and "--internal_ips" in said
+    assert "TPU generation" not in said and not any(waits)
+
+
+def test_googles_own_words_on_capacity_are_shown_once(tpu, zone):
+    zone.stockouts = 3
+    assert tpu("create", "box", V4).stderr.count("There is no more capacity") == 1
+
+
+def test_a_creation_that_outlasts_gclouds_patience_is_seen_through(tpu, zone):
+    zone.slow_creations = 1
+    assert "box: ready" in tpu("create", "box", V4).stderr
+    assert zone.changes() == ["POST nodes/box"]
+
+
+def test_an_outage_is_retried_and_is_never_bad_input(tpu, zone, quick, waits):
+    zone.outages = 3
+    assert "No TPUs" in tpu("list").stdout and waits == sorted(waits)
+    quick.offline = True
+    assert "Max retries exceeded" in tpu("list", status=1).stderr and sum(waits) > 120
+
+
+def test_delete_says_what_it_waits_for_and_outlasts_hours_of_provisioning(tpu, zone, waits, monkeypatch):
+    tpu("create", "box", V4, "--queued")
+    state = zone.requests["box"]["state"] = {"state": "PROVISIONING"}
+    monkeypatch.setattr(fleet, "POLL_SECONDS", 1000)
+    zone.later(*[lambda: None] * 8, lambda: state.update(state="ACTIVE"))
+    assert tpu("delete", "box", "--yes").stderr.count("waiting until it can be deleted") == 1
+    assert not zone.requests and sum(waits) > 3600
 
 
 def test_a_dead_queued_resource_is_cleared_so_that_its_quota_serves_again(tpu, zone):

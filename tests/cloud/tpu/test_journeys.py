@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ferry_cloud.tpu.zone import Clock
+from ferry_core.faults import Clock
 from support import bucket, gpt2
 from support.fake_tpu_api import ZONE
 

@@ -98,6 +98,9 @@ def test_a_disk_is_created_attached_and_mounted(cli, zone):
 
 def test_a_bucket_is_opened_to_the_tpus_account(cli, storage):
     cli("tpu", "bucket", "create", "gs://mine")
+    assert int(storage._storage.buckets["mine"]["softDeletePolicy"]["retentionDurationSeconds"]) == 0
+    storage._storage.buckets["mine"]["softDeletePolicy"]["retentionDurationSeconds"] = "604800"
+    assert "7 more days" in cli("tpu", "bucket", "create", "gs://mine", "--allow_cross_region").stderr
     bindings = storage._storage.get_bucket_iam_policy("mine")["bindings"]
     assert {"role": "roles/storage.objectAdmin", "members": [f"serviceAccount:{ACCOUNT}"]} in bindings
 

@@ -1,9 +1,14 @@
 """Disks, buckets and the region guard."""
 
+import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from ferry_cloud.tpu import disks
+from support import fake_vms
 from support.fake_tpu_api import ACCOUNT
 
 pytestmark = pytest.mark.servers
@@ -66,6 +71,54 @@ def test_a_disk_gets_the_type_that_its_tpu_takes_and_is_never_changed(tpu, zone)
     tpu("disk", "create", "data", "--accelerator_type=v6e-8")
     assert zone.disks["data"]["type"] == "hyperdisk-balanced"
     assert "exists, as 200 GB of hyperdisk-balanced" in tpu("disk", "create", "data", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "hint"), [("hyperdisk-balanced", "--type=hyperdisk-ml"), ("hyperdisk-ml", "detach")]
+)
+def test_a_hyperdisk_is_shared_only_in_its_read_only_mode(tpu, zone, kind, hint):
+    tpu("disk", "create", "data", f"--type={kind}")
+    pod = ["create", "pod", "--accelerator_type=v6e-16", "--data_disk=data:ro"]
+    said = tpu(*pod, status=2).stderr
+    assert hint in said and "gcloud compute disks update data --access-mode=READ_ONLY_MANY" in said
+    assert not zone.nodes
+    zone.disks["data"]["accessMode"] = "READ_ONLY_MANY"
+    assert "tpu-vm create pod" in tpu(*pod, "--dry_run").stdout
+    assert "data:ro" in tpu("create", "box", "--accelerator_type=v6e-4", "--data_disk=data", status=2).stderr
+
+
+def test_a_persistent_disk_for_more_than_ten_vms_gets_a_warning(tpu, zone):
+    tpu("disk", "create", "data")
+    zone.add("pod", "v4-64", dataDisks=[{"sourceDisk": "disks/data", "mode": "READ_ONLY"}])
+    flags = [V4, "--data_disk=data:ro", "--dry_run"]
+    assert "WARNING" not in tpu("create", "t{1..2}", *flags).stderr
+    assert "would serve 11" in tpu("create", "t{1..3}", *flags).stderr
+
+
+@pytest.mark.parametrize("marked", [True, False], ids=["marked", "from before the marker"])
+def test_a_disk_follows_its_user_to_a_new_uid_and_others_keep_their_files(workdir, marked):
+    fakeroot = shutil.which("fakeroot") or pytest.skip("no fakeroot, and the tests' namespace has one uid")
+    fake_vms.write_program(workdir / "bin/mountpoint", "#!/bin/sh\n")  # so the disk is mounted already
+    script = f"""
+        mount() {{ PATH=$PWD/bin:$PATH bash {Path(disks.__file__).with_name("mount.sh")} none disk "$@"; }}
+        mkdir -p disk/run disk/lost+found; touch disk/run/save disk/run/theirs outside; ln -s ../outside disk/link
+        chown -hR 1001 disk outside; chown 0 disk/lost+found; chown 1003 disk/run/theirs
+        {"mount rw 1001; chown 0 disk" * marked}
+        mount ro 1004; mount rw 1002; mount rw 1005
+        stat -c '%u' disk/run disk/run/save disk/link disk/run/theirs disk/lost+found outside
+    """
+    environment = {**os.environ, "FAKEROOTDONTTRYCHOWN": "1"}
+    owners = subprocess.check_output([fakeroot, "bash", "-ec", script], text=True, env=environment)
+    assert owners.split() == ["1005", "1005", "1005", "1003", "0", "1001"]
+
+
+def test_a_new_bucket_keeps_nothing_deleted_and_an_old_one_is_only_warned_about(tpu, quick):
+    assert "soft delete off" in tpu("bucket", "create", "new").stderr
+    assert "WARNING" not in tpu("bucket", "create", "new").stderr
+    quick.buckets["old"] = "europe-west4"
+    said = tpu("bucket", "create", "old").stderr
+    assert "7 more days" in said and "gcloud storage buckets update gs://old --clear-soft-delete" in said
+    assert quick.soft_delete == {"new": 0}
 
 
 def test_a_bucket_is_made_in_the_tpus_region(tpu, quick):

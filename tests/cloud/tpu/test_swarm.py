@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 
 import pytest
 
@@ -57,7 +58,7 @@ def test_a_member_that_is_away_at_the_start_is_left_for_watch(tpu, zone, port, m
     fake_vms.write_program(zone.machines.root / "image-bin/ray", "#!/bin/sh\nexec sleep 600\n")
     recorded = []
 
-    def coordinate(site, command, settings):
+    def coordinate(site, *given):
         recorded.extend(site.records.read(name) for name in ("t0", "t1"))
         return 0
 
@@ -68,3 +69,21 @@ def test_a_member_that_is_away_at_the_start_is_left_for_watch(tpu, zone, port, m
     assert recorded[0].job == recorded[1].job and recorded[1].job.command[0] == "ray" and recorded[1].setup
     assert "the job is stopped" in tpu("logs", "t0").stderr
     assert "no job was started" in tpu("watch", "t1", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("statuses", "status", "starts"), [("1 2 0", 0, 3), ("1 1 1 0", 1, 3), ("2 0", 2, 1)]
+)
+def test_a_failed_coordinator_is_started_again_while_the_members_stay(
+    tpu, zone, port, monkeypatch, workdir, statuses, status, starts
+):
+    zone.add("t0")
+    fake_vms.write_program(zone.machines.root / "image-bin/ray", "#!/bin/sh\nexec sleep 600\n")
+    count = 'grep -rh \'"ray"\' "$XDG_STATE_HOME" >>starts'  # a line if the member's job is still recorded
+    ending = f"set -- {statuses}; shift $(($(wc -l <starts) - 1)); exit $1"
+    fake_vms.write_program(workdir / "coordinator", f"#!/bin/sh\n{count}\n{ending}\n")
+    monkeypatch.setattr(sys, "executable", str(workdir / "coordinator"))
+    monkeypatch.setattr(provision, "is_current", lambda site, tpu: True)
+    monkeypatch.setattr(swarm, "_head", lambda site, host, port, settings: socket.create_server((host, port)))
+    tpu("swarm", "t0", f"--port={port}", "--retries=2", *TRAIN, status=status)
+    assert len((workdir / "starts").read_text().splitlines()) == starts

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from ferry_cloud.tpu import jobs
-from ferry_cloud.tpu.zone import Clock
+from ferry_cloud.tpu import jobs, provision
+from ferry_cloud.tpu.interface import RemoteError, Unreachable
+from ferry_core import files
+from ferry_core.faults import Clock
 from ferry_launch.main import main
+from support.fake_tpu_api import PROJECT, ZONE
 
 pytestmark = pytest.mark.servers
 
@@ -63,13 +66,89 @@ def test_a_data_disk_is_mounted_again_and_not_overwritten(tpu, zone, workdir, me
     assert "[box] trained" in tpu("watch", "box", "--retries=1", "--", "bash", "-c", job).stdout
 
 
-def test_a_spot_tpu_that_stops_answering_is_replaced(tpu, zone, workdir, meanwhile):
+def test_a_silent_spot_tpu_is_replaced_if_the_api_calls_it_unresponsive(tpu, zone, workdir, meanwhile):
     (workdir / "data").write_text("tokens")
     tpu("create", "box", *SPOT)
     tpu("push", "box", "data")
-    meanwhile(lambda: (zone.vm("box") / "deaf").touch())
-    result = tpu("watch", "box", "--poll_seconds=400", *first_time_forever(workdir))
-    assert "box does not answer" in result.stderr and "[box] tokens" in result.stdout
+    meanwhile(lambda: (zone.power_off("box"), zone.nodes["box"].update(health="TIMEOUT")))
+    result = tpu("watch", "box", "--poll_seconds=500", *first_time_forever(workdir))
+    assert "box is READY, TIMEOUT; retry 1" in result.stderr and "[box] tokens" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("health", "message"), [("HEALTHY", "check this machine's network"), ("UNHEALTHY_MAINTENANCE", "waiting")]
+)
+@pytest.mark.parametrize("spot", [True, False])
+def test_hours_without_ssh_cost_no_tpu_that_is_healthy_or_in_maintenance(
+    tpu, zone, meanwhile, spot, health, message
+):
+    zone.add("box", spot=spot)
+    deaf, node = zone.vm("box") / "deaf", zone.nodes["box"]
+
+    def come_back():
+        deaf.unlink()
+        node["health"] = "HEALTHY"
+        (zone.home("box") / "go").touch()
+
+    meanwhile(lambda: (deaf.touch(), node.update(health=health), zone.later(*[lambda: None] * 4, come_back)))
+    job = ["--", "bash", "-c", "touch began; until [ -e go ]; do sleep 0.05; done"]
+    said = tpu("watch", "box", "--poll_seconds=3600", "--retries=0", *job).stderr
+    assert said.count(message) == 1 and "the job is done" in said and zone.changes() == []
+
+
+def test_one_preemption_costs_one_retry_whatever_goes_wrong_on_the_way_back(
+    tpu, zone, workdir, meanwhile, waits, monkeypatch
+):
+    tpu("create", "box", *SPOT)
+    restore, failures = provision.restore, ["the package index is down"] * 4
+
+    def restore_at_last(*given):
+        if failures:
+            raise RemoteError(failures.pop())
+        restore(*given)
+        (zone.home("box") / "data").write_text("tokens")
+
+    def preempt():
+        monkeypatch.setattr(provision, "restore", restore_at_last)
+        zone.preempt("box")
+        zone.quota = 0
+        zone.later(*[lambda: None] * 6, lambda: setattr(zone, "quota", 1))
+
+    meanwhile(preempt)
+    result = tpu("watch", "box", "--retries=1", *first_time_forever(workdir))
+    assert "lacks the quota" in result.stderr and "[box] tokens" in result.stdout and max(waits) > 300
+
+
+def test_a_replacement_that_is_refused_for_hours_ends_the_watch(tpu, zone, meanwhile, waits):
+    tpu("create", "box", *SPOT)
+    meanwhile(lambda: (zone.preempt("box"), setattr(zone, "quota", 0)))
+    said = tpu("watch", "box", *FOREVER, status=1).stderr
+    assert "gave up after 2 hours" in said and "retry 2" not in said and 7200 < sum(waits) < 9000
+
+
+def test_status_2_is_not_final_for_a_command_that_has_run_before(tpu, zone, workdir, meanwhile):
+    tpu("create", "box", *SPOT)
+    meanwhile(lambda: zone.preempt("box"))
+    job = f"mkdir {workdir}/1 && touch began && exec sleep 600; mkdir {workdir}/2 && exit 2; echo resumed"
+    result = tpu("watch", "box", "--", "bash", "-c", job)
+    assert "status 2; retry 2 of 10" in result.stderr and "[box] resumed" in result.stdout
+
+
+def test_a_record_of_format_1_is_enough_to_bring_a_tpu_back(tpu, zone, workdir):
+    (workdir / "data").write_text("tokens")
+    spec = {"accelerator_type": "v4-8", "version": "tpu-ubuntu2204-base", "capacity": "spot", "queued": False}
+    spec |= dict.fromkeys(("network", "subnetwork", "range", "service_account"))
+    job = {"id": "0a1b", "command": ["cat", "data"], "environment": {}, "forwarded": [], "secret_files": {}}
+    record = {
+        "format": 1,
+        "spec": {**spec, "internal_ips": False, "disks": []},
+        "tpu_id": "7",
+        "setup": None,
+        "pushes": [{"sources": [str(workdir / "data")], "to": "."}],
+        "job": {**job, "needs": None},
+    }
+    files.write_json(Path(os.environ["XDG_STATE_HOME"], "ferry/tpus", PROJECT, ZONE, "box.json"), record)
+    assert "[box] tokens" in tpu("watch", "box").stdout
 
 
 def test_a_frozen_job_is_started_again(tpu, zone, workdir):
@@ -194,7 +273,8 @@ def test_an_outage_in_the_middle_of_a_restart_is_not_taken_for_the_end(tpu, zone
 
     def stop_then_fail(*given, **options):
         stop(*given, **options)
-        zone.outages = 1
+        monkeypatch.setattr(jobs, "stop", stop)
+        raise Unreachable("the network is unavailable")
 
     monkeypatch.setattr(jobs, "stop", stop_then_fail)
     result = tpu("watch", "box", "--stall_minutes=1", *first_time_forever(workdir))
