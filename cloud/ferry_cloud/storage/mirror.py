@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import filelock
@@ -20,8 +21,8 @@ import filelock
 from ferry_cloud.storage import copies, staging
 from ferry_cloud.storage.lease import Lease, TakenOver
 from ferry_cloud.storage.store import Bucket, Entry, find, inside
-from ferry_cloud.storage.uploads import Host, Uploads, owner, seal_of
-from ferry_core import checkpoints, events, files, stopping
+from ferry_cloud.storage.uploads import PATIENCE_SECONDS, Host, Uploads, owner, seal_of
+from ferry_core import checkpoints, events, faults, files, stopping
 from ferry_core.errors import COPY_OF_BUCKETS, JobFailed, UserError
 
 SYNC_SECONDS = 30.0
@@ -86,9 +87,11 @@ class _Mirror:
         self.folder = self._root / key
         self._lease, self._uploads = Lease(bucket, key), Uploads(bucket, self._prefix, host)
         self._sealed: set[str] = set()
+        self._superseded: set[str] = set()  # pruned here, and still in the bucket
         self._sent: dict[str, tuple[tuple[int, int], float]] = {}  # each small file's stamp, and when it went
         self._worker = ThreadPoolExecutor(1)
-        self._under_way: Future[events.Event | None] | None = None
+        self._under_way: Future[None] | None = None
+        self._news: queue.SimpleQueue[events.Event] = queue.SimpleQueue()  # told on the run's own thread
         self._synced_at = -SYNC_SECONDS
 
     @contextlib.contextmanager
@@ -121,6 +124,7 @@ class _Mirror:
             self._send(event)
             return
         self._listener(event)
+        self._report()
         if self._under_way and self._under_way.done():
             self._collect()
         is_due = time.monotonic() - self._synced_at >= SYNC_SECONDS
@@ -132,6 +136,8 @@ class _Mirror:
         self._collect()
         if self._host.is_first:
             self._sync()
+            self._prune()
+            self._report()
 
     def _needed(self, entries: Sequence[Entry]) -> list[Entry]:
         continued = [entry for entry in entries if entry.key.removeprefix(self._prefix) in _CONTINUED]
@@ -140,10 +146,17 @@ class _Mirror:
         return list({*continued, *latest, *graph, *staging.side_files(entries, self._key)})
 
     def _collect(self) -> None:
-        """Wait for the upload under way, and report it on the run's own thread."""
+        """Wait for the upload under way."""
         under_way, self._under_way = self._under_way, None
-        if under_way and (event := under_way.result()):
-            self._listener(event)
+        while under_way and wait([under_way], timeout=1).not_done:
+            self._report()
+        self._report()
+        if under_way:
+            under_way.result()
+
+    def _report(self) -> None:
+        while not self._news.empty():
+            self._listener(self._news.get())
 
     def _send(self, saved: events.Saved) -> None:
         checkpoint = Path(saved.path).relative_to(self.folder).as_posix()
@@ -166,32 +179,54 @@ class _Mirror:
         self._sealed = (self._sealed - pruned) | {checkpoint}
         self._under_way = self._worker.submit(self._upload, saved.step, checkpoint, pruned)
 
-    def _upload(self, step: int, checkpoint: str, pruned: set[str]) -> events.Saved | None:
+    def _upload(self, step: int, checkpoint: str, pruned: set[str]) -> None:
         url = self._bucket.url(self._prefix + checkpoint)
-        try:
+        done: set[str] = set()
+
+        def send() -> None:
             if self._host.is_first:
                 self._lease.confirm()
             # The small files go before the seal, so a whole checkpoint always has its job and its metrics.
-            self._uploads.send(checkpoint, self._outbox, before_seal=self._sync)
+            self._uploads.send(checkpoint, self._outbox, done, before_seal=self._sync)
+
+        try:
+            faults.retrying(
+                send,
+                PATIENCE_SECONDS,
+                clock=self._uploads.clock,
+                warn=lambda error: self._warn(f"{url} is not saved yet, and is tried again: {error}"),
+                progress=lambda: len(done),
+            )
         except TakenOver:
             raise
         except (JobFailed, UserError) as error:
             copy = f"; until the run is started again, {self.folder} holds it" * (self._host.count == 1)
             raise JobFailed(f"could not save {url}: {error}{copy}") from error
-        if not self._host.is_first:
-            return None  # only the first host learns when the checkpoint is whole
-        for old in pruned:
-            self._uploads.discard(old)
-        return events.Saved(step, url)
+        if self._host.is_first:  # only the first host learns when the checkpoint is whole
+            self._superseded = (self._superseded | pruned) - {checkpoint}
+            self._prune()
+            self._news.put(events.Saved(step, url))
 
-    def _sync_or_warn(self) -> events.Note | None:
+    def _prune(self) -> None:
+        """What cannot be deleted now is tried again with the next save, and at the end."""
+        for old in sorted(self._superseded):
+            try:
+                self._uploads.discard(old)
+            except (JobFailed, UserError) as error:
+                self._warn(f"{self._bucket.url(self._prefix + old)} is not deleted yet: {error}")
+                return
+            self._superseded.remove(old)
+
+    def _warn(self, text: str) -> None:
+        self._news.put(events.Note(text, warning=True))
+
+    def _sync_or_warn(self) -> None:
         try:
             self._sync(is_due=lambda size, age: age * _LOG_BYTES_A_SECOND >= size)
         except TakenOver:
             raise
         except (JobFailed, UserError) as error:
-            return events.Note(f"the metrics will be uploaded later: {error}", warning=True)
-        return None
+            self._warn(f"the metrics will be uploaded later: {error}")
 
     def _sync(self, is_due: Callable[[int, float], bool] = lambda size, age: True) -> None:
         """Upload what has changed, other than checkpoints."""

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import gzip
 import itertools
 import os
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import google_crc32c
+
+from ferry_core import faults, files
 from ferry_core.errors import JobFailed, UserError
+from ferry_core.faults import Passing
 from ferry_core.installation import install_hint
 
 SCHEME = "gs://"
 MAX_OBJECTS = 1_000_000  # in one listing
 PARALLEL_TRANSFERS = 8  # the client keeps ten connections
+CHUNK_BYTES = 8 << 20  # of an upload; a cut costs one chunk
+CHUNK_SECONDS = 300.0  # so parallel uploads need 0.23 MB/s in all
+ANSWER_SECONDS = 60.0
+TRANSFER_ATTEMPTS = 3  # for a download that arrives whole and wrong
 
+T = TypeVar("T")
 _URL = re.compile(r"gs://([a-z0-9][-_.a-z0-9]{1,220}[a-z0-9])(?:/(.*))?")
 
 
@@ -52,7 +64,10 @@ def inside(key: str) -> str:
 
 
 class Bucket:
-    """Each transfer is checked by its checksum, and retried for two minutes. An object appears whole."""
+    """Each transfer is checked by its checksum, and an object appears whole.
+
+    Passing faults are retried until two minutes have gone by without progress, and then raised as `Passing`.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -61,8 +76,7 @@ class Bucket:
         except ImportError:
             raise UserError("buckets need Google's client", self.url(""), hint=install_hint("gcs")) from None
         with self._asking(""):
-            self._bucket = storage.Client(project=None).bucket(name)
-        self._retry = storage.retry.DEFAULT_RETRY  # by default, writes without a precondition may get none
+            self._bucket = faults.retrying(lambda: storage.Client(project=None)).bucket(name)
 
     def url(self, key: str) -> str:
         return f"{SCHEME}{self.name}/{key}".rstrip("/")
@@ -70,34 +84,47 @@ class Bucket:
     def entries(self, prefix: str, deep: bool = True) -> list[Entry]:
         """The objects whose keys start with `prefix`; unless `deep`, only those with no further slash."""
         with self._asking(prefix, absent=UserError("there is no such bucket", self.url(""))):
-            blobs = self._bucket.list_blobs(prefix=prefix or None, delimiter=None if deep else "/")
+            blobs = self._bucket.list_blobs(
+                prefix=prefix or None, delimiter=None if deep else "/", retry=_retry
+            )
             found = [_entry(blob) for blob in itertools.islice(blobs, MAX_OBJECTS + 1)]
         if len(found) > MAX_OBJECTS:
             raise UserError(f"holds more than {MAX_OBJECTS:,} objects", self.url(prefix), hint="name fewer")
         return sorted((entry for entry in found if _is_portable(entry.key)), key=lambda entry: entry.key)
 
     def download(self, key: str, path: Path) -> None:
+        from google.api_core.exceptions import NotFound
+
         with self._asking(key, absent=JobFailed(f"{self.url(key)} was deleted while it was read; try again")):
-            self._bucket.blob(key).download_to_filename(os.fspath(path))
+            for _ in range(TRANSFER_ATTEMPTS):
+                blob = self._bucket.blob(key)
+                blob.reload(retry=_retry)
+                with contextlib.suppress(NotFound):  # that generation was overwritten meanwhile
+                    if _receive(blob, path):
+                        return
+        path.unlink(missing_ok=True)
+        raise Passing(f"{self.url(key)}: what arrived does not match its checksum, and was not kept")
 
     def upload(self, key: str, path: Path) -> None:
         with self._asking(key):
-            self._bucket.blob(key).upload_from_filename(os.fspath(path), retry=self._retry)
+            blob = self._bucket.blob(key, chunk_size=CHUNK_BYTES)
+            blob.upload_from_filename(os.fspath(path), timeout=CHUNK_SECONDS, retry=_retry)
 
     def write(self, key: str, content: bytes, only_over: Entry | None = None) -> None:
         """With `only_over`, nothing is written if that object has changed or gone meanwhile."""
         from google.api_core.exceptions import PreconditionFailed
 
         generation = only_over and only_over.generation
+        seconds = CHUNK_SECONDS if content else ANSWER_SECONDS
         with self._asking(key), contextlib.suppress(*([PreconditionFailed] if only_over else [])):
-            blob = self._bucket.blob(key)
-            blob.upload_from_string(content, if_generation_match=generation, retry=self._retry)
+            blob = self._bucket.blob(key, chunk_size=CHUNK_BYTES)
+            blob.upload_from_string(content, if_generation_match=generation, timeout=seconds, retry=_retry)
 
     def delete(self, key: str) -> None:
         from google.api_core.exceptions import NotFound
 
         with self._asking(key), contextlib.suppress(NotFound):
-            self._bucket.blob(key).delete(retry=self._retry)
+            self._bucket.blob(key).delete(retry=_retry)
 
     @contextlib.contextmanager
     def _asking(self, key: str, absent: Exception | None = None) -> Iterator[None]:
@@ -109,16 +136,56 @@ class Bucket:
         url = self.url(key)
         try:
             yield
-        except (auth.DefaultCredentialsError, auth.RefreshError, api.Unauthorized):
-            hint = "run `gcloud auth application-default login`"
-            raise UserError("there are no valid Google credentials for it", url, hint=hint) from None
-        except api.Forbidden as error:
-            hint = "`ferry tpu bucket create` gives a TPU's account access"
-            raise UserError(f"access is denied ({_reason(error)})", url, hint=hint) from None
-        except (api.GoogleAPIError, auth.GoogleAuthError, DataCorruption, RequestException) as error:
+        except Exception as error:
+            failure = f"{url}: the request failed ({_reason(error)})"
+            if faults.is_passing(error) or isinstance(error, DataCorruption):
+                raise Passing(failure) from error
+            if isinstance(error, auth.DefaultCredentialsError | auth.RefreshError | api.Unauthorized):
+                hint = "run `gcloud auth application-default login`"
+                raise UserError("there are no valid Google credentials for it", url, hint=hint) from None
+            if isinstance(error, api.Forbidden):
+                hint = "`ferry tpu bucket create` gives a TPU's account access"
+                raise UserError(f"access is denied ({_reason(error)})", url, hint=hint) from None
             if absent and isinstance(error, api.NotFound):
                 raise absent from None
-            raise JobFailed(f"{url}: the request failed ({_reason(error)})") from error
+            if isinstance(error, api.GoogleAPIError | auth.GoogleAuthError | RequestException):
+                raise JobFailed(failure) from error
+            raise
+
+
+def _retry(request: Callable[..., T]) -> Callable[..., T]:
+    """The client wraps each request in this: a page of a listing, or a chunk of an upload."""
+    return lambda *given, **named: faults.retrying(lambda: request(*given, **named))
+
+
+def _receive(blob: Any, path: Path) -> bool:
+    """Download one generation, going on after each cut, and say whether its checksum is right.
+
+    The client would count its deadline from the first byte, and checks no download that it has resumed.
+    """
+    source, size = blob.bucket.blob(blob.name, generation=blob.generation), blob.size
+
+    def the_rest() -> None:
+        if file.tell() < size:
+            source.download_to_file(
+                file, start=file.tell() or None, raw_download=True, checksum=None, retry=None
+            )
+        if file.tell() < size:
+            raise ConnectionError("the answer ended early")
+
+    with path.open("w+b") as file:
+        faults.retrying(the_rest, progress=file.tell)
+        file.seek(0)
+        checksum = google_crc32c.Checksum()
+        while block := file.read(CHUNK_BYTES):
+            checksum.update(block)
+    if checksum.digest() != base64.b64decode(blob.crc32c):
+        return False
+    # `gcloud storage cp -Z` stores objects so, and their ranges and checksum are those of the stored bytes.
+    if blob.content_encoding == "gzip":
+        with gzip.open(path) as packed, files.replacing(path) as scratch, scratch.open("wb") as unpacked:
+            shutil.copyfileobj(packed, unpacked)
+    return True
 
 
 def _entry(blob: Any) -> Entry:

@@ -8,7 +8,6 @@ then a receipt, and the first host seals the checkpoint once it has seen every r
 from __future__ import annotations
 
 import re
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +18,11 @@ from typing import Protocol
 from ferry_cloud.storage.store import PARALLEL_TRANSFERS, Bucket, Entry
 from ferry_convert.orbax import METADATA
 from ferry_core.errors import JobFailed
+from ferry_core.faults import Clock
 
-PATIENCE_SECONDS = 3600  # for the slowest host's upload. A host that dies ends the whole pod much sooner
+PATIENCE_SECONDS = (
+    3600  # for an outage, or the slowest host's upload. A host that dies ends the pod much sooner
+)
 _POLL_SECONDS = 0.5
 _PART = re.compile(r"((?:best/)?model\.ckpt-\d+)(?:(\.orbax)/.+|\.index|\.meta|\.data-\d{5}-of-\d{5})")
 
@@ -54,7 +56,8 @@ def seal_of(checkpoint: str) -> str:
 class Uploads:
     def __init__(self, bucket: Bucket, prefix: str, host: Host) -> None:
         self._bucket, self._prefix, self._host = bucket, prefix, host
-        self.abandoned = threading.Event()
+        self.clock = Clock()
+        self.abandoned = self.clock.interrupted
 
     def sealed(self, entries: Sequence[Entry]) -> set[str]:
         names = {entry.key.removeprefix(self._prefix) for entry in entries}
@@ -67,8 +70,11 @@ class Uploads:
         whole = {None, *self.sealed(entries), *(owners[key] for key in owners if key.endswith(".meta"))}
         self._each(self._bucket.delete, [key for key in owners if owners[key] not in whole])
 
-    def send(self, checkpoint: str, outbox: Path, before_seal: Callable[[], None]) -> None:
-        """Upload this host's files of `checkpoint`, which `outbox` holds under their names in the run."""
+    def send(self, checkpoint: str, outbox: Path, done: set[str], before_seal: Callable[[], None]) -> None:
+        """Upload this host's files of `checkpoint`, which `outbox` holds under their names in the run.
+
+        `done` collects what is behind it, so that after a failure the same call goes on from there.
+        """
         names = [path.relative_to(outbox).as_posix() for path in outbox.rglob("*") if path.is_file()]
         # Every host has Orbax's description of the whole, and its shards lie in folders below that.
         last = [
@@ -79,13 +85,18 @@ class Uploads:
 
         def upload(name: str) -> None:
             self._bucket.upload(self._prefix + name, outbox / name)
+            done.add(name)
 
-        self._each(upload, set(names) - set(last))
+        self._each(upload, set(names) - set(last) - done)
         receipts = f"{self._prefix}{checkpoint}/.host-"
         if not self._host.is_first:
             self._bucket.write(f"{receipts}{self._host.number}", b"")
             return
-        self._each(self._bucket.delete, self._await(receipts) if self._host.count > 1 else [])
+        wanted = {f"{receipts}{number}": number for number in range(1, self._host.count)}
+        if wanted.keys() - done:
+            self._await(receipts, wanted)
+            done.update(wanted)
+        self._each(self._bucket.delete, wanted)
         before_seal()
         for name in sorted(last, key=lambda name: name == seal_of(checkpoint)):
             upload(name)
@@ -97,13 +108,11 @@ class Uploads:
             self._bucket.delete, [key for key in keys if owner(key.removeprefix(self._prefix)) == checkpoint]
         )
 
-    def _await(self, receipts: str) -> list[str]:
-        wanted = {f"{receipts}{number}": number for number in range(1, self._host.count)}
+    def _await(self, receipts: str, wanted: dict[str, int]) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while late := wanted.keys() - {entry.key for entry in self._bucket.entries(receipts)}:
             if self.abandoned.wait(_POLL_SECONDS) or time.monotonic() > deadline:
                 raise JobFailed(f"host {wanted[min(late)]} has not uploaded its shards")
-        return list(wanted)
 
     def _each(self, request: Callable[[str], None], names: Iterable[str]) -> None:
         def unless_abandoned(name: str) -> None:

@@ -140,3 +140,22 @@ def test_a_silent_writer_is_replaced_and_cannot_write_when_it_wakes(bucket, monk
         (folder / "counter").write_text("1\n")
         save(folder, emit, 6)
     assert {name.split("/")[0] for name in bucket.names("r")} == {"model.ckpt-5.orbax", "saves.json"}
+
+
+def test_a_checkpoint_outlasts_an_outage_longer_than_a_requests_patience(bucket, link, waits):
+    heard = []
+    with working(heard.append) as (folder, emit):
+        link.refuse = lambda method, path: 503 if method == "POST" and sum(waits) < 600 else None
+        save(folder, emit, 1)
+    assert bucket.checkpoints("r") == [1] and sum(waits) >= 600
+    assert "is not saved yet" in heard[0].text and heard[-1] == events.Saved(1, f"{URL}/model.ckpt-1.orbax")
+
+
+def test_a_failure_to_prune_is_a_warning_and_is_made_up_for(bucket, link):
+    heard, refusals = [], [403]
+    link.refuse = lambda method, path: refusals and method == "DELETE" and "ckpt-1" in path and refusals.pop()
+    with working(heard.append) as (folder, emit):
+        for step in (1, 2, 3):
+            save(folder, emit, step, "tf1", keep=1)
+    assert [event for event in heard if "model.ckpt-1 is not deleted yet" in getattr(event, "text", "")]
+    assert bucket.checkpoints("r") == [3]
