@@ -179,7 +179,7 @@ class Watcher:
             if tpu.unresponsive:
                 self._silences = [*silences, self._zone.clock.now()]
                 raise
-            advice = "The API sees no fault, so the TPU stays. If this lasts, check this machine's network and the firewall"
+            advice = "The API sees no fault. If this lasts, check this machine's network and the firewall"
             raise Unreachable(f"{error}\n{advice}") from None
         self._backoff.reset()
         self._refused_for, self._told = 0.0, ""
