@@ -89,6 +89,9 @@ def definition(graph: Graph, nodes: Iterable[Node]) -> GraphDef:
         proto.device = ""
         if proto.op in opsets.REPORTERS:
             _silence(proto)
+    for proto in result.node:
+        if proto.op == "XlaEinsum":  # what `tf.einsum` makes for a TPU; it has no other kernel
+            proto.op, proto.attr["N"].i = "Einsum", 2
     return result
 
 

@@ -10,6 +10,7 @@ Every case is compared with TF 1.15. The first case of each op is also traced as
 import dataclasses
 import warnings
 import zlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 from tensorboard.compat.proto.node_def_pb2 import NodeDef
 
+from ferry_graph import calling
 from ferry_graph.graph import Node
 from ferry_graph.ops import OPS
 from ferry_graph.values import Padded
@@ -70,10 +72,10 @@ def compared(tolerance=None, *, outputs=None, compare=None, differentiable=True)
         @pytest.mark.tf1
         def test(tf1):
             recorded = (compare or op_cases.check)(tf1, cases(), tolerance, outputs)
-            firsts = {NodeDef.FromString(node).op: (node, inputs) for node, inputs, _ in reversed(recorded)}
-            typed = tf1.call("tf1_ops.typed_by_t", [node for node, _ in firsts.values()])
-            for (node, inputs), flags in zip(firsts.values(), typed, strict=True):
-                _trace_every_way(Node.decode(NodeDef.FromString(node)), inputs, flags, differentiable)
+            firsts = {NodeDef.FromString(each[0]).op: each for each in reversed(recorded)}.values()
+            typed = tf1.call("tf1_ops.typed_by_t", [node for node, _, _ in firsts])
+            for (node, *record), flags in zip(firsts, typed, strict=True):
+                _trace_every_way(Node.decode(NodeDef.FromString(node)), *record, flags, differentiable)
 
         test.cases = cases
         return test
@@ -81,38 +83,45 @@ def compared(tolerance=None, *, outputs=None, compare=None, differentiable=True)
     return make_test
 
 
-def _trace_every_way(node, inputs, typed_by_t, differentiable):
+def _trace_every_way(node, inputs, expected, typed_by_t, differentiable):
     values = [np.asarray(value) for _, value in inputs]
     traced = {i: values[i] for i, (kind, _) in enumerate(inputs) if kind != "const"}
+    floats = {i: value for i, value in traced.items() if value.dtype == np.float32}
+    updates = OPS[node.op].updates
 
     def run(traced, values=values, node=node):
         results = op_cases.run_op(node, [traced.get(i, value) for i, value in enumerate(values)])
         return [each.data if isinstance(each, Padded) else each for each in results]
 
     def total(floats):
-        return sum(jnp.abs(each).astype(np.float32).sum() for each in run(traced_others(floats)))
+        results = run(jax.tree.map(jnp.asarray, traced) | floats)
+        return sum(jnp.abs(each).astype(np.float32).sum() for each in results)
 
-    def traced_others(floats):
-        return {i: jnp.asarray(value) for i, value in traced.items()} | floats
+    def dtypes(traced, *others):
+        return [each.dtype for each in jax.eval_shape(lambda traced: run(traced, *others), traced)]
 
-    with warnings.catch_warnings(), op_cases.blaming(node, values):
-        warnings.simplefilter("error")  # a user's jit has no 64-bit types, and asking for one warns
-        jax.eval_shape(run, traced)
+    # Under a user's jit there are no 64-bit types, and asking for one warns.
+    with op_cases.blaming(node, values), warnings.catch_warnings(action="error"):
         if traced:
             jax.eval_shape(jax.vmap(run), jax.tree.map(lambda value: np.stack([value] * 2), traced))
-        floats = {i: value for i, value in traced.items() if value.dtype == np.float32}
-        if floats and differentiable and "Grad" not in node.op and not OPS[node.op].updates:
+        if floats and differentiable and "Grad" not in node.op and not updates:
             jax.eval_shape(jax.grad(total), floats)
+
+    # A frozen graph's weights are NumPy arrays that are too large to fold.
+    with (
+        op_cases.blaming(node, values),
+        jax.enable_x64(True),
+        mock.patch.object(calling, "MAX_FOLDED_ELEMENTS", -1),
+    ):
+        variables = {i: values[i] for i in range(updates)}
+        assert dtypes(variables | dict(list(traced.items())[-1:])) == [
+            np.asarray(each).dtype for each in expected
+        ]
         if typed_by_t:  # TF 1.15 has few bfloat16 kernels for the CPU, so only the types can be compared
             narrow = [
-                x.astype(BFLOAT16) if flag else x for x, flag in zip(values, typed_by_t[0], strict=True)
+                x.astype(BFLOAT16) if typed_by_t[0][i] or i < updates else x for i, x in enumerate(values)
             ]
             retyped = dataclasses.replace(node, attrs={**node.attrs, "T": np.dtype(BFLOAT16)})
-            if OPS[node.op].updates:
-                narrow[: OPS[node.op].updates] = [x.astype(BFLOAT16) for x in values[: OPS[node.op].updates]]
-            with jax.enable_x64(True):
-                results = jax.eval_shape(
-                    lambda some: run(some, narrow, retyped), {i: narrow[i] for i in traced}
-                )
-            flags = [True] * len(results) if OPS[node.op].updates else typed_by_t[1]
-            assert all(each.dtype == BFLOAT16 for each, flag in zip(results, flags, strict=True) if flag)
+            found = dtypes({i: narrow[i] for i in traced}, narrow, retyped)
+            flags = [True] * updates or typed_by_t[1]
+            assert all(dtype == BFLOAT16 for dtype, flag in zip(found, flags, strict=True) if flag)

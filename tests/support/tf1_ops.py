@@ -2,10 +2,13 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import test_util
 
 
 def run(cases):
     """For each case: its NodeDef, the value of each input, and TensorFlow's outputs and variables afterwards."""
+    if cases[0][0] == "BatchNormWithGlobalNormalization":  # which only old graphs may hold
+        test_util.set_producer_version(tf.get_default_graph(), 8)
     feeds, built = {}, []
     for op, arguments in cases:
         given, variables = {}, []

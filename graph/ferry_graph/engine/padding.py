@@ -88,6 +88,7 @@ _LABELLED: dict[str, tuple[Any, ...]] = {
     "SparseReshape": ("n->n,",),
     "SparseFillEmptyRows": ("n,n->,,,n", _DROPPED),
     "SparseFillEmptyRowsGrad": ("n,m->n,", _DROPPED),
+    "CTCLoss": ("tB,n,n->B,tB", 0, _DROPPED),
 }
 
 # The inputs that give sizes. If one of these is traced, a rule is needed even though nothing is padded yet.
@@ -99,7 +100,8 @@ _SIZES = {
     **dict.fromkeys(("Range", "BroadcastGradientArgs", "ConcatOffset"), slice(None)),
     **dict.fromkeys(("Slice", "StridedSlice"), slice(1, None)),
     "StridedSliceGrad": slice(4),
-    "ScatterNd": slice(2, 3),
+    **dict.fromkeys(("ScatterNd", "SetSize"), slice(2, 3)),
+    "Bincount": slice(1, 2),
     **dict.fromkeys(("SparseSegmentMeanGrad", "SparseSegmentSqrtNGrad"), slice(3, 4)),
 }
 
@@ -367,6 +369,18 @@ def _unsorted_segments(site: Site, data: Any, ids: Any, count: Any) -> list[Tens
     )
 
 
+def _bincount(site: Site, values: Any, size: Any, weights: Any) -> list[Tensor]:
+    labels = [_axes(values), None, _axes(weights, "" if data_of(weights).size else "W")]
+    return _with_length(site, [values, size, weights], 1, dim_of(site, size), labels, "n", [_DROPPED])
+
+
+def _set_size(site: Site, indices: Any, values: Any, shape: Any) -> list[Tensor]:
+    axes = [dim_of(site, each) for each in entries(shape)[:-1]]
+    shape = np.array([*(dim.capacity for dim in axes), 1])
+    (sizes,) = _apply(site, [indices, values, shape], "nn", (), fills=[_DROPPED])
+    return [padded(sizes, [dim.size for dim in axes])]
+
+
 def _sparse_segment_gradient(site: Site, *inputs: Any) -> list[Tensor]:
     return _with_length(site, inputs, 3, dim_of(site, inputs[3]), "mkk", "n", [0, _DROPPED, _DROPPED])
 
@@ -448,6 +462,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("RandomUniform", "RandomUniformInt", "RandomStandardNormal"), reshaping.to_shape(0)),
     **{f"UnsortedSegment{kind}": _unsorted_segments for kind in ("Sum", "Prod", "Max", "Min")},
     **{f"TensorScatter{kind}": _tensor_scatter for kind in ("Update", "Add", "Sub")},
+    "Bincount": _bincount,
     "BroadcastGradientArgs": reshaping.broadcast_gradient_args,
     "BroadcastTo": reshaping.broadcast_to,
     "ConcatOffset": reshaping.concat_offset,
@@ -464,6 +479,7 @@ _RULES: dict[str, Rule] = {
     "ReverseV2": _along(0, 1),
     "ScatterNd": _scatter_nd,
     "Select": _select,
+    "SetSize": _set_size,
     "RandomShuffle": reshaping.shuffle,
     **dict.fromkeys(("SparseSegmentMeanGrad", "SparseSegmentSqrtNGrad"), _sparse_segment_gradient),
     "Size": reshaping.size,

@@ -17,7 +17,7 @@ from ferry_graph.values import Tensor, is_static
 
 # fmt: off
 _UNARY_IN_NUMPY = {
-    "Abs": "abs", "ComplexAbs": "abs", "Neg": "negative", "Sign": "sign", "Square": "square", "Sqrt": "sqrt",
+    "ComplexAbs": "abs", "Neg": "negative", "Sign": "sign", "Square": "square", "Sqrt": "sqrt",
     "Reciprocal": "reciprocal", "Inv": "reciprocal", "Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p",
     "Floor": "floor", "Ceil": "ceil", "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "arcsin", "Acos": "arccos",
     "Atan": "arctan", "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh", "Asinh": "arcsinh", "Acosh": "arccosh",
@@ -25,7 +25,7 @@ _UNARY_IN_NUMPY = {
     "Invert": "invert", "Real": "real", "Imag": "imag", "Conj": "conj", "Angle": "angle",
 }
 _BINARY_IN_NUMPY = {
-    "Add": "add", "AddV2": "add", "Sub": "subtract", "Mul": "multiply", "Maximum": "maximum", "Minimum": "minimum",
+    "Add": "add", "AddV2": "add", "Sub": "subtract", "Mul": "multiply",
     "FloorMod": "mod", "Mod": "fmod", "TruncateMod": "fmod", "Atan2": "arctan2", "NextAfter": "nextafter",
     "Less": "less", "LessEqual": "less_equal", "Greater": "greater", "GreaterEqual": "greater_equal",
     "LogicalAnd": "logical_and", "LogicalOr": "logical_or",
@@ -82,6 +82,22 @@ def bitcast(x: Tensor, *, type: np.dtype) -> Tensor:
 @op("AddN", "AccumulateNV2")
 def add_n(*terms: Tensor, xp: ModuleType) -> Tensor:
     return functools.reduce(xp.add, terms)
+
+
+def _with_slope(name: str, slope: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """NumPy's function `name`. At its kink `jax.grad` takes the side that TensorFlow's gradient takes."""
+    function = jax.custom_jvp(lambda *inputs: getattr(jnp, name)(*inputs))
+    function.defjvp(lambda inputs, tangents: (function(*inputs), slope(*inputs, *tangents)))
+
+    def run(*inputs: Tensor, xp: ModuleType) -> Tensor:
+        return function(*inputs) if xp is jnp and not is_integer(inputs[0]) else getattr(xp, name)(*inputs)
+
+    return run
+
+
+op("Abs")(_with_slope("abs", lambda x, dx: jnp.sign(x) * dx))
+op("Maximum")(_with_slope("maximum", lambda x, y, dx, dy: jnp.where(x >= y, dx, dy)))
+op("Minimum")(_with_slope("minimum", lambda x, y, dx, dy: jnp.where(x <= y, dx, dy)))
 
 
 def quotient(x: Tensor, y: Tensor, xp: ModuleType = jnp) -> Tensor:

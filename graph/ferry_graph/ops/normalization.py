@@ -71,6 +71,22 @@ def batch_norm_grad(
     return (dy * spread(scale * inverse)).astype(x.dtype), d_scale, d_offset, unused, unused
 
 
+@op("BatchNormWithGlobalNormalization")
+def frozen_batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    offset: Tensor,
+    scale: Tensor,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
+) -> Tensor:
+    """It is in the frozen Inception graph of 2015, by which GANs are scored."""
+    scale = scale if scale_after_normalization else jnp.ones_like(scale)
+    return batch_norm(x, scale, offset, mean, variance, epsilon=variance_epsilon, is_training=False)[0]
+
+
 @op("LRN")
 def local_response_norm(
     x: Tensor, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5

@@ -45,22 +45,27 @@ def max_pool(x: Tensor, window: Window) -> Tensor:
     return lax.reduce_window(x, extremes(x.dtype)[0], lax.max, window.sizes, window.strides, window.padding)
 
 
-def _at_maxima(x: Tensor, values: list[Tensor], window: Window) -> Tensor:
-    """Of one value for each place, that of the place where `x` is largest."""
-    best, *others = window.slices(x, -np.inf)
+def _at_maxima(candidates: list[Tensor], values: list[Tensor]) -> Tensor:
+    """Element by element, the value that goes with the first of the largest candidates."""
+    best, *others = candidates
     chosen = jnp.broadcast_to(values[0], best.shape)
     for candidate, value in zip(others, values[1:], strict=True):
         best, chosen = jnp.maximum(candidate, best), jnp.where(candidate > best, value, chosen)
     return chosen
 
 
+def _routed(dy: Tensor, candidates: list[Tensor]) -> list[Tensor]:
+    """The gradient of each candidate for a maximum."""
+    places = list(np.arange(len(candidates), dtype=np.int32))
+    chosen = _at_maxima(candidates, places)
+    return [jnp.where(chosen == place, dy, 0) for place in places]
+
+
 @_pool("MaxPoolGrad", v2="MaxPoolGradV2")
 def max_pool_grad(x: Tensor, _y: Tensor, dy: Tensor, window: Window) -> Tensor:
     if not window.is_faster_sliced():
         return jax.vjp(functools.partial(max_pool, window=window), x)[1](dy)[0]
-    places = list(np.arange(len(window.places), dtype=np.int32))
-    chosen = _at_maxima(x, places, window)
-    return window.overlap_add([jnp.where(chosen == place, dy, 0) for place in places], x.shape)
+    return window.overlap_add(_routed(dy, window.slices(x, -np.inf)), x.shape)
 
 
 @_pool("MaxPool3DGrad")
@@ -73,7 +78,7 @@ def max_pool_3d_grad(x: Tensor, y: Tensor, dy: Tensor, window: Window) -> Tensor
 
 @_pool("MaxPoolGradGrad", "MaxPool3DGradGrad", v2="MaxPoolGradGradV2")
 def max_pool_grad_grad(x: Tensor, _y: Tensor, tangent: Tensor, window: Window) -> Tensor:
-    return _at_maxima(x, window.slices(tangent), window)
+    return _at_maxima(window.slices(x, -np.inf), window.slices(tangent))
 
 
 @op("MaxPoolWithArgmax")
@@ -88,7 +93,7 @@ def max_pool_with_argmax(
 ) -> tuple[Tensor, Tensor]:
     window, indices = Window(ksize, strides, padding), jnp.arange(x.size, dtype=Targmax).reshape(x.shape)
     indices = indices if include_batch_in_index else indices % x[0].size
-    return max_pool(x, window), _at_maxima(x, window.slices(indices), window)
+    return max_pool(x, window), _at_maxima(window.slices(x, -np.inf), window.slices(indices))
 
 
 @op("MaxPoolGradWithArgmax")
@@ -129,3 +134,32 @@ def average_pool_grad(shape: Tensor, dy: Tensor, window: Window) -> Tensor:
 @op("ExtractImagePatches", "ExtractVolumePatches")
 def extract_patches(x: Tensor, *, ksizes: Sizes, strides: Sizes, padding: str, rates: Sizes = ()) -> Tensor:
     return jnp.concatenate(Window(ksizes, strides, padding, rates).slices(x), -1)
+
+
+def _raised(
+    x: Tensor, heights: Tensor, strides: Sizes, rates: Sizes, padding: str
+) -> tuple[list[Tensor], Window]:
+    """A morphological dilation is a maximum pool that first adds a height for each place and channel."""
+    window = Window((1, *heights.shape[:2], 1), strides, padding, rates)
+    return list(map(jnp.add, window.slices(x, -np.inf), heights.reshape(-1, x.shape[3]))), window
+
+
+@op("Dilation2D")
+def dilation(x: Tensor, heights: Tensor, *, strides: Sizes, rates: Sizes, padding: str) -> Tensor:
+    return functools.reduce(jnp.maximum, _raised(x, heights, strides, rates, padding)[0])
+
+
+@op("Dilation2DBackpropInput")
+def dilation_input_grad(
+    x: Tensor, heights: Tensor, dy: Tensor, *, strides: Sizes, rates: Sizes, padding: str
+) -> Tensor:
+    candidates, window = _raised(x, heights, strides, rates, padding)
+    return window.overlap_add(_routed(dy, candidates), x.shape)
+
+
+@op("Dilation2DBackpropFilter")
+def dilation_filter_grad(
+    x: Tensor, heights: Tensor, dy: Tensor, *, strides: Sizes, rates: Sizes, padding: str
+) -> Tensor:
+    parts = _routed(dy, _raised(x, heights, strides, rates, padding)[0])
+    return jnp.stack([each.sum((0, 1, 2)) for each in parts]).reshape(heights.shape)

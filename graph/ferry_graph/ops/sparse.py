@@ -206,3 +206,15 @@ def set_operation(first: Tensor, second: Tensor, *, set_operation: str) -> tuple
     )
     shape = jnp.array([*values.shape[:-1], keep.sum(-1).max(initial=0)], int)
     return compact(keep.reshape(-1), indices), compact(keep.reshape(-1), values.reshape(-1)), shape
+
+
+@op("SetSize")
+def set_size(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
+    """The number of different values in each row."""
+    groups = _groups(jnp.asarray(indices).at[:, -1].set(values.astype(indices.dtype)))
+    is_last = jnp.zeros_like(groups).at[groups].max(jnp.arange(len(groups)))[groups] == jnp.arange(
+        len(groups)
+    )
+    return scatter(
+        "add", jnp.zeros(ints(shape)[:-1], np.int32), coordinates(indices)[:-1], is_last.astype(np.int32)
+    )

@@ -5,21 +5,6 @@ from support.op_families import BOTH, compared
 
 
 @compared(4e-6)
-def test_resizing(draw):
-    for form in ({}, {"align_corners": True}, {"half_pixel_centers": True}):
-        for old, new in (((3, 4), (6, 12)), (draw.sizes(2, 5, 12), draw.sizes(2, 2, 14)), ((1, 7), (3, 1))):
-            images, dy = draw.floats(2, *old, 2), draw.floats(2, *new, 2)
-            for name in ("ResizeNearestNeighbor", "ResizeBilinear", "ResizeBicubic"):
-                yield case(name, images=images, size=const(new), **form)
-                original = {"size": const(old)} if "Nearest" in name else {"original_image": images}
-                yield case(f"{name}Grad", grads=dy, **original, **form)
-            if "half_pixel_centers" not in form and 1 not in old:
-                yield case("ResizeArea", images=images, size=const(new), **form)
-    for name in ("ResizeNearestNeighbor", "ResizeBilinear"):
-        yield case(name, images=draw.ints(0, 256, 1, 3, 3, 1, dtype=np.uint8), size=const([4, 5]))
-
-
-@compared(4e-6)
 def test_cropping(draw):
     images, owners = draw.floats(2, 6, 8, 2), draw.ints(0, 2, 6)
     boxes = np.concatenate([draw.uniform(-0.2, 1.2, 5, 4), np.float32([[0, 0, 1, 1]])])

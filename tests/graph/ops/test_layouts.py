@@ -22,7 +22,11 @@ SHAPE = np.int32(X.shape)
 
 
 def run(op, inputs, **attributes):
-    return jax.jit(lambda: run_op(Node("node", op, (), (), attributes), inputs))()
+    node, floats = (
+        Node("node", op, (), (), attributes),
+        {i: x for i, x in enumerate(inputs) if x.dtype.kind == "f"},
+    )
+    return jax.jit(lambda floats: run_op(node, [floats.get(i, x) for i, x in enumerate(inputs)]))(floats)
 
 
 CHANNELS_FIRST = {

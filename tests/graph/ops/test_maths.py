@@ -1,5 +1,8 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ferry_graph.ops import OPS
 from support.op_cases import case, const
 from support.op_families import BFLOAT16, BOTH, compared
 
@@ -131,3 +134,11 @@ def test_gradient_ops(draw):
                 y=draw.complex(6) if is_complex else draw.positive(6),
                 dy=(draw.complex if is_complex else draw.floats)(6),
             )
+
+
+def test_jax_grad_takes_the_side_of_a_kink_that_tensorflow_takes():
+    def slopes(op, count):
+        function = jax.grad(lambda inputs: OPS[op].function(*inputs, xp=jnp))
+        return jax.jit(function)([np.float32(0)] * count)
+
+    assert (slopes("Abs", 1), slopes("Maximum", 2), slopes("Minimum", 2)) == ([0], [1, 0], [1, 0])

@@ -49,6 +49,19 @@ def test_batch_norm_gradients(draw):
             )
 
 
+@compared()
+def test_the_batch_norm_of_old_graphs(draw):
+    for scaled in BOTH:
+        statistics = {
+            "m": draw.floats(3),
+            "v": draw.positive(3),
+            "beta": draw.floats(3),
+            "gamma": draw.floats(3),
+        }
+        settings = {"variance_epsilon": 0.01, "scale_after_normalization": scaled}
+        yield case("BatchNormWithGlobalNormalization", t=draw.floats(2, 2, 4, 3), **statistics, **settings)
+
+
 @compared(1e-5)
 def test_local_response_norm(draw):
     x = draw.floats(2, 2, 3, 7)

@@ -1,5 +1,6 @@
 import numpy as np
 
+from ferry_graph.ops.pooling import max_pool
 from ferry_graph.ops.windows import Window
 from support.op_cases import case, const
 from support.op_families import BOTH, compared
@@ -10,7 +11,7 @@ def settings(draw, rank, count):
     for padding in ("SAME", "VALID") * count:
         x = draw.ties(2, *draw.sizes(rank, 3, 7), 2)
         ksize, strides = [1, *draw.sizes(rank, 2, 4), 1], [1, *draw.sizes(rank, 1, 3), 1]
-        y = np.max(Window(ksize, strides, padding).slices(x, -np.inf), 0)
+        y = np.asarray(max_pool(x, Window(ksize, strides, padding)))
         yield x, y, draw.floats(*y.shape), {"ksize": ksize, "strides": strides, "padding": padding}
 
 
@@ -66,3 +67,13 @@ def test_patches(draw):
         yield case("ExtractImagePatches", images=draw.floats(2, 7, 6, 2), padding=padding, **window)
         window = {"ksizes": [1, 2, 1, 3, 1], "strides": [1, 2, 1, 2, 1]}
         yield case("ExtractVolumePatches", input=draw.floats(2, 3, 4, 4, 2), padding=padding, **window)
+
+
+@compared()
+def test_morphological_dilation(draw):
+    for padding, shape in (("SAME", (4, 6)), ("VALID", (3, 2))):
+        given = {"input": draw.ties(2, 7, 6, 2), "filter": draw.ties(2, 3, 2), "padding": padding}
+        given |= {"strides": [1, 2, 1, 1], "rates": [1, 1, 2, 1]}
+        yield case("Dilation2D", **given)
+        for name in ("Dilation2DBackpropInput", "Dilation2DBackpropFilter"):
+            yield case(name, out_backprop=draw.floats(2, *shape, 2), **given)

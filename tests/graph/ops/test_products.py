@@ -1,7 +1,10 @@
 import itertools
 
 import numpy as np
+import pytest
+from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
+from ferry_graph import definition, parse_graph
 from support.op_cases import case
 from support.op_families import BFLOAT16, BOTH, compared
 
@@ -32,3 +35,16 @@ def test_einsum(draw):
         yield case(
             "Einsum", inputs=[draw.floats(*map(sizes.get, each)) for each in operands], equation=equation
         )
+
+
+@pytest.mark.tf1
+def test_the_einsum_of_a_tpu_graph_also_runs_on_tensorflows_cpu(tf1, tmp_path):
+    meta = MetaGraphDef()
+    meta.graph_def.node.add(name="x", op="Placeholder").attr["dtype"].type = "DT_FLOAT"
+    product = meta.graph_def.node.add(name="product", op="XlaEinsum", input=["x", "x"])
+    product.attr["T"].type, product.attr["equation"].s = "DT_FLOAT", b"a,a->"
+    graph = parse_graph(meta.SerializeToString(), tmp_path)
+    serialized = definition(graph, graph.nodes.values()).SerializeToString()
+    assert (
+        tf1.call("tf1_recording.run_definition", serialized, "product:0", {"x:0": np.float32([3, 4])}) == 25
+    )

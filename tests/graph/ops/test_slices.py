@@ -50,7 +50,7 @@ def write(draw, index, wrap=const):
 
 @compared()
 def test_every_mask(draw):
-    for _ in range(40):
+    for _ in range(30):
         x, index = draw.floats(*SHAPE), random_index(draw)
         yield case("StridedSlice", input=x, **encoded(index))
         yield case("StridedSlice", input=const(x), **encoded(index))

@@ -110,3 +110,5 @@ def test_sets(draw):
             set2=draw.ints(0, 6, 3, 2),
             set_operation=how,
         )
+    indices, values, shape = sparse(draw, "", 3, 2, 6).values()
+    yield case("SetSize", set_indices=indices, set_values=draw.ints(0, 3, len(values)), set_shape=shape)
