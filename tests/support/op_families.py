@@ -26,6 +26,7 @@ from ferry_graph.values import Padded
 from support import op_cases
 
 BOTH = (False, True)
+EXACT = 1e-300  # as a tolerance, where 0 asks for the default
 BFLOAT16 = ml_dtypes.bfloat16
 
 

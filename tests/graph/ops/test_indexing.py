@@ -9,7 +9,13 @@ def test_gathers(draw):
     x = draw.floats(3, 4, 5, 3)
     for axis, shape in ((0, (2, 4)), (-1, ()), (2, (6,)), (1, (0,))):
         yield case("GatherV2", params=x, indices=draw.ints(0, 3, *shape), axis=const(axis))
-    for axis, batch_dims, shape in ((1, 1, (3, 2)), (2, 2, (3, 4, 2, 2)), (1, -1, (3, 6))):
+    for axis, batch_dims, shape in (
+        (1, 1, (3, 2)),
+        (2, 2, (3, 4, 2, 2)),
+        (1, -1, (3, 6)),
+        (2, 1, (3, 2)),
+        (-1, 2, (3, 4, 2)),
+    ):
         yield case(
             "GatherV2", params=x, indices=draw.ints(0, 3, *shape), axis=const(axis), batch_dims=batch_dims
         )

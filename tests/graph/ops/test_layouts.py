@@ -6,7 +6,7 @@ import pytest
 
 from ferry_graph.graph import Node
 from support.op_cases import assert_same, run_op
-from support.op_families import Draw
+from support.op_families import BFLOAT16, Draw
 
 DRAW = Draw(0)
 X, DY, FILTERS = DRAW.floats(2, 6, 8, 4), DRAW.floats(2, 3, 8, 4), DRAW.floats(3, 2, 4, 4)
@@ -95,6 +95,14 @@ def test_the_form_for_accelerators_agrees_with_that_for_the_cpu(op, monkeypatch)
     expected = run(op, inputs, **attributes)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert_same(run(op, inputs, **attributes), expected, None, op)
+
+
+@pytest.mark.parametrize("op", ["Conv2DBackpropFilter", "DepthwiseConv2dNative", "FusedBatchNormGradV3"])
+def test_bfloat16_is_near_float32(op):
+    inputs, attributes = CHANNELS_FIRST[op]
+    narrow = [x.astype(BFLOAT16) if x.ndim == 4 else x for x in inputs]
+    expected = run(op, inputs, **attributes)[0].astype(BFLOAT16)
+    assert_same(run(op, narrow, **attributes)[:1], [expected], None, op)
 
 
 def test_a_grouped_convolution_is_one_for_each_group():

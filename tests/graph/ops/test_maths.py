@@ -4,7 +4,7 @@ import numpy as np
 
 from ferry_graph.ops import OPS
 from support.op_cases import case, const
-from support.op_families import BFLOAT16, BOTH, compared
+from support.op_families import BFLOAT16, BOTH, EXACT, compared
 
 EDGES = np.array([0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, np.inf, -np.inf, np.nan], np.float32)
 
@@ -101,14 +101,14 @@ def test_selects(draw):
         yield case("SelectV2", condition=draw.flags(*shape), t=x, e=y[0])
 
 
-@compared()
+@compared(EXACT)
 def test_casts(draw):
     x = np.append(draw.floats(9) * 20, np.float32(0))
     for dtype in (np.int32, np.int64, np.float64, np.float16, BFLOAT16, bool, np.complex64):
         yield case("Cast", x=x, DstT=dtype)
         yield case("Cast", x=x.astype(dtype), DstT=np.float32)
     yield case("Cast", x=np.int64([2**40 + 3, -1, 300]), DstT=np.uint8)
-    for dtype in (np.float16, BFLOAT16):  # back in float32, a wrong last bit is over the tolerance
+    for dtype in (np.float16, BFLOAT16):
         yield case("Cast", x=x, DstT=dtype, Truncate=True)
     yield case("Bitcast", input=draw.ints(0, 2**30, 3), type=np.float32)
     yield case("Bitcast", input=draw.ints(0, 2**30, 3), type=np.uint8)

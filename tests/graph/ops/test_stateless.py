@@ -1,17 +1,12 @@
 import numpy as np
 
-from support import op_cases
 from support.op_cases import case, const
-from support.op_families import BFLOAT16, compared
+from support.op_families import BFLOAT16, EXACT, compared
 
 SEEDS = np.int32([7, -3]), np.int64([2**40 + 5, -(2**50)])
 
 
-def exactly(tf1, cases, tolerance, outputs):
-    return op_cases.check(tf1, cases, 1e-300)
-
-
-@compared(compare=exactly)
+@compared(EXACT)
 def test_uniform_draws_match_bit_for_bit(draw):
     for dtype in (np.float32, np.float64, np.float16, BFLOAT16):
         yield case("StatelessRandomUniform", shape=const([7, 9]), seed=draw.one_of(*SEEDS), dtype=dtype)
