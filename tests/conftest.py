@@ -1,6 +1,7 @@
 """What every test shares: no way out to a cloud, eight CPU devices, public data, and the command."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -53,6 +54,17 @@ def public_data():
     if not folder.is_dir():
         pytest.skip(f"no public data in {folder}; set FERRY_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def case(workdir):
+    """Copy one of the cases made after public bug reports, which are not part of the project, to the current folder."""
+    folder = Path(os.environ.get("FERRY_TEST_CASES", TESTS.parent.parent / "shared" / "cases"))
+    if not folder.is_dir():
+        pytest.skip(f"no cases in {folder}; set FERRY_TEST_CASES")
+    return lambda name: shutil.copytree(
+        folder / "files" / name, workdir, dirs_exist_ok=True, copy_function=shutil.copyfile
+    )
 
 
 @pytest.fixture(scope="session", params=[pytest.param("tf1", marks=pytest.mark.tf1), "jax"])

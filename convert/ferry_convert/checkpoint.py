@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from ferry_core import files
 from ferry_core.errors import UserError
 
 Shape = tuple[int, ...]
@@ -53,12 +54,14 @@ class Checkpoint(Mapping[str, np.ndarray]):
         format: str,
         lazy: Mapping[str, LazyTensor],
         skipped: Mapping[str, str] | None = None,
+        renamed: Mapping[str, str] | None = None,
     ) -> None:
         self.path = path  # for a TF bundle, its prefix
         self.format = format
         self.lazy = dict(lazy)
         self.shapes = {name: tensor.shape for name, tensor in lazy.items()}
         self.skipped = dict(skipped or {})  # stored entries that are not in the mapping, each with why
+        self.renamed = dict(renamed or {})  # for each name that is not the stored one, that one
 
     @property
     def folders(self) -> tuple[Path, ...]:
@@ -75,7 +78,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     def holding(self, lazy: Mapping[str, LazyTensor]) -> Checkpoint:
         """A checkpoint from the same place, with other tensors."""
-        return Checkpoint(self.path, self.format, lazy, self.skipped)
+        return Checkpoint(self.path, self.format, lazy, self.skipped, self.renamed)
 
     def __getitem__(self, name: str) -> np.ndarray:
         return plain(self.lazy[name].read())
@@ -122,6 +125,7 @@ def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise UserError(f"cannot be read ({error.strerror or error})", error.filename or path) from error
     except errors as error:
+        files.check_not_a_pointer(path)
         detail = str(error).partition("\n")[0][:160] or type(error).__name__
         raise UserError(
             f"is damaged, or is not {what} ({detail})", path, hint="copy it again from its source"

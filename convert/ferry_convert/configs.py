@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ferry_convert.vocabulary import END_OF_TEXT, BytePairs, Vocabulary
+from ferry_convert.heads import Head
+from ferry_convert.vocabulary import BytePairs, Vocabulary
 from ferry_core import files, textfiles
 from ferry_core.errors import UserError, as_given
 from ferry_core.gpt2.hparams import LIMITS, Hparams
-from ferry_core.swag.config import BertConfig
+from ferry_core.swag.config import TANH_GELUS, BertConfig
 
 Config = Hparams | BertConfig
 
 HUB_FILE = "config.json"
 OWN_FILE = {"gpt2": "hparams.json", "bert": "bert_config.json"}
+GELUS = {"erf": "gelu", "tanh": TANH_GELUS[0]}  # each form's name in transformers
 
 # jax-nanoGPT cuts query, key and value along the head axis, so it computes a third of the heads it is told.
 NANO_HEADS_PER_HEAD = 3
@@ -27,7 +28,7 @@ _GPT2_KEYS = {"n_vocab": ("n_vocab", "vocab_size"), "n_ctx": ("n_positions", "n_
 _FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
     "gpt2": {
         "model_type": ("gpt2",),
-        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+        "activation_function": TANH_GELUS,
         "layer_norm_epsilon": (1e-5,),
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
@@ -88,6 +89,17 @@ def read_bert(path: Path) -> BertConfig:
     return BertConfig.read(path)
 
 
+def stated_gelu(path: Path) -> str | None:
+    """The form of GELU that a configuration names. In Google's own files, `gelu` stands for either."""
+    given = textfiles.read_json(path)
+    name = given.get("hidden_act", given.get("activation_function"))
+    if name in TANH_GELUS:
+        return "tanh"
+    if given.get("gelu") in tuple(GELUS):
+        return given["gelu"]
+    return "erf" if name == "gelu" and "model_type" in given else None
+
+
 def _is_nanos(path: Path) -> bool:
     return any(path.parent.glob("*.msgpack")) and "block_size" in textfiles.read_json(path)
 
@@ -108,20 +120,36 @@ def _checked(path: Path, family: str) -> dict[str, Any]:
     return given
 
 
-def write(folder: Path, config: Config) -> None:
-    """OpenAI's `hparams.json`, or Google's `bert_config.json`."""
+def write(folder: Path, config: Config, gelu: str | None = None) -> None:
+    """OpenAI's `hparams.json`, or Google's `bert_config.json`, whose reader lets the key `gelu` be."""
     family = "gpt2" if isinstance(config, Hparams) else "bert"
-    files.write_json(folder / OWN_FILE[family], dataclasses.asdict(config))
+    form = {"gelu": gelu} if gelu and family == "bert" else {}
+    files.write_json(folder / OWN_FILE[family], dataclasses.asdict(config) | form)
 
 
 def write_for_hub(
-    folder: Path, config: Config, shapes: Mapping[str, tuple[int, ...]], tokens: Vocabulary | None
+    folder: Path,
+    config: Config,
+    head: Head,
+    tokens: Vocabulary | None,
+    activation: str,
+    epsilon: float | None,
 ) -> None:
     """The `config.json` with which transformers computes what TF1 does, and the tokenizer's files."""
-    end_of_text = tokens.ids.get(END_OF_TEXT) if isinstance(tokens, BytePairs) else None
     family = "gpt2" if isinstance(config, Hparams) else "bert"
     fixed = {key: allowed[0] for key, allowed in _FIXED[family].items()}
-    own = _hub_gpt2(config, end_of_text) if isinstance(config, Hparams) else _hub_bert(config, shapes)
+    if isinstance(config, Hparams):
+        end_of_text = tokens.ids.get(tokens.end_of_text or "") if isinstance(tokens, BytePairs) else None
+        own = _hub_gpt2(config, end_of_text) | {"activation_function": activation}
+    else:
+        own = dataclasses.asdict(config) | {"hidden_act": activation}
+    own["architectures"] = [head.architecture]
+    if head.labels:
+        own["num_labels"] = head.labels
+    if not head.is_tied:
+        own["tie_word_embeddings"] = False
+    if epsilon:
+        own["layer_norm_epsilon" if family == "gpt2" else "layer_norm_eps"] = epsilon
     files.write_json(folder / HUB_FILE, fixed | own)
     if tokens:
         tokens.write_for_hub(
@@ -132,24 +160,9 @@ def write_for_hub(
 def _hub_gpt2(hparams: Hparams, end_of_text: int | None) -> dict[str, Any]:
     sizes = dataclasses.asdict(hparams)
     return {
-        "architectures": ["GPT2LMHeadModel"],
         "vocab_size": sizes.pop("n_vocab"),
         "n_positions": hparams.n_ctx,
         **sizes,
         "bos_token_id": end_of_text,
         "eos_token_id": end_of_text,
     }
-
-
-def _hub_bert(config: BertConfig, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-    head: dict[str, Any] = {"architectures": ["BertModel"]}
-    if "output_weights" in shapes:
-        scores = shapes["output_weights"][0]
-        classifier = {"architectures": ["BertForSequenceClassification"], "num_labels": scores}
-        head = {"architectures": ["BertForMultipleChoice"]} if scores == 1 else classifier
-    elif "cls/squad/output_weights" in shapes:
-        head = {"architectures": ["BertForQuestionAnswering"]}
-    elif "cls/predictions/output_bias" in shapes:
-        both_tasks = "cls/seq_relationship/output_bias" in shapes
-        head = {"architectures": ["BertForPreTraining" if both_tasks else "BertForMaskedLM"]}
-    return head | dataclasses.asdict(config)

@@ -5,20 +5,22 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import shlex
 from pathlib import Path
 from types import ModuleType
 
-from ferry_convert import locate
+from ferry_convert import archives, locate
 from ferry_convert.checkpoint import Checkpoint, Tensors, reading
 from ferry_convert.orbax import METADATA
+from ferry_core import files
 from ferry_core.errors import UserError
 
 WRITABLE = ("tf1", "orbax", "hf", "hdf5", "npz")
 
-_MODULES = {"tf1": "bundle", "orbax": "orbax", "hf": "hf", "hdf5": "hdf5", "npz": "npz", "msgpack": "nano"}
+_MODULES = {"tf1": "bundle", "orbax": "orbax", "hf": "hf", "hdf5": "hdf5", "npz": "npz", "msgpack": "msgpack"}
 _SUFFIXES = {".safetensors": "hf", ".hdf5": "hdf5", ".h5": "hdf5", ".npz": "npz", ".msgpack": "msgpack"}
 _SIGNATURES = {b"\x89HDF": "hdf5", b"PK\3\4": "npz"}
-_SHARD, _SHARD_INDEX = re.compile(r"-\d+-of-\d+\.safetensors$"), ".safetensors.index.json"
+_SHARD, _SHARD_INDEX = re.compile(r"-\d+-of-\d+(?=\.(safetensors|msgpack)$)"), ".index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".npy")
 
 
@@ -56,10 +58,12 @@ def _identify(path: Path) -> tuple[Path, str]:
         _SHARD.search(path.name)
         and (index := path.with_name(_SHARD.sub("", path.name) + _SHARD_INDEX)).is_file()
     ):
-        return index, "hf"
+        return index, _SUFFIXES[path.suffix]
     if path.is_dir():
         found = locate.find_checkpoint(path)
         if found is None:
+            for each in sorted(path.iterdir()):
+                files.check_not_a_pointer(each)
             raise UserError("holds no checkpoint", path, hint=_what_to_try(path))
         return _identify(found)
     if not path.is_file():
@@ -73,27 +77,45 @@ def _identify(path: Path) -> tuple[Path, str]:
 
 def _format_of_file(path: Path) -> str:
     with reading(path, "a checkpoint"), path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(512)
     if not start:
         cause = "is empty" + (", as the swarm leaves saves beyond --max_to_keep" * (path.suffix == ".hdf5"))
         raise UserError(cause, path, hint="use another checkpoint")
-    if start.startswith(b"version https://git-lfs"):
-        raise UserError("is a Git LFS pointer, not the weights", path, hint="run `git lfs pull` there")
-    if path.suffix in _PICKLES or b"data.pkl" in start:
+    files.check_not_a_pointer(path)
+    if locate.is_v1(path):
+        raise UserError(
+            "is TensorFlow's single-file (V1) checkpoint, which ferry does not read",
+            path,
+            hint=f"any TensorFlow turns it into an .npz, which ferry does: {_v1_command(path)}",
+        )
+    if archives.is_tar(start) or archives.is_archive(path):
+        raise UserError("is a tar or zip archive", path, hint="unpack it, and name the folder")
+    if path.suffix in _PICKLES or path.name.endswith(".pth.tar") or b"data.pkl" in start[:64]:
         raise UserError(
             "is in a pickle format, which ferry never loads because it can run code",
             path,
             hint="if you trust it, load it with the program that wrote it and save it as safetensors or .npz",
         )
-    if path.name.endswith(_SHARD_INDEX):
-        return "hf"
-    format = _SIGNATURES.get(start[:4]) or _SUFFIXES.get(path.suffix.lower())
+    suffix = Path(path.name.removesuffix(_SHARD_INDEX)).suffix.lower()
+    format = _SIGNATURES.get(start[:4]) or _SUFFIXES.get(suffix)
     if format is None:
         raise UserError("is not a TF1, Orbax, safetensors, HDF5, .npz or msgpack checkpoint", path)
     return format
 
 
+def _v1_command(path: Path) -> str:
+    """TensorFlow takes a pattern for the shards of one save."""
+    program = (
+        "import sys, numpy, tensorflow as tf; saved = tf.train.load_checkpoint(sys.argv[1]); "
+        "numpy.savez(sys.argv[2], **{name: saved.get_tensor(name) for name in saved.get_variable_to_shape_map()})"
+    )
+    pattern = re.sub(r"-\d{5}(?=-of-\d{5}$)", "-?????", str(path))
+    return shlex.join(["python", "-c", program, pattern, str(path.with_name("weights.npz"))])
+
+
 def _what_to_try(folder: Path) -> str | None:
+    if packed := next(filter(archives.is_archive, sorted(folder.glob("*"))), None):
+        return f"did you mean {packed}?"
     for data in sorted(folder.glob("*.data-00000-of-*")):
         index = data.with_suffix(".index")
         if not index.exists():

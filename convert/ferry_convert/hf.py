@@ -29,14 +29,21 @@ _HEADER_BYTES_PER_TENSOR = 256  # beyond its name
 
 
 def shard_names(index: Path) -> list[str]:
-    with reading(index, "an index of safetensors files", AttributeError, KeyError, TypeError, ValueError):
+    with reading(index, "an index of shards", AttributeError, KeyError, TypeError, ValueError):
         return sorted({Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
 
 
+def shards(path: Path) -> list[Path]:
+    return [path.parent / name for name in shard_names(path)] if path.suffix == ".json" else [path]
+
+
 def read(path: Path) -> Checkpoint:
-    stored: dict[str, LazyTensor] = {}
-    for shard in [path.parent / name for name in shard_names(path)] if path.suffix == ".json" else [path]:
-        stored |= _stored_tensors(shard)
+    stored = {key: tensor for shard in shards(path) for key, tensor in _stored_tensors(shard).items()}
+    return in_tf1_names(path, "hf", stored)
+
+
+def in_tf1_names(path: Path, format: str, stored: dict[str, LazyTensor]) -> Checkpoint:
+    """`stored` has the names and layouts of transformers' PyTorch classes."""
     skipped = {key: "a constant, not a weight" for key in stored if hf_names.BUFFER.fullmatch(key)}
     lazy = {}
     for key in sorted(stored.keys() - skipped.keys() - hf_names.TIED.keys()):
@@ -49,7 +56,7 @@ def read(path: Path) -> Checkpoint:
         elif key in stored:  # of two tied weights a writer may keep either, but other models use the name too
             family = name.partition("/")[0]
             lazy[name if any(other.startswith(f"{family}/") for other in lazy) else key] = stored[key]
-    return Checkpoint(path, "hf", lazy, skipped)
+    return Checkpoint(path, format, lazy, skipped)
 
 
 def _stored_tensors(path: Path) -> dict[str, LazyTensor]:
@@ -72,7 +79,7 @@ def _read_tensor(path: Path, key: str) -> np.ndarray:
 
 def _read_tied(path: Path, key: str, copy: LazyTensor, original: LazyTensor) -> np.ndarray:
     array = original.read()
-    if not np.array_equal(raw_bytes(array), raw_bytes(copy.read())):
+    if not np.array_equal(raw_bytes(array), raw_bytes(plain(copy.read()))):
         raise UserError(f"{key} is a weight of its own, but GPT-2 and BERT tie it to another", path)
     return array
 

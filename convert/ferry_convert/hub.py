@@ -60,10 +60,10 @@ def fetch_vocabulary(repo: str, family: str, emit: events.Emit) -> vocabulary.Vo
 
 
 def fetch_weights(repo: str, emit: events.Emit) -> Path:
-    """Only safetensors: the Hub's other weight files are pickles, or need another framework."""
+    """Safetensors, or else Flax's: the Hub's other weight files are pickles, or need another framework."""
     from ferry_convert import hf
 
-    path = _fetch_one_of(repo, [(hf.WEIGHTS,), (hf.SHARD_INDEX,)], emit)
+    path = _fetch_one_of(repo, [(hf.WEIGHTS,), (hf.SHARD_INDEX,), ("flax_model.msgpack",)], emit)
     if path.name == hf.SHARD_INDEX:
         _fetch_one_of(repo, [hf.shard_names(path)], emit)
     return path
@@ -79,14 +79,14 @@ def _fetch_one_of(repo: str, choices: Sequence[Sequence[str]], emit: events.Emit
             return Path(str(cached[0]))
     for names in choices:
         try:
-            first, *_ = [_download(repo, name, emit) for name in names]
+            first, *_ = [download(repo, name, emit) for name in names]
         except errors.RemoteEntryNotFoundError:
             continue
         return first
     raise UserError(f"the Hub's {repo} has no {' or '.join(names[0] for names in choices)}")
 
 
-def _download(repo: str, name: str, emit: events.Emit) -> Path:
+def download(repo: str, name: str, emit: events.Emit, **place: Any) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     def warn(error: Exception) -> None:
@@ -94,7 +94,7 @@ def _download(repo: str, name: str, emit: events.Emit) -> Path:
 
     bar = _progress_bar(f"{repo}/{name}", emit)
     try:
-        return Path(faults.retrying(lambda: hf_hub_download(repo, name, tqdm_class=bar), warn=warn))
+        return Path(faults.retrying(lambda: hf_hub_download(repo, name, tqdm_class=bar, **place), warn=warn))
     except errors.RemoteEntryNotFoundError:
         raise
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import enum
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferry_convert import configs, families, hf_names
+from ferry_convert import configs, families, heads
 from ferry_convert.checkpoint import Checkpoint, Shape
 from ferry_convert.configs import Config, Stated
 from ferry_convert.families import Family
 from ferry_core.errors import UserError
+from ferry_core.errors import some as some
 
 _SLOTS = "Adam|AdamW|adam_[mv]|AdamWeightDecayOptimizer|BERTAdam|[Aa]dafactor\\w*|Momentum|RMSProp|Adagrad"
 _OPTIMIZER = re.compile(rf"(.+/({_SLOTS})|(.+/)?beta[12]_power)(_\d+)?|.+_slot_v[rc]?|optimizer_step")
@@ -67,12 +68,6 @@ class Inventory:
         return self.config
 
 
-def some(names: Iterable[str], limit: int = 4) -> str:
-    """The first few of `names`, for a message."""
-    names = list(names)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
 def classify(checkpoint: Checkpoint, n_head: int | None = None, model: Stated | None = None) -> Inventory:
     """Account for every tensor, from names and shapes alone.
 
@@ -87,24 +82,29 @@ def classify(checkpoint: Checkpoint, n_head: int | None = None, model: Stated | 
     stated, warnings = _first_that_fits(family, sizes, *beside, model)
     if stated:  # without this, a model that has lost its last layers would pass for a smaller one
         sizes[family.depth] = getattr(stated.config, family.depth)
-    heads, heads_from = _stated_heads(family, stated or family.stock_like(sizes), checkpoint.format)
+    count, heads_from = _stated_heads(family, stated or family.stock_like(sizes), checkpoint.format)
     if n_head is not None:
-        if heads not in (None, n_head):
-            warnings.append(f"--n_head={n_head} overrides the {heads} heads of {heads_from}")
-        heads, heads_from = n_head, "--n_head"
+        if count not in (None, n_head):
+            warnings.append(f"--n_head={n_head} overrides the {count} heads of {heads_from}")
+        count, heads_from = n_head, "--n_head"
     try:
-        config = family.build(sizes, 1 if heads is None else heads, stated.config if stated else None)
+        config = family.build(sizes, 1 if count is None else count, stated.config if stated else None)
     except UserError as error:
         raise UserError(error.cause, checkpoint.path) from None
     expected = config.weight_shapes()
+    on_top = heads.WEIGHTS if family is families.BERT else ()
+    if on_top and not any(
+        name in checkpoint or name in heads.find(checkpoint.shapes).weights for name in heads.POOLER
+    ):
+        expected = {name: shape for name, shape in expected.items() if name not in heads.POOLER}
     return Inventory(
         path=checkpoint.path,
         family=family.name,
-        kinds={name: _kind(name, name in expected or _is_head(family, name)) for name in checkpoint},
+        kinds={name: _kind(name, name in expected or name in on_top) for name in checkpoint},
         sizes=sizes,
         missing=tuple(name for name in expected if name not in checkpoint),
         misshapen=_misshapen(checkpoint.shapes, expected),
-        config=None if heads is None else config,
+        config=None if count is None else config,
         heads_from=heads_from,
         warnings=tuple(warnings),
     )
@@ -116,11 +116,6 @@ def _kind(name: str, is_weight: bool) -> Kind:
     if _POSITION.fullmatch(name):
         return Kind.POSITION
     return Kind.OPTIMIZER if _OPTIMIZER.fullmatch(name) else Kind.UNKNOWN
-
-
-def _is_head(family: Family, name: str) -> bool:
-    """BERT's heads for pre-training and for classifying, which a checkpoint may have or lack."""
-    return family.name == "bert" and name.startswith(("cls/", "output_")) and hf_names.to_hub(name)[0] != name
 
 
 def _misshapen(shapes: Mapping[str, Shape], expected: Mapping[str, Shape]) -> tuple[str, ...]:
@@ -147,8 +142,8 @@ def _first_that_fits(
 def _stated_heads(family: Family, stated: Stated | None, format: str) -> tuple[int | None, str | None]:
     if stated is None:
         return None, None
-    heads = getattr(stated.config, family.heads)
+    count = getattr(stated.config, family.heads)
     if format == "msgpack" and stated.config in family.stock.values():
-        third, rest = divmod(heads, configs.NANO_HEADS_PER_HEAD)
+        third, rest = divmod(count, configs.NANO_HEADS_PER_HEAD)
         return (None, None) if rest else (third, stated.source + configs.NANO_READING)
-    return heads, stated.source
+    return count, stated.source

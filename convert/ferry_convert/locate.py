@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zipfile
 from pathlib import Path
 
+from ferry_convert.bundle.table import MAGIC
 from ferry_convert.orbax import METADATA
 from ferry_core import checkpoints, textfiles
 from ferry_core.errors import UserError
@@ -21,6 +23,8 @@ _OTHERS = (
     ("*.orbax",),
     ("*.safetensors",),
     ("*.hdf5",),
+    ("flax_model.msgpack",),
+    ("flax_model.msgpack.index.json",),
     ("*.msgpack", "*[0-9]/weights.msgpack"),
     ("*.npz",),
     ("pytorch_model*.bin", "*.pt", "*.pth"),
@@ -40,7 +44,22 @@ def find_checkpoint(folder: Path) -> Path | None:
         ours = checkpoints.own(folder)
         known = [each for each in saves if each.path == named or each in ours or each.backend == "jax"]
         return (known if any(each.path == named for each in saves) else saves)[-1].path
-    return _old_trainers_latest(folder, named) or named or _any_other(folder)
+    return _old_trainers_latest(folder, named) or named or _any_other(folder) or _latest_v1(folder)
+
+
+def is_v1(path: Path) -> bool:
+    """Before 0.12, TensorFlow kept the tensors themselves in a table like that of an `.index`."""
+    if BUNDLE_PART.fullmatch(path.name) or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - len(MAGIC)))
+        return file.read() == MAGIC
+
+
+def _latest_v1(folder: Path) -> Path | None:
+    """Found only to be refused by name."""
+    named = {path for pattern in ("*.ckpt*", "*model*") for path in folder.glob(pattern)}
+    return max(filter(is_v1, named), key=lambda path: (len(path.name), path.name), default=None)
 
 
 def _named_by_state_file(folder: Path) -> Path | None:

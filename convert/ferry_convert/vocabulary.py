@@ -11,10 +11,10 @@ from pathlib import Path
 
 from ferry_core import events, files, textfiles
 from ferry_core.errors import UserError, as_given
+from ferry_core.tokens import END_TOKENS
 
 OPENAI_FILES, HUB_FILES = ("encoder.json", "vocab.bpe"), ("vocab.json", "merges.txt")
 WORDPIECE_FILE, COMBINED_FILE, SETTINGS_FILE = "vocab.txt", "tokenizer.json", "tokenizer_config.json"
-END_OF_TEXT = "<|endoftext|>"
 
 # What SentencePiece, tokenizers, tiktoken, subword-nmt, Tensor2Tensor and nanoGPT call their files.
 ANY_FILE = re.compile(
@@ -35,6 +35,10 @@ class BytePairs:
     def __len__(self) -> int:
         return max(self.ids.values()) + 1
 
+    @property
+    def end_of_text(self) -> str | None:
+        return next((token for token in END_TOKENS if token in self.ids), None)
+
     def write(self, folder: Path, names: tuple[str, str] = OPENAI_FILES) -> None:
         files.write_text(folder / names[0], json.dumps(self.ids))
         # OpenAI's encoder drops the first and the last line unread.
@@ -43,6 +47,8 @@ class BytePairs:
     def write_for_hub(self, folder: Path, max_length: int) -> None:
         self.write(folder, HUB_FILES)
         settings = {"tokenizer_class": "GPT2Tokenizer", "clean_up_tokenization_spaces": False}
+        if self.end_of_text != END_TOKENS[0]:  # or transformers would add that token, past the model's last
+            settings |= dict.fromkeys(("bos_token", "eos_token", "unk_token"), self.end_of_text)
         files.write_json(folder / SETTINGS_FILE, {**settings, "model_max_length": max_length})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Iterable
 
 COPY_OF_BUCKETS = "gs@"  # in the path of a local copy, this folder stands for `gs://`
 
@@ -11,6 +12,12 @@ def as_given(path: str | os.PathLike[str]) -> str:
     """What the user calls a path, or a comma list of them. The copy of a `gs://` input carries its name."""
     parts = (part.partition(f"/{COPY_OF_BUCKETS}/") for part in str(path).split(","))
     return ",".join(f"gs://{key}" if is_copy else local for local, is_copy, key in parts)
+
+
+def some(names: Iterable[str], limit: int = 4) -> str:
+    """The first few of `names`, for a message."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 class UserError(Exception):

@@ -13,6 +13,19 @@ from typing import Any, Iterable, Iterator
 
 from ferry_core.errors import UserError
 
+_POINTER = b"version https://git-lfs"
+_MAX_POINTER_BYTES = 1024
+
+
+def check_not_a_pointer(path: str | os.PathLike[str], head: bytes | None = None) -> None:
+    """A clone made without Git LFS has three lines of text for each large file. `head` is the file's start."""
+    if head is None:
+        with contextlib.suppress(OSError):  # the file's own reader says what is wrong
+            is_small = os.path.isfile(path) and os.path.getsize(path) < _MAX_POINTER_BYTES
+            head = Path(path).read_bytes() if is_small else None
+    if head and len(head) < _MAX_POINTER_BYTES and head.startswith(_POINTER):
+        raise UserError("is a Git LFS pointer, not the file itself", path, hint="run `git lfs pull` there")
+
 
 def check_is_local(path: Path) -> None:
     """`Path("gs://bucket")` is a folder named `gs:`, which nobody means."""

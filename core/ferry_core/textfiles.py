@@ -17,6 +17,7 @@ import sys
 import zlib
 from typing import IO, Any, Callable, Iterator, Union
 
+from ferry_core import files
 from ferry_core.errors import UserError
 
 AnyPath = Union[str, "os.PathLike[str]"]
@@ -108,6 +109,7 @@ def _decoded(
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     with _opened(path, on_read) as stream:
         data = stream.read(max(BLOCK_BYTES, _HEAD_BYTES))
+        files.check_not_a_pointer(path, data)
         encoding, offset = _choose_encoding(path, data[:_HEAD_BYTES], encoding), 0
         decoder = codecs.getincrementaldecoder(encoding)()
         is_utf8 = codecs.lookup(encoding).name == "utf-8"

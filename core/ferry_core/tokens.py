@@ -2,7 +2,7 @@
 
 An `.npz` holds one 1-D array for each chunk, a stretch of text that no training window may leave. Ours are
 uncompressed uint16 and describe themselves in the zip comment, since the old loaders would take an extra
-array for one more chunk. A `.bin` is nanoGPT's: one chunk of bare little-endian uint16.
+array for one more chunk. nanoGPT's `.bin` and the swarm's `.tok16` are one chunk of bare little-endian uint16.
 """
 
 from __future__ import annotations
@@ -22,11 +22,14 @@ from typing import IO, Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ferry_core import files
 from ferry_core.errors import UserError
 
 VERSION = 1
 DTYPE = np.dtype("<u2")
-SUFFIXES = (".npz", ".bin")
+SUFFIXES = (".npz", ".bin", ".tok16")
+# What ends a text: in OpenAI's vocabulary, then in those that people train.
+END_TOKENS = ("<|endoftext|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>", "<|end|>", "[SEP]")
 
 _FORMAT = "ferry-tokens"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member; it ends with the lengths of two more fields
@@ -59,7 +62,7 @@ def open_chunks(path: str | os.PathLike[str]) -> Sequence[np.ndarray]:
 
 
 def is_bin(path: Path) -> bool:
-    return path.suffix.lower() == ".bin"
+    return path.suffix.lower() in (".bin", ".tok16")
 
 
 @contextlib.contextmanager
@@ -160,6 +163,7 @@ def _require_file(path: Path) -> None:
         raise UserError("is not a file" if path.exists() else "there is no such file", path)
     if not os.access(path, os.R_OK):
         raise UserError("cannot be read: Permission denied", path)
+    files.check_not_a_pointer(path)
 
 
 def _damaged(path: Path, detail: str) -> UserError:

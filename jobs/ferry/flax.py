@@ -73,7 +73,7 @@ class _Vocabulary:
     """Rides on a module as a static attribute, which jit must be able to hash and compare."""
 
     digest: str
-    tokens: vocabulary.Vocabulary = dataclasses.field(compare=False, repr=False)
+    tokens: vocabulary.Vocabulary | vocabulary.Foreign = dataclasses.field(compare=False, repr=False)
 
 
 def load(
@@ -105,8 +105,7 @@ def load(
     chosen = _config(family, {**dataclasses.asdict(stated), **_settings_of_run(checkpoint)}, config)
     model = _with_weights(functools.partial(_build, chosen, checkpoint.shapes if head else {}), checkpoint)
 
-    beside = (vocabulary.find(folder, family.name) for folder in checkpoint.folders)
-    tokens = next(filter(None, beside), None) or (
+    tokens = vocabulary.own(checkpoint.folders, family.name, _warn) or (
         model_name and models.find_vocabulary(model_name, family.name)
     )
     if tokens:
@@ -122,9 +121,12 @@ def _warn(event: events.Event) -> None:
 
 
 def _settings_of_run(checkpoint: Checkpoint) -> dict[str, Any]:
-    """A SWAG run's GELU is a flag, which its `bert_config.json` does not hold."""
+    """A SWAG run's GELU is a flag. Another BERT's configuration may name it."""
     saved = runs.saved_job(checkpoint.path.parent)
-    return {"gelu": saved.flags["gelu"]} if saved and saved.kind == "swag" else {}
+    if saved and saved.kind == "swag":
+        return {"gelu": saved.flags["gelu"]}
+    path = configs.find(checkpoint.folders[-1], "bert")
+    return {"gelu": form} if path and (form := configs.stated_gelu(path)) else {}
 
 
 def _config(family: families.Family, stored: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
@@ -239,7 +241,8 @@ def save(model: nnx.Module, folder: str | os.PathLike[str], *, model_name: str |
     tokens = carried and carried.tokens
     if model_name:
         tokens = models.find_vocabulary(buckets.local_model(model_name, _warn), family.name, _warn)
-    if not tokens or len(tokens) > getattr(config, "n_vocab" if family is families.GPT2 else "vocab_size"):
+    rows = getattr(config, "n_vocab" if family is families.GPT2 else "vocab_size")
+    if not isinstance(tokens, vocabulary.Foreign) and (not tokens or len(tokens) > rows):
         cause = "has fewer tokens than its vocabulary" if tokens else "has no vocabulary"
         warnings.warn(f"{path}: the model {cause}, so none is saved; model_name= supplies one", stacklevel=2)
         tokens = None

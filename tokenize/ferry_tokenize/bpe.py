@@ -10,8 +10,10 @@ from pathlib import Path
 
 import regex
 
+from ferry_core import events
 from ferry_core.errors import UserError
 from ferry_core.textfiles import to_utf8
+from ferry_core.tokens import END_TOKENS
 from ferry_tokenize.vocabulary import BYTE_SYMBOLS, END_OF_TEXT, Vocabulary
 
 # Merges never cross from one of these words to the next.
@@ -28,7 +30,11 @@ class Bpe:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.size = len(vocabulary.ids)
-        self.end_of_text = vocabulary.ids[END_OF_TEXT]
+        ends = (*END_TOKENS, BYTE_SYMBOLS[ord("\n")], BYTE_SYMBOLS[ord(" ")])
+        self.end_of_text = next(vocabulary.ids[token] for token in ends if token in vocabulary.ids)
+        self.absent_bytes = bytes(
+            byte for byte, symbol in enumerate(BYTE_SYMBOLS) if symbol not in vocabulary.ids
+        )
         self._merge_remembering = functools.lru_cache(_REMEMBERED_WORDS)(self._merge)
 
     @classmethod
@@ -36,9 +42,24 @@ class Bpe:
         """From `encoder.json` and `vocab.bpe`, or the Hub's `vocab.json` and `merges.txt`."""
         return cls(Vocabulary.load(Path(folder)))
 
+    def note_end_of_text(self, emit: events.Emit) -> None:
+        """For whoever is about to use `end_of_text`."""
+        if END_OF_TEXT not in self.vocabulary.ids:
+            stand_in = f"{self.decode([self.end_of_text])!r}, id {self.end_of_text}"
+            emit(events.Note(f"the vocabulary has no {END_OF_TEXT}, so {stand_in}, stands for it"))
+
+    def check_encodable(self, utf8: bytes) -> None:
+        """The tokenizers library would drop such a character without a word."""
+        if self.absent_bytes and len(utf8.translate(None, self.absent_bytes)) < len(utf8):
+            odd = next(char for char in utf8.decode() if not set(char.encode()).isdisjoint(self.absent_bytes))
+            raise UserError(
+                f"the text holds {odd!r}, which the vocabulary has no tokens for", hint="take it out"
+            )
+
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
-        for word in WORD.findall(to_utf8(text).decode()):
+        self.check_encodable(utf8 := to_utf8(text))
+        for word in WORD.findall(utf8.decode()):
             ids += self._merge_remembering(word) if len(word) <= _LONGEST_REMEMBERED else self._merge(word)
         return ids
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from ferry_core import textfiles
+from ferry_core import files, textfiles
 from ferry_core.errors import UserError
 from ferry_tokenize.options import Mode
 
-_PARQUET_ROWS_AT_ONCE = 256
+PARQUET_ROWS_AT_ONCE = 256
 _PARQUET_BUFFER_BYTES = 1 << 20  # without a buffer, a row group's whole column is read at once
 
 
 def from_jsonl(path: str, mode: Mode, on_read: textfiles.OnRead) -> Iterator[str]:
     for number, record in textfiles.json_lines(path, mode.encoding, on_read):
-        field = mode.field if mode.field in record else _find_field(record, mode.field, path, number)
+        field = mode.field if mode.field in record else find_field(record, mode.field, path, number)
         text = record[field]
         if not isinstance(text, str | None):
             raise UserError(f"{field!r} holds {str(text)[:40]}, which is not a string", path, number)
@@ -24,23 +26,30 @@ def from_jsonl(path: str, mode: Mode, on_read: textfiles.OnRead) -> Iterator[str
 
 
 def from_parquet(path: str, mode: Mode, on_read: textfiles.OnRead) -> Iterator[str]:
+    with parquet_file(path) as table:
+        field = find_field(table.schema_arrow.names, mode.field, path, None)
+        size, rows, reported = os.path.getsize(path), 0, 0
+        for batch in table.iter_batches(PARQUET_ROWS_AT_ONCE, columns=[field], use_threads=False):
+            for value in batch.column(0).to_pylist():
+                rows += 1
+                if text := _cell_text(value, f"{field!r} in row {rows}", path, mode):
+                    yield text
+            done = size * rows // table.metadata.num_rows
+            on_read(done - reported)
+            reported = done
+
+
+@contextlib.contextmanager
+def parquet_file(path: textfiles.AnyPath) -> Iterator[Any]:
+    """Damage found while it is open becomes a UserError."""
     import pyarrow
     from pyarrow import parquet
 
+    files.check_not_a_pointer(path)
     try:
         # Given a name, pyarrow would also accept a cloud URL, and fail on a name that is not UTF-8.
         with open(path, "rb") as file:
-            table = parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
-            field = _find_field(table.schema_arrow.names, mode.field, path, None)
-            size, rows, reported = os.path.getsize(path), 0, 0
-            for batch in table.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=[field], use_threads=False):
-                for value in batch.column(0).to_pylist():
-                    rows += 1
-                    if text := _cell_text(value, f"{field!r} in row {rows}", path, mode):
-                        yield text
-                done = size * rows // table.metadata.num_rows
-                on_read(done - reported)
-                reported = done
+            yield parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"cannot be read as Parquet: {str(error).partition(chr(10))[0]}", path) from None
 
@@ -57,7 +66,7 @@ def _cell_text(value: object, place: str, path: str, mode: Mode) -> str | None:
         raise UserError(cause, path, hint="name its encoding, such as --encoding=latin-1") from None
 
 
-def _find_field(names: Iterable[str], wanted: str, path: str, line: int | None) -> str:
+def find_field(names: Iterable[str], wanted: str, path: textfiles.AnyPath, line: int | None) -> str:
     """The name that is `wanted`, or the only one that differs from it in case or spaces alone."""
     names = list(names)
     alike = [name for name in names if name.strip().lower() == wanted.strip().lower()]

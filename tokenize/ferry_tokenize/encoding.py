@@ -27,12 +27,21 @@ def encode(items: Iterable[Item], bpe: Bpe, mode: Mode, emit: events.Emit) -> Ge
     """The stream with ids in place of its passages and its ends of documents."""
     engine = Engine(bpe)
     warned = False
-    for batch in _encoded_batches(items, engine, mode):
+    for batch in _encoded_batches(_noting_ends(items, bpe, mode, emit), engine, mode):
         if engine.failure and not warned:
             emit(events.Note(f"gigatoken failed ({engine.failure}); using the slow encoder", warning=True))
             warned = True
         engine.bound_memory()
         yield from batch
+
+
+def _noting_ends(items: Iterable[Item], bpe: Bpe, mode: Mode, emit: events.Emit) -> Iterator[Item]:
+    items = iter(items)
+    for item in items:
+        yield item
+        if item is End.DOCUMENT or mode.endoftext == "token":
+            bpe.note_end_of_text(emit)
+            yield from items
 
 
 def _encoded_batches(items: Iterable[Item], engine: Engine, mode: Mode) -> Iterator[list[Encoded]]:

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from ferry_tokenize.bpe import Bpe
+from ferry_tokenize.vocabulary import BYTE_SYMBOLS
 
 # A cache doubles its table, and holds both while it does. This is too little for two tables of 64 MiB,
 # whose doubling at the same moment would take the process past 500 MB.
@@ -32,9 +33,15 @@ class Engine:
     def __init__(self, bpe: Bpe) -> None:
         self.bpe = bpe
         self.failure: str | None = None  # why the plain encoder took over
+        # gigatoken wants a token for each byte. Text that would need one of these never reaches it.
+        spare = {BYTE_SYMBOLS[byte]: token_id for token_id, byte in enumerate(bpe.absent_bytes, bpe.size)}
         self._definition = json.dumps(
             {
-                "model": {"type": "BPE", "vocab": bpe.vocabulary.ids, "merges": bpe.vocabulary.merges},
+                "model": {
+                    "type": "BPE",
+                    "vocab": bpe.vocabulary.ids | spare,
+                    "merges": bpe.vocabulary.merges,
+                },
                 "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
             }
         )
@@ -44,6 +51,7 @@ class Engine:
         self._bytes_since_build = 0
 
     def encode(self, utf8: bytes) -> np.ndarray:
+        self.bpe.check_encodable(utf8)
         if self.failure is None:
             try:
                 return self._encode_fast(utf8)

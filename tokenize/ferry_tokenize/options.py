@@ -27,10 +27,11 @@ class Mode:
     by_line: bool = option(False, "Encode each line on its own, as tokenize_dataset.py did.")
     format: str = option(
         "auto",
-        "How to read files that are not tokens; auto goes by name.",
-        choices=("auto", "text", "jsonl", "parquet"),
+        "How to read files that are not tokens; auto goes by name, and takes a .csv for text. "
+        "csv reads it as gpt-2-simple did.",
+        choices=("auto", "text", "jsonl", "parquet", "csv"),
     )
-    field: str = option("text", "The JSONL field or Parquet column that holds each document.")
+    field: str = option("text", "The field or column that holds each document, or a TFRecord's ids.")
 
     def __post_init__(self) -> None:
         textfiles.check_encoding(self.encoding)
@@ -56,7 +57,8 @@ class OldFlags:
 class TokenizeJob:
     paths: tuple[str, ...] = option(
         REQUIRED,
-        "IN... OUT. IN is a file, folder, glob, comma list, or - for standard input. OUT is an .npz or .bin "
+        "IN... OUT. IN is a file, folder, glob, comma list, hf://datasets/OWNER/NAME, or - for standard input. "
+        "OUT is an .npz or .bin "
         "file, a folder for train.bin and val.bin, or - to print the ids. Without OUT, "
         "the tokens are only counted.",
         positional=True,
@@ -96,7 +98,7 @@ class TokenizeJob:
 class DecodeJob:
     source: str = option(
         REQUIRED,
-        "An .npz or .bin file, a file of ids in decimal, a folder, glob or comma list of them, or - for "
+        "A token file, a file of ids in decimal, a folder, glob or comma list of them, or - for "
         "standard input.",
         positional=True,
     )

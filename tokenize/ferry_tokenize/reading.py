@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from ferry_core import events, textfiles
-from ferry_tokenize import cuts, documents, token_reader
+from ferry_tokenize import csv_texts, cuts, documents, token_reader
 from ferry_tokenize.options import Mode
 from ferry_tokenize.sources import Kind, Source, total_size
 from ferry_tokenize.stream import End, Item
@@ -41,12 +41,15 @@ def read(run: Sequence[Source], mode: Mode, n_vocab: int, on_read: textfiles.OnR
     """The stream of one run. `n_vocab` bounds the ids of token files."""
     if run[0].kind == Kind.TOKENS:
         for source in run:
-            yield from token_reader.read(source.path, n_vocab, on_read)
+            yield from token_reader.read(source.path, n_vocab, on_read, mode.field)
     elif run[0].kind == Kind.TEXT:
         remaining = iter(run)
         for first in remaining:
             yield from cuts.passages(_text_chunk(itertools.chain([first], remaining), mode, on_read))
             yield End.CHUNK
+    elif run[0].kind == Kind.CSV:
+        yield from cuts.passages(_marked_rows(run, mode, on_read))
+        yield End.CHUNK
     else:
         yield from _joined_documents(run, mode, on_read)
         yield End.CHUNK
@@ -92,6 +95,13 @@ def _count_up_to(source: Source, enough: int, mode: Mode) -> int:
         if characters >= enough:
             break
     return characters
+
+
+def _marked_rows(run: Sequence[Source], mode: Mode, on_read: textfiles.OnRead) -> Iterator[tuple[str, bytes]]:
+    """gpt-2-simple's markers are ordinary text, and all rows are encoded as one text."""
+    for source in run:
+        for text in csv_texts.read(source.path, mode, on_read):
+            yield source.path, textfiles.to_utf8(f"<|startoftext|>{text}{END_OF_TEXT}\n")
 
 
 def _joined_documents(run: Sequence[Source], mode: Mode, on_read: textfiles.OnRead) -> Iterator[Item]:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from ferry_core import events, files, textfiles, tokens
 from ferry_core.errors import UserError, as_given
+from ferry_tokenize import csv_texts, tfrecords
 from ferry_tokenize.options import Mode
 
 
@@ -24,6 +25,7 @@ class Kind(enum.Enum):
     TEXT = "text"
     JSONL = "jsonl"
     PARQUET = "parquet"
+    CSV = "csv"
     TOKENS = "token"
 
 
@@ -48,6 +50,8 @@ def find(names: Sequence[str], mode: Mode, outputs: Iterable[Path] = ()) -> list
         paths = _without_earlier_output(paths, names, output, mode)
     if all(path != textfiles.STDIN and os.path.isfile(path) and not os.path.getsize(path) for path in paths):
         raise UserError("is empty", ", ".join(names))
+    for path in paths:
+        files.check_not_a_pointer(path)
     alone = len(paths) == 1 and os.path.expanduser(names[0]) == paths[0]
     return [Source(path, _kind(path, mode), alone) for path in paths]
 
@@ -78,7 +82,19 @@ def doubts(sources: Sequence[Source], mode: Mode) -> Iterator[events.Note]:
         yield events.Note(f"the dataset mixes kinds of file ({kinds}); a glob would choose one", warning=True)
     if {"train", "val"} <= {Path(source.path).stem for source in sources if source.kind == Kind.TOKENS}:
         yield events.Note("the dataset holds both the train and the val file; name just one", warning=True)
-    texts = (source.path for source in sources if source.kind == Kind.TEXT and mode.format == "auto")
+    for source in (source for source in sources if source.kind == Kind.CSV and source.size):
+        header = csv_texts.header_of(source.path, mode)
+        column = header.column(mode.field, source.path)
+        is_guess = len(header.named) > 1 and not header.has(mode.field)
+        text = (
+            f"{as_given(source.path)}: reading the column {column[:40]!r}, whose header is line {header.line}"
+        )
+        yield events.Note(text + "; --field=NAME chooses another" * is_guess, warning=is_guess)
+    texts = [source.path for source in sources if source.kind == Kind.TEXT and mode.format == "auto"]
+    if table := next((path for path in texts if path.lower().endswith((".csv", ".csv.gz"))), None):
+        cause = f"{as_given(table)} is read as plain text, header and quotation marks included"
+        way = "`ferry tokenize --format=csv` reads each row as a text, as gpt-2-simple did"
+        yield events.Note(f"{cause}; {way}", warning=True)
     if path := next(filter(_is_named_json, texts), None):
         cause = f"{as_given(path)} is read as plain text, since its first line is not an object with {mode.field!r}"
         yield events.Note(cause, warning=True)
@@ -154,7 +170,7 @@ def _is_visible(name: str) -> bool:
 
 def _kind(path: str, mode: Mode) -> Kind:
     name = path.lower()
-    if name.endswith(tokens.SUFFIXES):
+    if name.endswith(tokens.SUFFIXES) or tfrecords.is_named_so(name):
         return Kind.TOKENS
     if mode.format != "auto":
         return Kind(mode.format)

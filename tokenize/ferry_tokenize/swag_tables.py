@@ -1,7 +1,8 @@
-"""The rows of a CSV or JSONL file, under field names that ignore case, spaces and hyphens."""
+"""The rows of a CSV, JSONL or Parquet file, under field names that ignore case, spaces and hyphens."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import itertools
 import re
@@ -11,6 +12,7 @@ from typing import Any
 
 from ferry_core import textfiles
 from ferry_core.errors import UserError
+from ferry_tokenize import documents
 
 Row = dict[str, Any]
 
@@ -21,6 +23,8 @@ _ENDING_COLUMNS = {"ending0", "goldending"}
 
 def read_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Row]]:
     """Each row, with the line on which it starts. The content decides the format, not the name."""
+    if is_parquet(path):
+        return _parquet_rows(path)
     filled = (line.strip("\ufeff \t") for _, line in textfiles.lines(path, encoding))
     first = next((line for line in filled if line), None)
     if first is None:
@@ -30,6 +34,22 @@ def read_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Row]]:
     if first.startswith("{"):
         return _json_rows(path, encoding)
     return _csv_rows(path, encoding)
+
+
+def is_parquet(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+    return False
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[int, Row]]:
+    """A row's number stands for its line. pandas saves an empty text as null."""
+    with documents.parquet_file(path) as table:
+        texts = {column.name for column in table.schema_arrow if str(column.type).endswith("string")}
+        batches = table.iter_batches(documents.PARQUET_ROWS_AT_ONCE, use_threads=False)
+        for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            values = ("" if value is None and name in texts else value for name, value in fields.items())
+            yield number, dict(zip(_names(list(fields)), values, strict=True))
 
 
 def _plain(name: str) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from ferry_core import textfiles, tokens
 from ferry_core.errors import UserError
+from ferry_tokenize import tfrecords
+from ferry_tokenize.options import Mode
 from ferry_tokenize.stream import Encoded, End
 
 BLOCK_TOKENS = 1 << 18
@@ -19,9 +22,16 @@ MAX_INFLATION = 100
 ALWAYS_INFLATED_BYTES = 256 << 20
 
 
-def read(name: str | Path, n_vocab: int, on_read: textfiles.OnRead) -> Iterator[Encoded]:
+def read(
+    name: str | Path, n_vocab: int, on_read: textfiles.OnRead, field: str = Mode.field
+) -> Iterator[Encoded]:
     path = Path(name)
-    for item in _read_bin(path, on_read) if tokens.is_bin(path) else _read_npz(path, on_read):
+    items: Iterable[Encoded]
+    if tfrecords.is_named_so(path):  # one chunk, since a record is often shorter than a window
+        items = itertools.chain(tfrecords.read(path, field, on_read), [End.CHUNK])
+    else:
+        items = _read_bin(path, on_read) if tokens.is_bin(path) else _read_npz(path, on_read)
+    for item in items:
         if not isinstance(item, End):
             check_id(path, int(item.max()), n_vocab)
             check_id(path, int(item.min()), n_vocab)

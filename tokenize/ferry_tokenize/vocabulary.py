@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ferry_core import textfiles
 from ferry_core.errors import UserError
+from ferry_core.tokens import END_TOKENS
 
-END_OF_TEXT = "<|endoftext|>"
+END_OF_TEXT = END_TOKENS[0]
 FILE_NAMES = (("encoder.json", "vocab.bpe"), ("vocab.json", "merges.txt"))  # OpenAI's, the Hub's
 
 
@@ -57,9 +58,9 @@ def _read_ids(path: Path) -> dict[str, int]:
     ids = textfiles.read_json(path)
     if set(map(type, ids.values())) != {int} or set(ids.values()) != set(range(len(ids))):
         raise UserError("does not give each token its own id, counting from 0", path)
-    for token in [*BYTE_SYMBOLS, END_OF_TEXT]:
-        if token not in ids:
-            raise UserError(f"has no token {token!r}, so it is not a GPT-2 vocabulary", path)
+    # One that was trained may lack the bytes that its text lacked, but not GPT-2's way to spell a space.
+    if (space := BYTE_SYMBOLS[ord(" ")]) not in ids:
+        raise UserError(f"has no token {space!r}, so it is not a GPT-2 vocabulary", path)
     return ids
 
 
@@ -72,9 +73,22 @@ def _read_merges(path: Path, ids: dict[str, int]) -> list[str]:
         elif left and not left.startswith("#version"):
             hint = "take both vocabulary files from one model"
             raise UserError(f"{line[:60]!r} is not a merge of two known tokens", path, number, hint)
-    # Every token before the end of text is a byte or is made by a merge; added tokens come after it.
-    if (unmade := ids[END_OF_TEXT] - len(BYTE_SYMBOLS) - len(merges)) > 0:
+    if unmade := _count_unmade(ids, merges):
         raise UserError(
             f"lacks the merges for {unmade} tokens, so it is cut short", path, hint="copy it again"
         )
     return merges
+
+
+def _count_unmade(ids: dict[str, int], merges: list[str]) -> int:
+    """Tokens that a merge should make, and none does. Special ones precede the bytes, or follow the end of text."""
+    first = min(ids[symbol] for symbol in BYTE_SYMBOLS if symbol in ids)
+    last = min((ids[token] for token in END_TOKENS if ids.get(token, 0) > first), default=len(ids))
+    if last - first <= len(merges) + sum(symbol in ids for symbol in BYTE_SYMBOLS):
+        return 0
+    made = {merge.replace(" ", "") for merge in merges}
+    unmade = [token for token in ids if first < ids[token] < last and len(token) > 1 and token not in made]
+    could_be_made = any(
+        token[:at] in ids and token[at:] in ids for token in unmade for at in range(len(token[:256]))
+    )
+    return len(unmade) * could_be_made

@@ -13,6 +13,7 @@ from ferry_convert.bundle import entries, table
 from ferry_convert.bundle.encoding import Damaged, masked_crc
 from ferry_convert.bundle.entries import DTYPES, Entry, Slice
 from ferry_convert.checkpoint import Checkpoint, LazyTensor, Shape, raw_bytes, reading
+from ferry_core import files
 from ferry_core.errors import UserError
 
 _AGAIN = "copy the checkpoint again from its source"
@@ -28,9 +29,9 @@ class _Piece:
 
 
 def read(prefix: Path) -> Checkpoint:
-    """Only the index is needed here: a data file is opened when one of its tensors is read."""
+    """Only the index is needed here: a data file is missed when one of its tensors is read."""
     index = entries.index_file(prefix)
-    lazy, skipped = {}, {}
+    lazy, skipped, data_files = {}, {}, set()
     with reading(index, "a TensorFlow checkpoint index", Damaged, UnicodeDecodeError):
         with index.open("rb") as file:
             rows = table.parse(file.read(min(index.stat().st_size, table.MAX_BYTES + 1)))
@@ -43,9 +44,12 @@ def read(prefix: Path) -> Checkpoint:
                 skipped[name] = f"not numbers (TensorFlow data type {entry.dtype_code})"
                 continue
             pieces = _pieces(key, entry, rows, prefix, shards)
+            data_files |= {piece.file for piece in pieces}
             lazy[name] = LazyTensor(
                 entry.shape, DTYPES[entry.dtype_code], partial(_read_tensor, name, entry, pieces, index)
             )
+    for data in sorted(data_files):
+        files.check_not_a_pointer(data)
     return Checkpoint(prefix, "tf1", lazy, skipped)
 
 

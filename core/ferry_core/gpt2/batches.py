@@ -12,6 +12,7 @@ import numpy as np
 
 from ferry_core import tokens
 from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_core.files import check_not_a_pointer
 
 DRAWN_AHEAD = 200  # the original drew this many windows at a time, and used them from the last backwards
 RAREST_WINDOW = 1e-4  # below this share of usable starts, drawing again until one fits would stall the run
@@ -179,6 +180,7 @@ class FixedBatches:
 
 
 def open_fixed(path: Path) -> np.ndarray:
+    check_not_a_pointer(path)
     try:
         batches = np.lib.format.open_memmap(str(path), mode="r")
     except (OSError, ValueError, EOFError) as error:

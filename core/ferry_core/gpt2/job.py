@@ -44,7 +44,7 @@ class Data:
     """The data."""
 
     dataset: str | None = option(
-        None, "Text or token files (.npz, .bin): a file, folder, glob or comma list."
+        None, "Text or token files: a file, folder, glob, comma list or hf://datasets/OWNER/NAME."
     )
     batches: str | None = option(
         None, "Train on exactly the [step, row, token] batches of this .npy instead."

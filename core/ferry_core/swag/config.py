@@ -20,6 +20,7 @@ LIMITS = {
 MAX_WEIGHTS = 1 << 34  # fifty times BERT-large
 FRACTIONS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range")
 ACTIVATIONS = ("gelu", "relu", "tanh", "linear")
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")  # transformers' names; its `gelu` is the erf form
 
 # The tutorial's multiple-choice head lives outside the `bert` scope.
 HEAD_WEIGHTS, HEAD_BIAS = "output_weights", "output_bias"
@@ -74,6 +75,8 @@ class BertConfig:
         if missing:
             raise UserError(f"is not a BERT configuration: it lacks {', '.join(missing)}", path)
         fields = {field.name: given[field.name] for field in dataclasses.fields(cls) if field.name in given}
+        if fields.get("hidden_act") in TANH_GELUS:  # Google's file has one name for both forms
+            fields["hidden_act"] = "gelu"
         for name in LIMITS:
             if isinstance(fields[name], float) and fields[name].is_integer():
                 fields[name] = int(fields[name])

@@ -16,7 +16,7 @@ class Data:
     """Questions."""
 
     input_data: str = option(
-        REQUIRED, "A file or folder of SWAG CSV, HellaSwag JSONL or the tutorial's JSONL."
+        REQUIRED, "A file or folder of SWAG CSV or Parquet, HellaSwag JSONL or the tutorial's JSONL."
     )
     encoding: str | None = option(None, "The encoding of those files, if it is not UTF-8.")
     do_lower_case: bool = option(True, "Lower the case and strip accents, as uncased models need.")

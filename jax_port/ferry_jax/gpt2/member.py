@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_convert import open_checkpoint
+from ferry_convert import open_model
 from ferry_core import files
 from ferry_core.gpt2.batches import Batch
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
@@ -40,7 +40,7 @@ class Member:
     """See `ferry_core.gpt2.member.Member`."""
 
     backend = "jax"
-    open_checkpoint = staticmethod(open_checkpoint)
+    open_checkpoint = staticmethod(open_model)
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ferry_convert import open_checkpoint
+from ferry_convert import open_model
 from ferry_core.swag.features import Features
 from ferry_core.swag.plan import Plan
 from ferry_core.tracing import LOGITS, Tensors
@@ -45,7 +45,7 @@ class Tracer:
     """See `ferry_core.swag.tracing.Tracer`."""
 
     backend = "jax"
-    open_checkpoint = staticmethod(open_checkpoint)
+    open_checkpoint = staticmethod(open_model)
 
     def __init__(
         self, plan: Plan, batches: Sequence[Features], numerics: Mapping[str, Any] | None = None

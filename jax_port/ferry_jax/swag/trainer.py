@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ferry_convert import open_checkpoint
+from ferry_convert import open_model
 from ferry_core import checkpoints, events, stopping
 from ferry_core.swag.config import GLOBAL_STEP
 from ferry_core.swag.features import Features
@@ -44,7 +44,7 @@ def find_devices(plan: Plan) -> str:
 
 def load_state(plan: Plan, start: Start, layout: Layout, weights_only: bool = False) -> dict[str, jax.Array]:
     """The named state on the devices, read one tensor at a time."""
-    stored: Mapping[str, np.ndarray] = open_checkpoint(start.checkpoint) if start.checkpoint else {}
+    stored: Mapping[str, np.ndarray] = open_model(start.checkpoint) if start.checkpoint else {}
     shapes: Any = steps.state_shapes(plan, layout)
 
     def read(name: str, like: Any) -> np.ndarray:

@@ -86,8 +86,8 @@ class _Jax:
 
 @contextlib.contextmanager
 def readable_by(name: str, checkpoint: Checkpoint) -> Iterator[Path]:
-    """A path at which the back end can open `checkpoint`. TF1 reads only bundles, so it gets a copy."""
-    if name == "jax" or checkpoint.format == "tf1":
+    """A path at which the back end can open `checkpoint`. TF1 gets a copy of all but a plain bundle."""
+    if name == "jax" or (checkpoint.format == "tf1" and not checkpoint.renamed):
         yield checkpoint.path
         return
     cache_folder("scratch").mkdir(parents=True, exist_ok=True)  # /tmp is often too small for a model

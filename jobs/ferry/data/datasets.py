@@ -14,9 +14,10 @@ from typing import IO, Any
 import filelock
 
 from ferry.backends import cache
+from ferry.data import hub
 from ferry_core import events, files, textfiles, tokens
 from ferry_core.errors import UserError
-from ferry_tokenize import reading, sources, token_reader, token_writer
+from ferry_tokenize import reading, sources, tfrecords, token_reader, token_writer
 from ferry_tokenize.bpe import Bpe
 from ferry_tokenize.encoding import encode
 from ferry_tokenize.options import Mode
@@ -42,7 +43,7 @@ def prepare(
     stays in the cache until a file changes.
     """
     mode = Mode(combine=combine, encoding=encoding)
-    found = sources.find([dataset], mode)
+    found = sources.find(hub.local_names([dataset], emit), mode)
     for source in found:
         if source.size is None:
             raise UserError("is not a regular file", source.path, hint="save it with `ferry tokenize` first")
@@ -99,15 +100,16 @@ def _checked(source: Source, n_vocab: int, emit: events.Emit) -> tuple[Path, int
     path = Path(source.path)
     on_read = reading.progress(f"checking {path.name}", [source], emit)
 
-    if not tokens.is_bin(path):
+    description, is_packed = None, tfrecords.is_named_so(path)
+    if not is_packed and not tokens.is_bin(path):
         with tokens.open_archive(path) as archive:
             description = tokens.describe(archive)
-            compressed = any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist())
-        if compressed:
-            items = token_reader.read(path, min(n_vocab, token_writer.MAX_VOCABULARY), on_read)
-            return _own_file(_cached([source], [], ".npz", lambda f: token_writer.write_npz(f, items, {})))
-        if description:
-            return path, description.largest_id
+            is_packed = any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist())
+    if is_packed:
+        items = token_reader.read(path, min(n_vocab, token_writer.MAX_VOCABULARY), on_read)
+        return _own_file(_cached([source], [], ".npz", lambda f: token_writer.write_npz(f, items, {})))
+    if description:
+        return path, description.largest_id
 
     def scan(file: IO[bytes]) -> None:
         blocks = (item for item in token_reader.read(path, n_vocab, on_read) if not isinstance(item, End))

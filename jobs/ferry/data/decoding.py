@@ -71,9 +71,7 @@ def _parse(words: list[str], path: str, n_vocab: int) -> list[int]:
     ids = []
     for word in filter(None, words):
         if not _ID.fullmatch(word):
-            raise UserError(
-                f"holds {word[:20]!r}, which is not an id", path, hint="give an .npz or .bin file"
-            )
+            raise UserError(f"holds {word[:20]!r}, which is not an id", path, hint="give a token file")
         ids.append(int(word))
         token_reader.check_id(path, ids[-1], n_vocab)
     return ids

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ferry.data import encoders
+from ferry.data import encoders, hub
 from ferry_core import events, files, options, textfiles, tokens
 from ferry_core.errors import JobFailed, UserError
 from ferry_tokenize import reading, sources, stream, token_writer
@@ -40,7 +40,7 @@ def tokenize(
 def run(job: TokenizeJob, emit: events.Emit) -> tuple[Tokenized, ...]:
     """Write the training tokens, and any validation tokens. A failure changes no file."""
     outputs = _outputs(job)
-    found = sources.find(job.inputs, job.mode, outputs=outputs)
+    found = sources.find(hub.local_names(job.inputs, emit), job.mode, outputs=outputs)
     for note in [*sources.doubts(found, job.mode), *_notes_on(job.old)]:
         emit(note)
     mode = dataclasses.replace(job.mode, by_line=job.mode.by_line or bool(job.old.pad_lines_to))

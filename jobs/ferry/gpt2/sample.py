@@ -93,6 +93,8 @@ class Sampler:
 
     def continuations(self, prompt: str) -> Iterator[Piece]:
         """The text that follows `prompt` in each sample, as it is made. A bad prompt is refused at once."""
+        if not prompt:
+            self._bpe.note_end_of_text(self._emit)
         tokens = self._bpe.encode(prompt) or [self._bpe.end_of_text]
         return self._generate(tokens, self._length_after(len(tokens), has_prompt=bool(prompt)))
 

@@ -18,9 +18,9 @@ from ferry.gpt2 import presets
 from ferry.gpt2.inference_options import Runtime, Weights
 from ferry.run import buckets, resuming, runs
 from ferry.weights import models
-from ferry_convert import Checkpoint, find_checkpoint, open_checkpoint, vocabulary
+from ferry_convert import Checkpoint, find_checkpoint, open_model, vocabulary
 from ferry_convert.inventory import classify, some
-from ferry_core import checkpoints, events, options, textfiles
+from ferry_core import checkpoints, events, options
 from ferry_core.checkpoints import BEST_FOLDER
 from ferry_core.errors import UserError, as_given
 from ferry_core.gpt2.hparams import STOCK, Hparams
@@ -61,7 +61,7 @@ def resolve(job: Job, folder: Path | None, emit: events.Emit) -> Source:
         emit(events.Note("Starting from random weights"))
         return Source(hparams, start, _vocabulary((), model, hparams, emit), model.model_name)
 
-    checkpoint = open_checkpoint(path or models.gpt2_folder(model.model_name, emit))
+    checkpoint = open_model(path or models.gpt2_folder(model.model_name, emit), emit)
     hparams = _sizes(checkpoint, model, bool(own), emit)
     base = _check_weights(checkpoint, hparams, model, emit)
     stored = Position.read(checkpoint) if path else None
@@ -84,7 +84,7 @@ def readable_start(start: Start, backend: str) -> Iterator[Start]:
     """`start`, with its checkpoints in a format that the back end reads."""
     with contextlib.ExitStack() as stack:
         checkpoint, base = (
-            path and stack.enter_context(backends.readable_by(backend, open_checkpoint(path)))
+            path and stack.enter_context(backends.readable_by(backend, open_model(path)))
             for path in (start.checkpoint, start.base)
         )
         yield dataclasses.replace(start, checkpoint=checkpoint, base=base)
@@ -107,7 +107,7 @@ def _checkpoint(
         return held
     path = Path(buckets.local_checkpoint(named, emit)).expanduser() if named else None
     # An old trainer's folder may go on from any of its own saves.
-    if held and (own or not path or open_checkpoint(path).path.parent.resolve() != held.parent.resolve()):
+    if held and (own or not path or open_model(path).path.parent.resolve() != held.parent.resolve()):
         at = f"at step {own.step}" if own else f"in {held.name}"
         raise UserError(
             f"already holds a run {at}, and {origin(model)} would start another",
@@ -156,7 +156,7 @@ def _check_weights(checkpoint: Checkpoint, hparams: Hparams, model: Model, emit:
     """Refuse weights that are absent or misshapen. Returns the checkpoint that fills the gaps, if one must."""
     wanted, shapes, base = hparams.weight_shapes(), checkpoint.shapes, None
     if model.fill_missing and (gaps := [name for name in wanted if name not in shapes]):
-        base = open_checkpoint(models.gpt2_folder(model.model_name, emit))
+        base = open_model(models.gpt2_folder(model.model_name, emit))
         shapes = {**base.shapes, **shapes}
         emit(events.Note(f"taken from {as_given(base.path)}: {some(gaps)}", warning=True))
     if missing := [name for name in wanted if name not in shapes]:
@@ -176,11 +176,7 @@ def _check_weights(checkpoint: Checkpoint, hparams: Hparams, model: Model, emit:
 
 def _old_counter(checkpoint: Checkpoint) -> int:
     """The old trainers kept their count in a file of its own, and resumed from one more."""
-    path = checkpoint.path.parent / "counter"
-    text = textfiles.read_text(path).strip() if path.is_file() else "0"
-    if not text.isdecimal() or len(text) > 9:
-        raise UserError(f"should hold the run's count of examples, and holds {text[:20]!r}", path)
-    return int(text) + 1
+    return (runs.read_counter(checkpoint.path.parent) or 0) + 1
 
 
 def _seeded(position: Position, asked: int, has_seed: bool) -> Position:
@@ -193,7 +189,7 @@ def _seeded(position: Position, asked: int, has_seed: bool) -> Position:
 
 def foreign_vocabulary(start: Start, model_name: str) -> vocabulary.Foreign | None:
     """The model's own vocabulary, if that is why the job has none."""
-    beside = open_checkpoint(start.checkpoint).folders if start.checkpoint else ()
+    beside = open_model(start.checkpoint).folders if start.checkpoint else ()
     return vocabulary.foreign([*beside, *filter(None, [models.local_folder(model_name)])], "gpt2")
 
 

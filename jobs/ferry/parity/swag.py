@@ -15,7 +15,7 @@ from ferry.parity.checking import AnyPath, Side
 from ferry.parity.options import DEFAULT_STEPS, Changes, Length
 from ferry.run import buckets
 from ferry.swag.prepare import prepare as prepare_training
-from ferry_convert import open_checkpoint
+from ferry_convert import open_model
 from ferry_core import events, options
 from ferry_core.swag import tracing
 from ferry_core.swag.features import Features
@@ -95,9 +95,7 @@ def _trace(
     tracer = backend.create("swag.tracing:Tracer", plan, batches, *([numerics] if numerics else []))
     with contextlib.ExitStack() as stack:
         if start.checkpoint:
-            readable = stack.enter_context(
-                backends.readable_by(backend.name, open_checkpoint(start.checkpoint))
-            )
+            readable = stack.enter_context(backends.readable_by(backend.name, open_model(start.checkpoint)))
             start = dataclasses.replace(start, checkpoint=readable)
         entries = backend.call(tracing.record, plan, start, batches, with_noise, backend.emitter, tracer)
     return tracer.describe(), entries

@@ -1,4 +1,4 @@
-"""Local stand-ins for whatever a job names by `gs://`. Any other name is left as it is."""
+"""Local stand-ins for whatever a job names by `gs://`, and for archives of models. Any other name is left as it is."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import TypeVar
 
 from ferry.backends.cache import cache_folder
 from ferry.run.hosts import Host
+from ferry.weights.unpacking import unpacked
 from ferry_cloud.storage import mirror, staging
 from ferry_cloud.storage.store import is_url as is_url
+from ferry_convert import archives
 from ferry_core import events
 
 Name = TypeVar("Name", bound="str | os.PathLike[str] | None")
@@ -26,7 +28,7 @@ def local_dataset(name: str, emit: events.Emit) -> str:
 
 def local_checkpoint(name: Name, emit: events.Emit, step: int | None = None) -> Name | str:
     """Of a folder only one checkpoint is copied: that of `step`, or the latest."""
-    return staging.checkpoint(str(name), step, _cache(), emit) if is_url(name) else name
+    return _as_folder(staging.checkpoint(str(name), step, _cache(), emit) if is_url(name) else name, emit)
 
 
 def local_run(name: Name, emit: events.Emit) -> Name | str:
@@ -36,7 +38,7 @@ def local_run(name: Name, emit: events.Emit) -> Name | str:
 
 def local_model(name: Name, emit: events.Emit, weights: bool = False) -> Name | str:
     """A model's sizes and vocabulary and, if asked, its weights."""
-    if weights:
+    if weights or archives.is_named_so(str(name)):
         return local_checkpoint(name, emit)
     return staging.model(str(name), _cache(), emit) if is_url(name) else name
 
@@ -46,6 +48,11 @@ def working_folder(
 ) -> contextlib.AbstractContextManager[tuple[Path, events.Emit]]:
     """The local folder of the run at `url`, and the `Emit` through which its saves reach the bucket."""
     return mirror.working_folder(url, host, _cache(), emit)
+
+
+def _as_folder(name: Name | str, emit: events.Emit) -> Name | str:
+    path = Path(str(name)).expanduser() if archives.is_named_so(str(name)) else None
+    return str(unpacked(path, emit)) if path and archives.is_archive(path) else name
 
 
 def _cache() -> Path:

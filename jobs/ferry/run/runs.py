@@ -59,6 +59,17 @@ def save_job(folder: Path, job: SavedJob) -> None:
     files.write_json(folder / JOB_FILE, {"format": FORMAT, **dataclasses.asdict(job)})
 
 
+def read_counter(folder: Path) -> int | None:
+    """The number in a GPT-2 run's `counter` file, if it has one."""
+    path = folder / "counter"
+    if not path.is_file():
+        return None
+    text = textfiles.read_text(path).strip()
+    if not text.isdecimal() or len(text) > 9:
+        raise UserError(f"should hold the run's count of examples, and holds {text[:20]!r}", path)
+    return int(text)
+
+
 def note_inputs(
     folder: Path,
     model_name: str | None,

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ferry.data import hub
 from ferry.run import buckets, resuming, runs
 from ferry.swag import start
 from ferry.weights import models
@@ -106,7 +107,7 @@ def _read_questions(job: SwagJob, emit: events.Emit) -> dict[str, list[Question]
     asked = {"train": actions.do_train, "val": actions.predict_val, "test": actions.predict_test}
     needed = [split for split in asked if asked[split]]
     optional = ["val"] if actions.do_train and not actions.predict_val else []
-    local = dataclasses.replace(job.data, input_data=buckets.local_dataset(job.data.input_data, emit))
+    local = dataclasses.replace(job.data, input_data=_local_data(job.data.input_data, emit))
     questions = read_splits(local, needed, optional, emit)
     if actions.do_train and job.data.num_train >= 0:
         del questions["train"][job.data.num_train :]
@@ -116,10 +117,18 @@ def _read_questions(job: SwagJob, emit: events.Emit) -> dict[str, list[Question]
     return questions
 
 
+def _local_data(name: str, emit: events.Emit) -> str:
+    return str(hub.folder(name, emit)) if hub.is_url(name) else buckets.local_dataset(name, emit)
+
+
 def _read_model(folder: Path, data: Data) -> tuple[BertConfig, WordPiece]:
     config, path = models.read_bert_config(folder), folder / VOCABULARY_FILE
     found = vocabulary.find(folder, "bert")
     if not isinstance(found, vocabulary.WordPieces):
+        if foreign := vocabulary.foreign([folder], "bert"):
+            raise UserError(
+                f"has its own vocabulary ({foreign}), and SWAG needs a WordPiece vocab.txt", folder
+            )
         raise UserError("there is no such file", path, hint="copy it from the model that this one came from")
     tokenizer = WordPiece.from_lines(found.pieces, path, data.do_lower_case)
     if len(tokenizer.pieces) > config.vocab_size:

@@ -15,7 +15,7 @@ from ferry.swag import checks
 from ferry.swag.destination import Destination
 from ferry.swag.prepare import Prepared, prepare
 from ferry.swag.rounds import Rounds, SwagResult
-from ferry_convert import open_checkpoint
+from ferry_convert import open_model
 from ferry_core import checkpoints, events, files, options
 from ferry_core.errors import JobFailed, UserError, as_given
 from ferry_core.swag.config import HEAD_WEIGHTS
@@ -159,5 +159,5 @@ def _readable(start: Start, backend: str) -> Iterator[Start]:
     if start.checkpoint is None:
         yield start
         return
-    with backends.readable_by(backend, open_checkpoint(start.checkpoint)) as path:
+    with backends.readable_by(backend, open_model(start.checkpoint)) as path:
         yield dataclasses.replace(start, checkpoint=path)

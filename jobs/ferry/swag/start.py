@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ferry.run import buckets
-from ferry_convert import Checkpoint, open_checkpoint
+from ferry_convert import Checkpoint, configs, open_model, vocabulary
+from ferry_convert.heads import POOLER
 from ferry_convert.inventory import some
 from ferry_core import events
 from ferry_core.errors import UserError, as_given
@@ -17,12 +18,11 @@ from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD, HE
 from ferry_core.swag.plan import Plan, Start
 
 HEAD_DEVIATION = 0.02
-_POOLER = ("bert/pooler/dense/kernel", "bert/pooler/dense/bias")
 
 
 def resume(path: Path, plan: Plan) -> Start:
     """From a checkpoint of the run itself."""
-    checkpoint, shapes = open_checkpoint(path), plan.weight_shapes()
+    checkpoint, shapes = open_model(path), plan.weight_shapes()
     slots = (ADAM_MEAN, ADAM_SQUARE) if plan.job.actions.do_train else ()
     state = {f"{name}/{slot}": shape for slot in slots for name, shape in shapes.items()}
     hint = "give the --model_name that this run was trained with, or another --output_dir"
@@ -35,9 +35,10 @@ def begin(model_folder: Path, plan: Plan, emit: events.Emit) -> Start:
     given, shapes = plan.job.model.init_checkpoint, plan.weight_shapes()
     if given is not None and given.casefold() == "false":
         return Start(None, fresh_weights(shapes, plan))
-    checkpoint = open_checkpoint(buckets.local_checkpoint(given, emit) if given else model_folder)
+    checkpoint = open_model(buckets.local_checkpoint(given, emit) if given else model_folder, emit)
+    _note_doubts(checkpoint, model_folder, plan, emit)
     # A checkpoint from pre-training has no head, and one saved as a masked language model no pooler either.
-    new = [name for name in _POOLER if name not in checkpoint]
+    new = [name for name in POOLER if name not in checkpoint]
     if any(checkpoint.shapes.get(name) != shapes[name] for name in HEAD):
         new += HEAD
         if HEAD_WEIGHTS in checkpoint:
@@ -51,6 +52,27 @@ def begin(model_folder: Path, plan: Plan, emit: events.Emit) -> Start:
     kept = {name: shape for name, shape in shapes.items() if name not in new}
     _require(checkpoint, kept, plan, hint="give the --model_name that these weights belong to")
     return Start(checkpoint.path, fresh_weights(new, plan))
+
+
+def _note_doubts(checkpoint: Checkpoint, model_folder: Path, plan: Plan, emit: events.Emit) -> None:
+    """The model's folder and the flags decide, as they always did, even where the weights know better."""
+    place = as_given(checkpoint.path)
+    own = vocabulary.own(checkpoint.folders, "bert")
+    if own is not None and own != vocabulary.find(model_folder, "bert"):
+        way = (
+            f" ({own})"
+            if isinstance(own, vocabulary.Foreign)
+            else "; give its folder as --model_name to use it"
+        )
+        text = f"the vocabulary of {as_given(model_folder)} is used, but {place} has its own{way}"
+        emit(events.Note(text, warning=True))
+    config = configs.find(checkpoint.folders[-1], "bert")
+    if config and (form := configs.stated_gelu(config)) == "tanh" != plan.job.model.gelu:
+        emit(
+            events.Note(
+                f"{place} was trained with the tanh GELU, so you probably want --gelu={form}", warning=True
+            )
+        )
 
 
 def fresh_weights(names: Iterable[str], plan: Plan) -> dict[str, np.ndarray]:

@@ -8,10 +8,21 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferry.run import buckets
-from ferry.weights import models
+from ferry.run import buckets, runs
+from ferry.weights import activations, exporting, models
+from ferry.weights.activations import Activation
+from ferry.weights.exporting import Export
 from ferry.weights.inspection import take_inventory
-from ferry_convert import Checkpoint, bundle, configs, open_checkpoint, progress, vocabulary, write_checkpoint
+from ferry_convert import (
+    Checkpoint,
+    bundle,
+    configs,
+    open_checkpoint,
+    progress,
+    renaming,
+    vocabulary,
+    write_checkpoint,
+)
 from ferry_convert.checkpoint import BFLOAT16
 from ferry_convert.formats import WRITABLE
 from ferry_convert.inventory import Inventory, Kind, some
@@ -35,6 +46,9 @@ class Conversion:
     left_out: tuple[str, ...]
     heads: int | None
     heads_from: str | None
+    architecture: str | None = None  # the class in transformers
+    activation: str | None = None  # by transformers' name for it, if the output names one
+    activation_from: str | None = None  # None if it was assumed
 
 
 def convert(
@@ -45,18 +59,26 @@ def convert(
     model_name: str | None = None,
     n_head: int | None = None,
     fill_from: AnyPath | None = None,
+    gelu: str | None = None,
+    keep_names: bool = False,
     on_event: events.Emit = events.ignore,
 ) -> Conversion:
     """Write `source` as tf1, orbax, hf, hdf5 or npz. It appears whole or not at all, and replaces nothing.
 
     `model_name` supplies the head count and vocabulary where the source lacks them, and `fill_from` is a
-    checkpoint to take missing weights from.
+    checkpoint to take missing weights from. `gelu` is erf or tanh. With `keep_names`, a scope such as `module/` stays.
     """
     path, format = _check_destination(destination, to)
+    if gelu not in (None, *configs.GELUS):
+        raise UserError(f"--gelu is erf or tanh, not {gelu!r}")
+    if keep_names and (format == "hf" or fill_from is not None):
+        raise UserError("--keep_names goes with neither --to=hf nor --fill_from")
     emit, model_name = on_event, buckets.local_model(model_name, on_event)
     checkpoint = open_checkpoint(buckets.local_checkpoint(source, emit))
     if not checkpoint:
         raise UserError("holds no tensors", checkpoint.path)
+    keep_names = keep_names or (format != "hf" and fill_from is None and _is_a_graphs_save(checkpoint))
+    checkpoint = renaming.with_usual_names(checkpoint, events.ignore if keep_names else emit)
     if fill_from is not None:
         base = models.open_weights(buckets.local_checkpoint(fill_from, emit), emit)
         checkpoint = _filled(checkpoint, base, emit)
@@ -65,29 +87,75 @@ def convert(
     if format == "hf":
         inventory.require_config()
 
-    kept = _what_fits(checkpoint, inventory, format, emit)
-    tensors = progress.reporting(kept, f"writing {path}", emit)
     is_prefix = format == "tf1" and _format_by_name(path) == "tf1"
-    if format in _SINGLE_FILE or (is_prefix and _is_taken(path.parent)):
-        if inventory.config:
-            emit(events.Note(f"{path.name} holds no head count ({inventory.heads}) and no vocabulary"))
-        write_checkpoint(path, tensors, format)
-    else:
+    is_folder = format not in _SINGLE_FILE and not (is_prefix and _is_taken(path.parent))
+    export = exporting.plan(checkpoint, inventory, emit) if format == "hf" else None
+    activation = _activation(checkpoint, inventory, format if is_folder else None, gelu, emit)
+    kept = _what_fits(checkpoint, inventory, format, export, emit)
+    tensors = export.weights if export else renaming.with_stored_names(kept) if keep_names else kept
+    tensors = progress.reporting(tensors, f"writing {path}", emit)
+    if is_folder:
         tokens = _vocabulary(checkpoint, inventory, model_name, emit)
         prefix = path.name if is_prefix else models.PREFIX.get(inventory.family, "model.ckpt")
         with files.replacing(path.parent if is_prefix else path) as folder:
             _write_folder(folder, tensors, format, prefix)
-            _write_side_files(folder, format, tensors, inventory, tokens, emit)
-    left_out = (*(name for name in checkpoint if name not in kept), *checkpoint.skipped)
+            _write_side_files(folder, inventory, export, activation, tokens, emit)
+    else:
+        if inventory.config:
+            emit(events.Note(f"{path.name} holds no head count ({inventory.heads}) and no vocabulary"))
+        write_checkpoint(path, tensors, format)
     return Conversion(
-        as_given(checkpoint.path),
-        str(path),
-        format,
-        tuple(kept),
-        left_out,
-        inventory.heads,
-        inventory.heads_from,
+        source=as_given(checkpoint.path),
+        path=str(path),
+        format=format,
+        written=tuple(tensors if keep_names else kept),
+        left_out=(*(name for name in checkpoint if name not in kept), *checkpoint.skipped),
+        heads=inventory.heads,
+        heads_from=inventory.heads_from,
+        architecture=export.head.architecture if export else None,
+        activation=activation.name if activation else None,
+        activation_from=activation.source if activation else None,
     )
+
+
+def _is_a_graphs_save(checkpoint: Checkpoint) -> bool:
+    """Whether ferry trained it in the user's own graph, which will ask for it by the stored names."""
+    with contextlib.suppress(UserError):
+        saved = runs.saved_job(checkpoint.folders[-1])
+        return saved is not None and saved.kind == "graph"
+    return False
+
+
+def _activation(
+    checkpoint: Checkpoint,
+    inventory: Inventory,
+    folder_format: str | None,
+    gelu: str | None,
+    emit: events.Emit,
+) -> Activation | None:
+    """The one that the output names. transformers' files must name one, and a `bert_config.json` may."""
+    if folder_format == "hf":
+        found = activations.find(checkpoint, inventory, gelu, emit)
+        if not found.is_in_transformers:
+            hint = "--gelu=erf or --gelu=tanh exports the weights all the same"
+            raise UserError(
+                f"has an {found.name}, which ferry cannot name for transformers", found.source, hint=hint
+            )
+        if found.source is None:
+            other = next(form for form in configs.GELUS if form != found.gelu)
+            text = f"no graph says which GELU it was trained with: the {found.gelu} form ({found.name}) is assumed"
+            emit(
+                events.Note(
+                    f"{text}, and --gelu={other} chooses the other", warning=inventory.family == "bert"
+                )
+            )
+        return found
+    if folder_format and inventory.family == "bert" and inventory.config:
+        found = activations.find(checkpoint, inventory, gelu, emit)
+        return found if found.source and found.gelu else None
+    if gelu:
+        emit(events.Note("--gelu has no effect, since this output has no place for it", warning=True))
+    return None
 
 
 def _check_destination(destination: AnyPath, to: str | None) -> tuple[Path, str]:
@@ -130,14 +198,27 @@ def _filled(checkpoint: Checkpoint, base: Checkpoint, emit: events.Emit) -> Chec
     return checkpoint.holding(checkpoint.lazy | gaps)
 
 
-def _what_fits(checkpoint: Checkpoint, inventory: Inventory, format: str, emit: events.Emit) -> Checkpoint:
+def _what_fits(
+    checkpoint: Checkpoint, inventory: Inventory, format: str, export: Export | None, emit: events.Emit
+) -> Checkpoint:
     """The tensors that `format` holds. The user hears of all the others."""
     # Nothing tells the weights of an unfamiliar model from its other tensors, so all of them are kept.
     weights = Kind.UNKNOWN if inventory.family == "unknown" else Kind.WEIGHT
     kinds = list(Kind) if format in _HOLD_A_WHOLE_RUN else [weights]
+    kept = (
+        checkpoint.only(name for name in checkpoint if name in export.sources)
+        if export
+        else checkpoint.only(inventory.names(*kinds))
+    )
     for kind in Kind:
-        names = inventory.names(kind)
-        if names and kind not in kinds:
+        names = [name for name in inventory.names(kind) if not (export and name in kept)]
+        if names and export and kind is Kind.WEIGHT:
+            emit(
+                events.Note(
+                    f"left out, since {export.head.architecture} has no use for them: {some(names, 2)}"
+                )
+            )
+        elif names and kind not in kinds:
             emit(
                 events.Note(
                     f"{format} holds only weights; left out, as {kind}: {some(names, 2)}", warning=True
@@ -148,7 +229,6 @@ def _what_fits(checkpoint: Checkpoint, inventory: Inventory, format: str, emit: 
     for reason in sorted(set(checkpoint.skipped.values())):
         names = [name for name, why in checkpoint.skipped.items() if why == reason]
         emit(events.Note(f"left out, as {reason}: {some(names, 2)}"))
-    kept = checkpoint.only(inventory.names(*kinds))
     if format in _SINGLE_FILE and any(tensor.dtype == BFLOAT16 for tensor in kept.lazy.values()):
         emit(events.Note(f"{format} has no bfloat16: those tensors are widened to float32, exactly"))
     return kept
@@ -187,22 +267,23 @@ def _write_folder(folder: Path, tensors: Checkpoint, format: str, prefix: str) -
 
 def _write_side_files(
     folder: Path,
-    format: str,
-    tensors: Checkpoint,
     inventory: Inventory,
+    export: Export | None,
+    activation: Activation | None,
     tokens: vocabulary.Vocabulary | vocabulary.Foreign | None,
     emit: events.Emit,
 ) -> None:
     if isinstance(tokens, vocabulary.Foreign):
         tokens.write(folder)
         tokens = None
-    if format == "hf":
-        configs.write_for_hub(folder, inventory.require_config(), tensors.shapes, tokens)
+    if export and activation:
+        config = inventory.require_config()
+        configs.write_for_hub(folder, config, export.head, tokens, activation.name, activation.epsilon)
         return
     if tokens:
         tokens.write(folder)
     if inventory.config:
-        configs.write(folder, inventory.config)
+        configs.write(folder, inventory.config, activation.gelu if activation else None)
     elif inventory.family != "unknown":
         missing = configs.OWN_FILE[inventory.family]
         emit(

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from ferry.run import buckets
+from ferry.run.runs import read_counter
 from ferry.weights import models
-from ferry_convert import Checkpoint, families, open_checkpoint, progress
+from ferry_convert import Checkpoint, families, open_model, progress
+from ferry_convert.heads import POOLER
 from ferry_convert.inventory import Inventory, Kind, classify, some
 from ferry_core import events
 from ferry_core.errors import UserError, as_given
@@ -41,6 +43,7 @@ class Inspection:
     skipped: Mapping[str, str]  # stored entries that are not tensors of the model, each with why
     verified: bool  # whether every tensor was read
     problems: tuple[str, ...]  # empty if the checkpoint is sound
+    counter: int | None = None  # what GPT-2's trainers keep in the folder's file of that name
 
 
 def inspect(
@@ -52,7 +55,7 @@ def inspect(
     emit: events.Emit = events.ignore,
 ) -> Inspection:
     """Describe a checkpoint of any format. With `verify`, read every tensor, which checks its checksum."""
-    checkpoint = open_checkpoint(buckets.local_checkpoint(path, emit))
+    checkpoint = open_model(buckets.local_checkpoint(path, emit), emit)
     inventory = take_inventory(checkpoint, buckets.local_model(model_name, emit), n_head, emit)
     problems = list(inventory.misshapen)
     if inventory.missing:
@@ -77,6 +80,7 @@ def inspect(
         skipped=checkpoint.skipped,
         verified=verify,
         problems=tuple(problems),
+        counter=_counter(checkpoint, emit),
     )
 
 
@@ -89,7 +93,23 @@ def take_inventory(
     inventory = classify(checkpoint, n_head, model)
     for warning in inventory.warnings:
         emit(events.Note(warning, warning=True))
+    if family is families.BERT and not any(
+        name in checkpoint or name in inventory.missing for name in POOLER
+    ):
+        emit(
+            events.Note(
+                f"{as_given(checkpoint.path)} has no pooler, which only heads on whole sequences need"
+            )
+        )
     return inventory
+
+
+def _counter(checkpoint: Checkpoint, emit: events.Emit) -> int | None:
+    try:
+        return read_counter(checkpoint.folders[-1])
+    except UserError as error:
+        emit(events.Note(str(error), warning=True))
+        return None
 
 
 def _read_everything(checkpoint: Checkpoint, inventory: Inventory) -> tuple[dict[str, Any], list[str]]:

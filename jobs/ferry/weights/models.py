@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ferry.backends.cache import cache_folder
-from ferry_convert import Checkpoint, bundle, configs, families, hub, open_checkpoint, progress, vocabulary
+from ferry_convert import Checkpoint, bundle, configs, families, hub, open_model, progress, vocabulary
 from ferry_convert.inventory import Kind, classify, some
 from ferry_core import events, files, textfiles
 from ferry_core.errors import UserError, as_given
@@ -38,7 +38,7 @@ def any_folder(model_name: Name, emit: events.Emit = events.ignore) -> Path:
 def open_weights(name: Name, emit: events.Emit = events.ignore) -> Checkpoint:
     """A checkpoint's path, or else a model's name."""
     is_path = any(Path(f"{os.fspath(name)}{end}").expanduser().exists() for end in ("", ".index", ".orbax"))
-    return open_checkpoint(name if is_path else any_folder(name, emit))
+    return open_model(name if is_path else any_folder(name, emit), emit)
 
 
 def download(model_name: str, models_dir: Name = MODELS, *, on_event: events.Emit = events.ignore) -> Path:
@@ -128,6 +128,7 @@ def _config_file(folder: Path, family: str) -> Path:
 def _repository(name: str, models_dir: Path) -> str:
     """A mistyped path is refused here, and never sent to the Hub."""
     if Path(name).is_file():
+        files.check_not_a_pointer(name)
         raise UserError("is a file, and a model is a folder", name)
     repo = hub.repository(name)
     owner = name.partition("/")[0]
@@ -150,11 +151,11 @@ def _download(name: str, models_dir: Path, emit: events.Emit, wanted: str | None
         family = _family(config_file, repo, wanted)
         stated = configs.Stated(configs.read(config_file, family), repo)  # refuses before the long download
         tokens = hub.fetch_vocabulary(repo, family, emit)
-        weights = open_checkpoint(hub.fetch_weights(repo, emit))
+        weights = open_model(hub.fetch_weights(repo, emit))
         with FileLock(_lock_file(folder)):
             if not _is_filled(folder):  # unless another process made it meanwhile
                 emit(events.Note(f"making {folder} from the Hub's {repo}"))
-                _write_model(folder, weights, stated, tokens, emit)
+                _write_model(folder, weights, stated, tokens, configs.stated_gelu(config_file), emit)
                 return folder
     _check_existing(folder, emit)
     return folder
@@ -163,7 +164,7 @@ def _download(name: str, models_dir: Path, emit: events.Emit, wanted: str | None
 def _check_existing(folder: Path, emit: events.Emit) -> None:
     """OpenAI's script downloads in place, so when interrupted it leaves a folder that only looks whole."""
     try:
-        checkpoint = open_checkpoint(folder)
+        checkpoint = open_model(folder)
         inventory = classify(checkpoint)
         inventory.require_config()
         if vocabulary.find(folder, inventory.family) is None:
@@ -192,7 +193,12 @@ def _lock_file(folder: Path) -> Path:
 
 
 def _write_model(
-    folder: Path, source: Checkpoint, stated: configs.Stated, tokens: vocabulary.Vocabulary, emit: events.Emit
+    folder: Path,
+    source: Checkpoint,
+    stated: configs.Stated,
+    tokens: vocabulary.Vocabulary,
+    gelu: str | None,
+    emit: events.Emit,
 ) -> None:
     inventory = classify(source, model=stated)
     config = inventory.require_config()
@@ -203,7 +209,7 @@ def _write_model(
     for killed in folder.parent.glob(f".{folder.name}.*.tmp"):
         files.remove(killed)
     with files.replacing(folder) as scratch:
-        write_folder(scratch, weights, inventory.family, config, tokens)
+        write_folder(scratch, weights, inventory.family, config, tokens, gelu)
 
 
 def write_folder(
@@ -211,11 +217,12 @@ def write_folder(
     weights: Checkpoint,
     family: str,
     config: configs.Config,
-    tokens: vocabulary.Vocabulary | None,
+    tokens: vocabulary.Vocabulary | vocabulary.Foreign | None,
+    gelu: str | None = None,
 ) -> None:
     """A model in OpenAI's or Google's layout."""
     bundle.write(folder / PREFIX[family], weights)
     bundle.write_state_file(folder / PREFIX[family])
-    configs.write(folder, config)
+    configs.write(folder, config, gelu)
     if tokens:
         tokens.write(folder)

@@ -23,6 +23,12 @@ class Convert:
     )
     n_head: int | None = option(None, "The number of attention heads, which no tensor records.", minimum=1)
     fill_from: str | None = option(None, "A model or checkpoint to take missing weights from.")
+    gelu: str | None = option(
+        None, "The form of GELU that it was trained with, where no graph says.", choices=("erf", "tanh")
+    )
+    keep_names: bool = option(
+        False, "Keep a scope such as module/, and Keras' names, for the program that wrote them."
+    )
     json: bool = option(False, "Print the result as JSON.")
 
 
@@ -30,8 +36,8 @@ class Convert:
 def convert(options: Convert) -> None:
     """Write a checkpoint in another format, without TensorFlow.
 
-    Reads TF1 checkpoints, Orbax, the swarm's HDF5, Hub safetensors, jax-nanoGPT's msgpack and .npz. tf1 and
-    orbax keep the whole run, optimizer state included. hf, hdf5 and npz keep the weights.
+    Reads TF1 checkpoints, Orbax, the swarm's HDF5, Hub safetensors, Flax's msgpack and .npz, also inside a
+    .tar or .zip. tf1 and orbax keep the whole run, optimizer state included. hf, hdf5 and npz keep the weights.
     """
     from ferry.weights import conversion
     from ferry_launch import console
@@ -44,6 +50,8 @@ def convert(options: Convert) -> None:
             model_name=options.model_name,
             n_head=options.n_head,
             fill_from=options.fill_from,
+            gelu=options.gelu,
+            keep_names=options.keep_names,
             on_event=emit,
         )
     if options.json:
@@ -51,4 +59,8 @@ def convert(options: Convert) -> None:
         return
     if done.heads:
         print(f"{done.heads} attention heads, from {done.heads_from}")
+    if done.architecture:
+        print(f"transformers loads it as {done.architecture}")
+    if done.activation_from:
+        print(f"the activation is {done.activation}, from {done.activation_from}")
     print(f"wrote {len(done.written)} tensors from {done.source} to {done.path} ({done.format})")

@@ -77,6 +77,8 @@ def _summary(found: Inspection) -> Iterator[tuple[str, str]]:
         if kind == "run position" and found.position:
             text = ", ".join(f"{name} {value}" for name, value in found.position.items())
         yield "weights" if kind == "weight" else kind, text if tensors else "none"
+    if found.counter is not None:
+        yield "counter", f"{found.counter}, from the folder's file of that name"
     for reason in sorted(set(found.skipped.values())):
         first, *others = (name for name, why in found.skipped.items() if why == reason)
         yield "not read", first + f" and {len(others)} more" * bool(others) + f": {reason}"

@@ -10,10 +10,10 @@ from ferry_tokenize.options import TokenizeJob
 
 @command("tokenize", TokenizeJob, example="ferry tokenize input.txt data/shakespeare/ --val_fraction=0.1")
 def tokenize(job: TokenizeJob) -> None:
-    """Turn text, JSONL or Parquet into GPT-2 tokens, as an .npz or nanoGPT's .bin.
+    """Turn text, JSONL, CSV or Parquet into GPT-2 tokens, as an .npz or nanoGPT's .bin.
 
     It streams, so files of any size will do. It replaces tokenize_dataset.py (add --by_line for that
-    script's ids), encode.py and prepare.py.
+    script's ids), encode.py and prepare.py, download included: IN may be hf://datasets/OWNER/NAME.
     """
     from ferry.data import tokenizing
     from ferry_launch import console

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ferry_convert import open_checkpoint, orbax
+from ferry_convert import open_model, orbax
 from ferry_core.gpt2.swarm.fleet import InOrder, Tensors
 
 
@@ -15,7 +15,7 @@ class Storage:
     backend = "jax"
 
     def open_checkpoint(self, path: Path) -> Tensors:
-        return open_checkpoint(path)
+        return open_model(path)
 
     def write_checkpoint(self, path: Path, names: Sequence[str], parts: Iterable[Tensors]) -> None:
         orbax.write(path, InOrder(names, parts))

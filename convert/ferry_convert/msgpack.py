@@ -1,4 +1,4 @@
-"""jax-nanoGPT's `weights.msgpack`: Flax's serialised state dict, read without Flax."""
+"""jax-nanoGPT's `weights.msgpack` and transformers' `flax_model.msgpack`, read without Flax."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 import msgpack
 import numpy as np
 
+from ferry_convert import hf
 from ferry_convert.checkpoint import Checkpoint, LazyTensor, is_numeric, reading
 
 _WHAT = "a Flax msgpack file"
@@ -18,21 +19,39 @@ _ARRAY_CODES = (1, 3)  # Flax's extension types for an array and a NumPy scalar
 _MAP_MARKERS = {*range(0x80, 0x90), 0xDE, 0xDF}
 _WEIGHT = re.compile(r"(?:params/)+((?:h_\d+|ln_f|wte|wpe)(?:/\w+)*?)/(kernel|scale|bias|embedding)")
 _LEAVES = {"kernel": "/w", "scale": "/g", "bias": "/b", "embedding": ""}
+_HUB_LAYER = re.compile(r"(params/)?((transformer/)?h|(bert/)?encoder/layer)/\d+/")
 
 
 def read(path: Path) -> Checkpoint:
-    lazy, skipped = {}, {}
-    with reading(path, _WHAT, *_ERRORS):
-        for key, start, stop in _leaves(path):
-            array = _decode(path, start, stop)
-            if array is None:
-                skipped[key] = "not an array"
-                continue
-            tensor = LazyTensor(array.shape, array.dtype, partial(_read_tensor, path, start, stop))
-            match = _WEIGHT.fullmatch(key)
-            name = f"model/{match[1].replace('h_', 'h', 1)}{_LEAVES[match[2]]}" if match else key
-            lazy[name] = tensor.reshaped((1, *tensor.shape)) if match and match[2] == "kernel" else tensor
-    return Checkpoint(path, "msgpack", lazy, skipped)
+    stored, skipped = {}, {}
+    for shard in hf.shards(path):
+        with reading(shard, _WHAT, *_ERRORS):
+            for key, start, stop in _leaves(shard):
+                if (array := _decode(shard, start, stop)) is None:
+                    skipped[key] = "not an array"
+                else:
+                    stored[key] = LazyTensor(
+                        array.shape, array.dtype, partial(_read_tensor, shard, start, stop)
+                    )
+    if not any(map(_HUB_LAYER.match, stored)):
+        return Checkpoint(path, "msgpack", dict(map(_from_nano, stored.items())), skipped)
+    checkpoint = hf.in_tf1_names(path, "flax", dict(map(_as_in_pytorch, stored.items())))
+    checkpoint.skipped |= skipped
+    return checkpoint
+
+
+def _from_nano(item: tuple[str, LazyTensor]) -> tuple[str, LazyTensor]:
+    key, tensor = item
+    match = _WEIGHT.fullmatch(key)
+    name = f"model/{match[1].replace('h_', 'h', 1)}{_LEAVES[match[2]]}" if match else key
+    return name, tensor.reshaped((1, *tensor.shape)) if match and match[2] == "kernel" else tensor
+
+
+def _as_in_pytorch(item: tuple[str, LazyTensor]) -> tuple[str, LazyTensor]:
+    """Every kernel of transformers' Flax classes is the transpose of PyTorch's weight, GPT-2's too."""
+    key, tensor = item
+    name = re.sub(r"/(kernel|scale|embedding)$", "/weight", key.removeprefix("params/")).replace("/", ".")
+    return name, tensor.transposed() if key.endswith("/kernel") else tensor
 
 
 def _leaves(path: Path) -> Iterator[tuple[str, int, int]]:
