@@ -62,7 +62,7 @@ def test_the_walk_through_runs(cli, tiny_world, page):
 
 
 def test_the_api_example_runs(tiny_world, capsys):
-    [example] = blocks(ROOT / "docs" / "api.md", "python")
+    example = blocks(ROOT / "docs" / "api.md", "python")[0]
     exec(example, {})
     assert re.fullmatch(r"1 \d\.\d+\n2 \d\.\d+\nOnce.*\(512, 32\)\n", capsys.readouterr().out, re.DOTALL)
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from ferry_core.errors import UserError
 from ferry_graph import candidates, opsets
+from ferry_graph.feeding import Call, as_constants, deal
 from ferry_graph.graph import ALIASES, Graph, Node, node_name, tensor_name
 from ferry_graph.inputs import Input, describe, find_inputs
-from ferry_graph.saving import fits
 from ferry_graph.settings import Optimizer, find_optimizers
 
 _LISTED = 12  # choices in one message
@@ -26,15 +26,6 @@ class Choice(UserError):
         listed = f": {', '.join(choices[:_LISTED])}{', ...' * (len(choices) > _LISTED)}" if choices else ""
         super().__init__(cause + listed, graph.path, hint=hint or f"name it with --{flag}")
         self.flag, self.choices = flag, tuple(choices)
-
-
-@dataclass(frozen=True)
-class Call:
-    """One `Session.run`."""
-
-    targets: tuple[str, ...]  # ops
-    fetches: tuple[str, ...]  # the loss in the last call, and the rate in the last that uses it
-    inputs: tuple[Input, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,25 +63,16 @@ class Step:
         return [f"{node.name}:0" for node in self.nodes if node.op == "PlaceholderWithDefault"]
 
     def feeds(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """Check one step's arrays, and deal them to the calls under their tensors' names.
-
-        A key is a tensor, a node or a feature. An input that several calls read may have a leading axis with an entry
-        for each of those calls. With several shards the next axis is the shard's, or the rows are dealt evenly.
-        """
+        """Check one step's arrays, and deal them to the calls: see `deal`. A key is a tensor, a node or a feature."""
         features = {each.feature: each.name for each in self.inputs}
         given = {features.get(key) or tensor_name(key): value for key, value in batch.items()}
-        if absent := [each.name for each in self.inputs if each.name not in given]:
-            hint = "put it in the batches or, if it is a setting, give it with --feed=NAME=VALUE"
-            raise UserError(f"needs a value for {', '.join(absent)}", self.graph.path, hint=hint)
-        dealt: list[dict[str, Any]] = [{} for _ in self.calls]
-        for each in self.inputs:
-            readers = [feeds for feeds, call in zip(dealt, self.calls, strict=True) if each in call.inputs]
-            value = given.pop(each.name)
-            for feeds, part in zip(readers, _deal(self.graph, each, value, len(readers)), strict=True):
-                feeds[each.name] = part
-        ran = {node.name for node in self.nodes if node.op not in opsets.SOURCES}
-        others = {name: value for name, value in given.items() if node_name(name) in ran}
-        return [feeds | others for feeds in dealt]
+        return deal(
+            self.graph, self.calls, {name: given[name] for name in given if node_name(name) in self._names}
+        )
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {node.name for node in self.nodes}
 
 
 def find_step(
@@ -144,20 +126,6 @@ def find_step(
     )
 
 
-def as_constants(graph: Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Each value under its tensor's name, in that tensor's dtype."""
-    constants = {}
-    for name, value in values.items():
-        node, tensor = graph.node(name), describe(graph, tensor_name(name))
-        dtype = tensor.dtype or node.attrs.get("DstT") or node.attrs.get("T")
-        constants[tensor.name] = array = _cast(graph, tensor.name, np.asarray(value), dtype)
-        if not fits(array.shape, tensor.shape):
-            raise UserError(
-                f"takes {tensor.name} in shape {_shown(tensor.shape)}, not {array.shape}", graph.path
-            )
-    return constants
-
-
 def may_write(graph: Graph, node: Node) -> bool:
     return (
         opsets.writes(node.op)
@@ -208,44 +176,3 @@ def _loss(graph: Graph, step: set[str]) -> str:
     raise Choice(
         "has several losses" if losses else "does not mark its loss", graph, "loss", losses or logged
     )
-
-
-def _deal(graph: Graph, wanted: Input, value: Any, calls: int) -> list[Any]:
-    value = _cast(graph, wanted.name, value if hasattr(value, "shape") else np.asarray(value), wanted.dtype)
-    shards = graph.shards if graph.node(wanted.name).replicated else 1
-
-    def sharded(array: Any) -> Any:
-        if shards == 1:
-            return array if fits(array.shape, wanted.shape) else None
-        if array.shape[:1] == (shards,) and fits(array.shape[1:], wanted.shape):
-            return array
-        divides = array.ndim and not len(array) % shards
-        rows = array.reshape(shards, len(array) // shards, *array.shape[1:]) if divides else None
-        return rows if divides and fits(rows.shape[1:], wanted.shape) else None  # type: ignore[union-attr]
-
-    if (whole := sharded(value)) is not None:
-        return [whole] * calls
-    if value.shape[:1] == (calls,) and sharded(value[0]) is not None:
-        return [sharded(value[call]) for call in range(calls)]
-    where = f" on each of {shards} shards" * (shards > 1) + f" in each of {calls} calls" * (calls > 1)
-    raise UserError(
-        f"takes {wanted.name} in shape {_shown(wanted.shape)}{where}, not {value.shape}", graph.path
-    )
-
-
-def _cast(graph: Graph, name: str, value: Any, dtype: np.dtype | None) -> Any:
-    """NumPy's arrays are converted if no number changes but by rounding. JAX's are converted by the engine."""
-    if not isinstance(value, np.ndarray | np.generic) or dtype is None or value.dtype == dtype:
-        return value
-    if value.dtype.kind in "biufV" and dtype.kind != "O":
-        with np.errstate(invalid="ignore"):
-            converted = value.astype(dtype)
-        if dtype.kind not in "biu" or np.array_equal(converted, value):
-            return converted
-    raise UserError(
-        f"takes {name} as {'text' if dtype.kind == 'O' else dtype}, which its values are not", graph.path
-    )
-
-
-def _shown(shape: tuple[int | None, ...] | None) -> str:
-    return str(shape).replace("None", "any")

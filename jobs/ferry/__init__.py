@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ferry.gpt2.evaluation import eval_gpt2
     from ferry.gpt2.sample import sample_gpt2
     from ferry.gpt2.train import train_gpt2
+    from ferry.graph.loading import load_graph
     from ferry.graph.train import train_graph
     from ferry.migration.run import migrate
     from ferry.swag.run import run_swag
@@ -32,6 +33,7 @@ __all__ = [
     "eval_gpt2",
     "events",
     "flax",
+    "load_graph",
     "migrate",
     "open_checkpoint",
     "parity",
@@ -47,6 +49,7 @@ _HOMES = {
     "convert": "ferry.weights.conversion",
     "download": "ferry.weights.models",
     "eval_gpt2": "ferry.gpt2.evaluation",
+    "load_graph": "ferry.graph.loading",
     "migrate": "ferry.migration.run",
     "open_checkpoint": "ferry_convert",
     "run_swag": "ferry.swag.run",

@@ -15,6 +15,10 @@ def names(kind):
     )
 
 
+def batch(tf1, number=0):
+    return tf1.call("tf1_recording.batch", number)
+
+
 def save(tf1, folder, kind, name, v2=False):
     """The program's graph, with its starting checkpoint. Nothing is run."""
     tf1.call("tf1_recording.record", f"tf1_programs_{kind}", name, v2, str(folder), 0)

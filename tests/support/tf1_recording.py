@@ -74,6 +74,27 @@ def record(module, name, v2, folder, steps=3):
     return [each.name for each in fetch], getattr(train, "op", train).name, batches, results, after
 
 
+def export_tpu_graph(folder):
+    """Only a TPU can run it, so its checkpoint is that of its twin."""
+    build("tf1_programs_runs", "on_a_tpu", False)
+    tf.train.Saver().export_meta_graph(f"{folder}/model.meta")
+
+
+def export_for_serving(folder):
+    """A SavedModel, a frozen graph, and a run with only a graph.pbtxt. Returns a batch and its logits."""
+    build("tf1_programs_runs", "unmarked", False)
+    graph = tf.get_default_graph()
+    x, logits = map(graph.get_tensor_by_name, ("x:0", "logits:0"))
+    with session() as running:
+        running.run(tf.global_variables_initializer())
+        tf.saved_model.simple_save(running, f"{folder}/saved", {"rows": x}, {"scores": logits})
+        frozen = tf.graph_util.convert_variables_to_constants(running, graph.as_graph_def(), ["logits"])
+        tf.train.write_graph(frozen, f"{folder}/frozen", "model.pb", as_text=False)
+        tf.train.write_graph(graph, f"{folder}/text", "graph.pbtxt")
+        tf.train.Saver().save(running, f"{folder}/text/model.ckpt", 3, write_meta_graph=False)
+        return batch(0)["x:0"], running.run(logits, batch(0))
+
+
 def resume(meta, checkpoint):
     """The variables that the program's own saver restores from a checkpoint."""
     saver = tf.train.import_meta_graph(meta)

@@ -16,8 +16,9 @@ from ferry_convert.checkpoint import LazyTensor
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import opsets, saving
 from ferry_graph.engine.tracing import Outcome, run_calls
+from ferry_graph.feeding import Call, as_constants
 from ferry_graph.graph import Graph, tensor_name
-from ferry_graph.step import Call, Step, as_constants, may_write
+from ferry_graph.step import Step, may_write
 from ferry_graph.values import Padded, Tensor
 
 MAX_ROOM = 1 << 10
@@ -73,7 +74,7 @@ def initialize(
 class Result(Mapping[str, np.ndarray]):
     """Fetched tensors by name, in the order in which they were computed. Looking at it waits for the devices.
 
-    It then raises `JobFailed` if one of the graph's checks failed; the variables are as they were before that run.
+    It then raises `JobFailed` if one of the graph's checks failed. As in TensorFlow, the variables are then spoilt.
     A tensor in a branch that was not taken is left out.
     """
 
@@ -83,8 +84,7 @@ class Result(Mapping[str, np.ndarray]):
     @functools.cached_property
     def _values(self) -> dict[str, Any]:
         outcome = self._outcome
-        if outcome.failure is not None and (failure := int(outcome.failure)) < len(outcome.messages):
-            raise JobFailed(f"{self._graph.path}: {outcome.messages[failure]}")
+        outcome.raise_failure(self._graph)
         fetched = zip(outcome.names, outcome.values, outcome.taken, strict=True)
         return {name: value for name, value, taken in fetched if taken is None or np.any(taken)}
 
@@ -212,7 +212,8 @@ class Session:
             outcome = run_calls(
                 graph, calls, variables, feeds, key, constants, everything=everything, room=room
             )
-            return variables | outcome.variables if writes else {}, replace(outcome, variables={})
+            fits = None if outcome.overflow is None else ~outcome.overflow
+            return outcome.updated(variables, fits) if writes else {}, replace(outcome, variables={})
 
         function = jax.jit(step, donate_argnums=(0,) if writes else (), out_shardings=self._sharding())
         return function, [node.name for node in nodes if node.op in opsets.VARIABLES]

@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_core.errors import UserError
+from ferry_core.errors import JobFailed, UserError
 from ferry_graph import blocks, calling
 from ferry_graph.engine import interpreter
 from ferry_graph.engine.bounds import plain
+from ferry_graph.engine.masking import masked
 from ferry_graph.engine.site import FAILURE, NO_FAILURE, OVERFLOW, SHARD_AXIS, Memory, Site, Trace
+from ferry_graph.feeding import Call
 from ferry_graph.graph import Graph
 from ferry_graph.inputs import find_inputs
 from ferry_graph.protos import STRING
-from ferry_graph.step import Call
 from ferry_graph.support import check_runnable
 from ferry_graph.values import Padded, Tensor, Unsupported, is_static
 
@@ -33,7 +34,7 @@ class Outcome:
     names: tuple[str, ...] = field(metadata={"static": True})
     values: list[Tensor | Padded]
     taken: list[Tensor | None]  # for a value inside a cond, whether its branch ran
-    variables: dict[str, Tensor]  # those that were written; as they were before, if a check failed
+    variables: dict[str, Tensor]  # those that were written
     failure: (
         Tensor | None
     )  # the first failed check's place in `messages`, or past them; None if there are no checks
@@ -45,6 +46,37 @@ class Outcome:
         return (True if self.failure is None else self.failure == NO_FAILURE) & (
             True if self.overflow is None else ~self.overflow
         )
+
+    def updated(self, variables: Mapping[str, Tensor], only_if: Tensor = None) -> dict[str, Tensor]:
+        """`variables` after the run. A condition costs a copy of an optimizer's state, in each step."""
+        after = {**variables, **self.variables}
+        for name in self.variables if only_if is not None else ():
+            if name in variables and variables[name].shape == after[name].shape:
+                after[name] = jnp.where(only_if, after[name], variables[name])
+        return after
+
+    def checks(self) -> Outcome:
+        return replace(self, names=(), values=[], taken=[], variables={})
+
+    def raise_failure(self, graph: Graph) -> None:
+        if self.failure is not None and (failure := int(self.failure)) < len(self.messages):
+            raise JobFailed(f"{graph.path}: {self.messages[failure]}")
+
+    def filled(self) -> dict[str, Tensor]:
+        """The values as plain arrays, for a caller that is itself traced.
+
+        Padding is 0. If a check failed, or a value's branch was not taken, it is NaN, or the lowest integer.
+        """
+
+        def fill(value: Tensor, taken: Tensor | None) -> Tensor:
+            if isinstance(value, Padded):
+                is_sharded = len(value.sizes) < value.data.ndim
+                value = jax.vmap(masked, (0, None))(value, 0) if is_sharded else masked(value, 0)
+            kind = value.dtype.kind
+            blank = False if kind == "b" else np.iinfo(value.dtype).min if kind in "iu" else np.nan
+            return jnp.where(self.ok & (taken is None or taken.all()), value, blank)
+
+        return dict(zip(self.names, map(fill, self.values, self.taken), strict=True))
 
 
 def run_calls(
@@ -99,19 +131,9 @@ def run_calls(
     feeds = [{name: _as_fed(graph, name, value) for name, value in fed.items()} for fed in feeds]
     try:
         with jax.default_matmul_precision("float32"):
-            outcome = on_one_shard(feeds) if shards == 1 else _on_each_shard(graph, on_one_shard, feeds)
+            return on_one_shard(feeds) if shards == 1 else _on_each_shard(graph, on_one_shard, feeds)
     except Unsupported as error:
         raise UserError(f"cannot be run: {error}", graph.path) from error
-    if outcome.failure is None and outcome.overflow is None:
-        return outcome
-    ok = jax.lax.optimization_barrier(outcome.ok)  # or XLA would work it out anew in each variable's update
-    kept = {
-        name: jnp.where(ok, value, variables[name])
-        if name in variables and variables[name].shape == value.shape
-        else value
-        for name, value in outcome.variables.items()
-    }
-    return replace(outcome, variables=kept)
 
 
 def _plan(graph: Graph, call: Call, fed: set[str]) -> blocks.Block:

@@ -1,0 +1,71 @@
+"""TF 1.15's side of graphs.py: it saves a run of BERT-base or of GPT-2 124M, or trains on from one. Python 3.7."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+sys.path[:0] = [str(Path(__file__).parent.parent / folder) for folder in ("core", "tf1")]
+
+
+def bert(tf, rows, length, dropout):
+    """As Google's run_classifier.py trains: dropout, clipping, and its own Adam."""
+    from ferry_tf1.swag import model, optimizers
+
+    model.drop = lambda x, *_: tf.nn.dropout(x, rate=dropout) if dropout else x
+    ids = tf.placeholder(tf.int32, [rows, length], "tokens")
+    config = model.BERTConfig()
+    pooled = model.pool(model.bert(ids, tf.sign(ids), ids % 2, config, None), config)
+    logits = model.linear(pooled, "head", 2, config)
+    loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=ids[:, 0] % 2, logits=logits))
+    state = {each.op.name: each for each in tf.trainable_variables()}
+    gradients = dict(zip(state, tf.gradients(loss, list(state.values()))))
+    for name in gradients:
+        for slot in (f"{name}/adam_m", f"{name}/adam_v"):
+            state[slot] = tf.get_variable(
+                slot, state[name].shape, initializer=tf.zeros_initializer(), trainable=False
+            )
+    clipped = {name: tf.convert_to_tensor(each) for name, each in optimizers.clip(gradients)[0].items()}
+    after = optimizers.update(state, clipped, tf.constant(2e-6))
+    return loss, tf.group([state[name].assign(value) for name, value in after.items()])
+
+
+def gpt2(tf, rows, length, _):
+    """As nshepperd's train.py trains: stock Adam, and no dropout."""
+    from ferry_core.gpt2.hparams import STOCK
+    from ferry_tf1.gpt2 import model
+
+    tokens = tf.placeholder(tf.int32, [rows, None], "tokens")
+    logits = model.model(tokens, model.GPT2Config(**vars(STOCK["117M"])))
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=tokens[:, 1:], logits=logits[:, :-1])
+    loss = tf.reduce_mean(losses)
+    return loss, tf.train.AdamOptimizer(1e-5).minimize(loss)
+
+
+def save(tf, folder, name, rows, length, dropout):
+    loss, train = {"bert": bert, "gpt2": gpt2}[name](tf, int(rows), int(length), float(dropout))
+    tf.summary.scalar("loss", loss)
+    tf.add_to_collection("benchmark", loss)
+    tf.add_to_collection("benchmark", train)
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        tf.train.Saver().save(session, f"{folder}/model")
+
+
+def train(tf, folder):
+    saver = tf.train.import_meta_graph(f"{folder}/model.meta")
+    times, losses = [], []
+    with tf.Session() as session:
+        saver.restore(session, f"{folder}/model")
+        for tokens in np.load(f"{folder}/batches.npy"):
+            losses.append(float(session.run(tf.get_collection("benchmark"), {"tokens:0": tokens})[0]))
+            times.append(time.time())
+    print(json.dumps({"times": times, "losses": losses}))
+
+
+if __name__ == "__main__":
+    import tensorflow
+
+    {"save": save, "train": train}[sys.argv[1]](tensorflow, *sys.argv[2:])

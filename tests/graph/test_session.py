@@ -1,0 +1,66 @@
+"""Random draws, fetching and feeding any tensor, several devices, and a TPU's shards."""
+
+import jax
+import numpy as np
+import pytest
+
+from ferry_graph import find_step, read_graph
+from ferry_graph.engine import Session, initial_state
+from support import programs
+
+pytestmark = pytest.mark.tf1
+
+
+def test_draws_follow_from_the_seed_the_step_the_node_and_the_iteration(tf1, tmp_path):
+    graph = programs.save(tf1, tmp_path, "runs", "noisy")
+    names, session = ["one", "other", "seeded", "seeded_alike", "looped"], Session(graph, {})
+    first, again, later = (session.run(names, number=number) for number in (0, 0, 1))
+    session.seed = 1
+    reseeded = session.run(names)
+    np.testing.assert_equal(dict(first), dict(again))
+    np.testing.assert_equal(first["seeded"], first["seeded_alike"])
+    draws = [first["one"], first["other"], first["seeded"], *first["looped"], later["one"], reseeded["one"]]
+    assert len(np.unique(draws)) == np.size(draws)
+
+
+def test_any_tensor_is_fed_and_every_tensor_fetched_in_order(tf1, tmp_path):
+    graph, x = programs.save(tf1, tmp_path, "runs", "noisy"), programs.batch(tf1)["x:0"]
+    state, draws = initial_state(graph), np.random.default_rng(0).random(x.shape, np.float32)
+    feeds = {"x": x, "dropout/random_uniform/RandomUniform": draws}
+    values = Session(graph, state).run(["loss"], feeds, constants={"keep": 0.8}, everything=True)
+    np.testing.assert_allclose(values["loss"], np.mean((x @ state["w"] * (draws >= 0.2) / 0.8) ** 2), 1e-5)
+    order = list(values)
+    for node in graph.needed(["loss"], {"dropout/random_uniform/RandomUniform:0", "keep:0"}):
+        assert all(order.index(name) < order.index(f"{node.name}:0") for name in node.inputs)
+
+
+def test_dropout_is_the_same_on_one_device_and_on_four(tf1, tmp_path):
+    step = find_step(graph := programs.save(tf1, tmp_path, "runs", "noisy"))
+    sessions = [Session(graph, initial_state(graph), devices=jax.devices()[:count]) for count in (1, 4)]
+    for session in sessions:
+        session.train(step, programs.batch(tf1), 0)
+    assert len(sessions[1].variables["w"].devices()) == 4
+    np.testing.assert_allclose(*(session.variables["w"] for session in sessions), 1e-5)
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_a_tpu_graph_runs_as_its_shards_would(tf1, tmp_path, devices):
+    _, _, batches, losses, after = tf1.call(
+        "tf1_recording.record", "tf1_programs_runs", "as_on_a_tpu", False, str(tmp_path)
+    )
+    tf1.call("tf1_recording.export_tpu_graph", str(tmp_path))
+    step = find_step(graph := read_graph(tmp_path))
+    assert (graph.shards, [each.name for each in step.inputs]) == (4, ["infeed:0"])
+    session = Session(graph, initial_state(graph), devices=jax.devices()[:devices])
+    for number, (batch, (expected,)) in enumerate(zip(batches, losses, strict=True)):
+        x = batch["x:0"]
+        extra = ["shard_loss", "paired", "permuted", "exchanged", "drawn"]
+        result = session.train(step, {"infeed": x if number else x.reshape(-1, 3)}, number, extra)
+        np.testing.assert_allclose(result["shard_loss"], expected, atol=1e-5)
+        assert result.scalar(step.loss) == pytest.approx(expected[0], abs=1e-5)
+        np.testing.assert_allclose(result["paired"], expected + expected[::-1], atol=1e-5)
+        np.testing.assert_allclose(result["permuted"], [0, *expected[:2], 0], atol=1e-5)
+        np.testing.assert_array_equal(result["exchanged"], x[:, :4].swapaxes(0, 1).reshape(4, 1, 12))
+        assert len(set(result["drawn"])) == 4
+    for name, value in after.items():
+        np.testing.assert_allclose(session.variables[name], value, atol=1e-5, err_msg=name)
