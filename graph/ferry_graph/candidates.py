@@ -31,9 +31,14 @@ def find_updates(graph: Graph) -> list[Update]:
     gradients = _inherited(graph, {name: 1 for name in graph.nodes if _GRADIENTS.match(name)})
     depth = _nesting(graph)
     first: dict[int, str] = {}
-    for name in (*map(node_name, graph.collection("train_op")), *graph.nodes):
+    declared = list(map(node_name, graph.collection("train_op")))
+    for name in (*declared, *graph.nodes):
         if below[name] and not depth[name]:
-            first.setdefault(below[name], name)
+            node, known = graph.nodes[name], first.setdefault(below[name], name)
+            # A group that adds no write is the name that the program gave it.
+            is_group = node.op == "NoOp" and known in node.controls and all(map(below.get, node.controls))
+            if is_group and known not in declared:
+                first[below[name]] = name
     largest: list[int] = []
     for mask in sorted(first, key=int.bit_count, reverse=True):
         if all(mask & other != mask for other in largest):
@@ -108,7 +113,9 @@ def find_losses(graph: Graph, step: Collection[str], inputs: Collection[str]) ->
     ]
     # Estimator adds its loss last. In other programs that collection holds the terms of the loss.
     estimators = graph.collection("losses")[-1:] if graph.collection("ready_op") else []
-    for found in (estimators, logged, _differentiated(graph, step)):
+    # What a TPU differentiates is its loss over the number of shards. Its loop returns the loss itself.
+    returned = [f"{node.name}:0" for node in graph.of_type("TPUReplicatedOutput")]
+    for found in (estimators, logged, returned * (len(returned) == 1), _differentiated(graph, step)):
         losses = dict.fromkeys(_inside_tpu(graph, tensor_name(name)) for name in found)
         usable = [
             loss

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ferry_graph import opsets
 from ferry_graph.graph import ALIASES, Graph, Node, node_name
@@ -52,12 +52,20 @@ def find_optimizers(graph: Graph, nodes: Iterable[Node]) -> tuple[Optimizer, ...
         if (match := _APPLY.fullmatch(node.op)) and match[2] in _INPUTS:
             groups.setdefault((match[2], _rate(graph, _named_inputs(node)["rate"])), []).append(node)
     found = [_stock(graph, name, rate, updates) for (name, rate), updates in groups.items()]
-    # Sparse Adam is spelt out in plain ops, beside the stock updates of the dense variables.
-    updates = {written(graph, node): change for node in writes if (change := _subtracted(graph, node))}
-    weights = {name: change for name, change in updates.items() if name in graph.variables}
-    weights = {name: change for name, change in weights.items() if graph.variables[name].trainable}
-    if weights and not found:
-        found.append(_hand_written(graph, weights))
+    covered = {name for optimizer in found for name in optimizer.variables}
+    changes = {written(graph, node): change for node in writes if (change := _subtracted(graph, node))}
+    others = {}
+    for name, change in changes.items():
+        if name in covered or name not in graph.variables or not graph.variables[name].trainable:
+            continue
+        factors = list(_factors(graph, change))
+        # The sparse forms of Adam and of plain descent are spelt out in other ops, beside the stock updates.
+        if (at := next((at for at, x in enumerate(found) if x.learning_rate in factors), None)) is not None:
+            found[at] = replace(found[at], variables=(*found[at].variables, name))
+        elif not any(_is_difference_from(graph, factor, name) for factor in factors):  # a moving average
+            others[name] = change
+    if others:
+        found.append(_hand_written(graph, others))
     return tuple(sorted(found, key=lambda optimizer: -len(optimizer.variables)))
 
 
@@ -102,13 +110,19 @@ def _number(graph: Graph, tensor: str) -> float | None:
 
 def _subtracted(graph: Graph, write: Node) -> str | None:
     """What a write takes from its variable, as `w -= x` or as `w = w - x`."""
-    if re.fullmatch(r"AssignSub.*|.*ScatterSub", write.op):
+    if re.fullmatch(r"AssignSub.*|.*ScatterSub|ResourceScatterAdd", write.op):
         return write.inputs[-1]
-    value = graph.node(graph.origin(write.inputs[-1], _SAME))
-    if write.op in ("Assign", "AssignVariableOp") and value.op == "Sub":
-        is_own = node_name(graph.origin(value.inputs[0], _SAME)) == written(graph, write)
-        return value.inputs[1] if is_own else None
+    value = graph.origin(write.inputs[-1], _SAME)
+    if write.op in ("Assign", "AssignVariableOp") and _is_difference_from(
+        graph, value, written(graph, write)
+    ):
+        return graph.node(value).inputs[1]
     return None
+
+
+def _is_difference_from(graph: Graph, tensor: str, variable: str) -> bool:
+    node = graph.node(tensor)
+    return node.op == "Sub" and node_name(graph.origin(node.inputs[0], _SAME)) == variable
 
 
 def _hand_written(graph: Graph, changes: Mapping[str, str]) -> Optimizer:
@@ -139,7 +153,10 @@ def _factors(graph: Graph, tensor: str, limit: int = 64) -> Iterator[str]:
         yield each
         node = graph.node(each)
         if len(found) < limit:
-            found += [_rate(graph, name) for name in node.inputs[: {"Mul": 2, "RealDiv": 1}.get(node.op, 0)]]
+            found += [
+                _rate(graph, name)
+                for name in node.inputs[: {"Mul": 2, "RealDiv": 1, "Neg": 1}.get(node.op, 0)]
+            ]
 
 
 def _is_schedule(graph: Graph, tensor: str, weights: Collection[str]) -> bool:

@@ -98,9 +98,9 @@ def find_step(
     optimizers = find_optimizers(graph, nodes)
     rates = [each.learning_rate for each in optimizers if each.learning_rate]
     if learning_rate is not None:
-        if not rates:
+        if not rates or len(rates) < len(optimizers):
             hint = "replace its tensor with --feed=NAME=VALUE"
-            raise UserError("has no learning rate that ferry can find", graph.path, hint=hint)
+            raise UserError("has an update whose learning rate ferry cannot find", graph.path, hint=hint)
         replaced = [name for rate in rates for name in _reads(graph, rate)]
         constants |= as_constants(graph, dict.fromkeys(replaced, learning_rate))
     rate = next((name for each in rates for name in _reads(graph, each) if node_name(name) in names), None)

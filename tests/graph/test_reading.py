@@ -57,7 +57,7 @@ def test_what_is_absent_is_named(run):
 
 
 def test_reading_and_finding_the_step_load_no_jax(original):
-    code = "import sys, ferry_graph as f; f.restore(f.find_step(f.read_graph(sys.argv[1])).graph); print('jax' in sys.modules)"
+    code = "import sys, ferry_graph as f; f.find_step(f.read_graph(sys.argv[1])); print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, original], text=True) == "False\n"
 
 

@@ -23,7 +23,7 @@ def session_of(graph, **options):
 def test_a_step_that_nothing_marks_is_found(saved):
     step = find_step(saved("unmarked"))
     assert (step.loss, step.train_ops, step.global_step) == ("total:0", ("train",), "global_step")
-    assert step.left_out == ("Assign",)
+    assert step.left_out == ("clip",)
     assert [(each.name, each.dtype, each.shape) for each in step.inputs] == [
         ("x:0", np.float32, (None, None, 3)),
         ("ids:0", np.int32, (None, None)),

@@ -21,6 +21,7 @@ def batch(tf1, number=0):
 
 def save(tf1, folder, kind, name, v2=False):
     """The program's graph, with its starting checkpoint. Nothing is run."""
+    folder.mkdir(parents=True, exist_ok=True)
     tf1.call("tf1_recording.record", f"tf1_programs_{kind}", name, v2, str(folder), 0)
     return read_graph(folder)
 
