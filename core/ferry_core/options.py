@@ -52,7 +52,8 @@ def option(
     """Declare a flag of type bool, int, float, str, `X | None` or `tuple[str, ...]`.
 
     A tuple is written with commas, or by repeating the flag; a positional tuple takes all remaining
-    words. The `rest` tuple takes the words after a bare `--`, untouched.
+    words. The `rest` tuple takes the words after a bare `--`, untouched; if it is also positional, those from
+    the first that is no flag. A field named after a keyword of Python ends in `_`, and its flag does not.
     """
     facts = {"choices": tuple(choices), "minimum": minimum, "maximum": maximum}
     return dataclasses.field(

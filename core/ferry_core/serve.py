@@ -17,7 +17,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from typing import IO, Any, Sequence
+from typing import IO, Any, Callable, Sequence
 
 from ferry_core import stopping, wire
 from ferry_core.errors import JobFailed, UserError
@@ -53,6 +53,14 @@ def _die_with_parent(lifeline: int, scratch: str) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+class _Parent:
+    def __init__(self, ask: Callable[[str, Any], Any]) -> None:
+        self._ask = ask
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *args: self._ask(method, args)
+
+
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     kept: list[Any] = []
     sending = threading.Lock()
@@ -61,12 +69,19 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         with sending:
             wire.send(replies, (kind, value))
 
+    def ask(method: str, args: Any) -> Any:
+        with sending:
+            wire.send(replies, ("call", (method, args)))
+            return wire.receive(requests)
+
     def resolve(value: Any) -> Any:
         if isinstance(value, wire.Named):
             module, _, attribute = value.name.partition(":")
             return getattr(importlib.import_module(module), attribute)
         if isinstance(value, wire.Emitter):
             return lambda event: reply("event", event)
+        if isinstance(value, wire.Parent):
+            return _Parent(ask)
         return kept[value.number] if isinstance(value, wire.Kept) else value
 
     while True:

@@ -34,6 +34,11 @@ class Emitter:
     """Stands for an `Emit` that sends events back to the parent."""
 
 
+@dataclass(frozen=True)
+class Parent:
+    """Stands for an object in the parent, whose methods the child calls."""
+
+
 class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, (np.ndarray, np.generic)):

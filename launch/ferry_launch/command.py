@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import keyword
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,10 @@ def read_flags(cls: type, words: Sequence[str]) -> dict[str, Any]:
     flags = {flag.name: flag for flag in options.declared(cls)}
     given: dict[str, Any] = {}
     loose: list[str] = []
-    queue = list(words)
+    own, passed_on = split_words(cls, words)
+    if passed_on:
+        given[next(flag.name for flag in flags.values() if flag.rest)] = passed_on
+    queue = list(own)
     while queue:
         word = queue.pop(0)
         if word == "--":
@@ -88,10 +92,23 @@ def read_flags(cls: type, words: Sequence[str]) -> dict[str, Any]:
     return given
 
 
+def split_words(cls: type, words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our words, and those from a script's name or `-m` on, if `cls` takes a script."""
+    flags = {flag.name: flag for flag in options.declared(cls)}
+    queue = list(words) if any(flag.rest and flag.positional for flag in flags.values()) else []
+    while queue and queue[0].startswith("-") and queue[0] != "-m":
+        if (word := queue.pop(0)) == "--":
+            return list(words[: -len(queue) - 1]), queue
+        if word not in ("--help", "-h"):
+            _read_flag(flags, word, queue)
+    return list(words[: len(words) - len(queue)]), queue
+
+
 def _read_flag(flags: Mapping[str, options.Flag], word: str, queue: list[str]) -> tuple[str, str]:
     """The name and value that start at `word`. Takes the value off `queue` if it stands there."""
     name, equals, value = word.lstrip("-").partition("=")
     name = name.replace("-", "_")
+    name += "_" * (keyword.iskeyword(name) and f"{name}_" in flags)
     if name not in flags:
         negated = flags.get(name.removeprefix("no").removeprefix("_"))  # absl's --nodo_train
         if negated and negated.kind == "bool" and not equals:

@@ -34,7 +34,12 @@ def overview(prefix: tuple[str, ...], commands: Mapping[tuple[str, ...], Command
 
 def page(words: tuple[str, ...], command: Command) -> str:
     flags = list(options.declared(command.options))
-    usage = ["usage: ferry", *words, *(_spelling(flag) for flag in flags if flag.positional), "[flags]"]
+    usage = [
+        "usage: ferry",
+        *words,
+        *(_spelling(flag) for flag in flags if flag.positional and not flag.rest),
+        "[flags]",
+    ]
     usage += [_spelling(flag) for flag in flags if flag.rest]
     lines = [" ".join(usage), "", inspect.getdoc(command.run) or "", "", "Example:"]
     lines.append(textwrap.indent(command.example, "  "))
@@ -54,12 +59,16 @@ def page(words: tuple[str, ...], command: Command) -> str:
 
 def _spelling(flag: options.Flag) -> str:
     if flag.positional or flag.rest:
-        word = ("-- " if flag.rest else "") + flag.name.upper() + ("..." if flag.kind == "tuple" else "")
+        word = (
+            ("-- " if flag.rest and not flag.positional else "")
+            + flag.name.upper()
+            + ("..." if flag.kind == "tuple" else "")
+        )
         return word if flag.default is options.REQUIRED else f"[{word}]"
     if flag.kind == "bool":
         return f"--{flag.name}"
     placeholder = {"int": "N", "float": "X", "str": "TEXT", "tuple": "A,B"}[flag.kind]
-    return f"--{flag.name}={'|'.join(flag.choices) or placeholder}"
+    return f"--{flag.name.rstrip('_')}={'|'.join(flag.choices) or placeholder}"
 
 
 def _explanation(flag: options.Flag) -> str:

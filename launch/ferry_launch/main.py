@@ -14,7 +14,7 @@ from typing import Any
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.installation import DISTRIBUTION
 from ferry_launch import commands, help, streams
-from ferry_launch.command import REGISTRY, read_flags
+from ferry_launch.command import REGISTRY, read_flags, split_words
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -48,6 +48,8 @@ def _dispatch(words: list[str]) -> int:
     while words and any(known[: len(path) + 1] == (*path, words[0]) for known in REGISTRY):
         path += (words.pop(0),)
     own_words = words[: words.index("--")] if "--" in words else words
+    if path in REGISTRY:
+        own_words, _ = split_words(REGISTRY[path].options, own_words)
     wants_help = not {"--help", "-h"}.isdisjoint(own_words)
 
     if path not in REGISTRY:

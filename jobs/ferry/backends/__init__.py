@@ -57,10 +57,15 @@ def start(
     if name == "jax":
         yield _Jax(emit)
         return
+    with tf1_child(emit, isolate=isolate, cloud=cloud) as child:
+        yield child
+
+
+def tf1_child(emit: events.Emit, *, isolate: bool = False, cloud: bool = False, stdout: int = 2) -> Child:
     boot, core = package_folder("ferry_tf1") / "boot.py", package_folder("ferry_core")
     python = [tf1_runtime.ensure(emit), "-I", "-X", "utf8", boot, core]
-    with Child("tf1", "the TF1 process", tf1_runtime.environment(cloud), emit, python, isolate) as child:
-        yield child
+    environment = tf1_runtime.environment(cloud)
+    return Child("tf1", "the TF1 process", environment, emit, python, isolate, stdout=stdout)
 
 
 class _Jax:

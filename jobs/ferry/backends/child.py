@@ -37,6 +37,7 @@ class Child(contextlib.ExitStack):
         python: Sequence[Any] = THIS_PYTHON,
         isolate: bool = False,
         log: IO[bytes] | None = None,
+        stdout: int = 2,  # standard output is ours
     ) -> None:
         super().__init__()
         self.name, self._title, self._emit, self._log = name, title, emit, log
@@ -49,7 +50,7 @@ class Child(contextlib.ExitStack):
         command = [str(word) for word in (*python, *theirs, scratch)]
         self._process = subprocess.Popen(
             network.isolated(command) if isolate else command,
-            stdout=log or 2,  # standard output is ours
+            stdout=log or stdout,
             stderr=log,
             pass_fds=theirs,
             env=env,
@@ -72,6 +73,25 @@ class Child(contextlib.ExitStack):
 
     def create(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return self.request(self.find(name), "__call__", args, kwargs, keep=True)
+
+    def serve(self, served: Any, function: Any, *args: Any) -> int:
+        """Run `function(served, *args)`, which ends the process. Returns its exit status.
+
+        The function calls the methods of `served`. What they raise is raised here, so the child cannot swallow it.
+        """
+        answer: Any = (function, "__call__", (wire.Parent(), *args), {}, False)
+        while True:
+            try:
+                wire.send(self._requests, answer)
+                kind, value = wire.receive(self._replies)
+            except (EOFError, BrokenPipeError):
+                if self._process.wait() >= 0:
+                    return self._process.returncode
+                with self._reporting_death():
+                    raise
+            if kind == "raise":
+                raise value
+            answer = getattr(served, value[0])(*value[1])
 
     def request(self, target: Any, method: str, args: Any, kwargs: Any, keep: bool = False) -> Any:
         args = [arg.kept if isinstance(arg, _Proxy) else arg for arg in args]

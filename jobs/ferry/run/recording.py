@@ -47,7 +47,8 @@ def keep_damaged(path: Path, emit: events.Emit) -> None:
 
 
 class Recorder:
-    def __init__(self, folder: Path, from_step: int, listener: events.Emit) -> None:
+    def __init__(self, folder: Path, from_step: int, listener: events.Emit, board: bool = True) -> None:
+        """Without `board`, TensorBoard is left to a program that writes its own events."""
         self._folder, lines = folder, list(_lines(folder / METRICS_FILE))
         if None in lines:
             keep_damaged(folder / METRICS_FILE, listener)
@@ -57,7 +58,7 @@ class Recorder:
         self._metrics = (folder / METRICS_FILE).open("a", encoding="utf-8", buffering=1)
         # Not a SummaryWriter: on a full disk its thread dies, and the next event then waits for ever.
         with files.writing(folder):
-            self._board = EventsWriter(str(folder / "events"))
+            self._board = EventsWriter(str(folder / "events")) if board else None
         # Tells TensorBoard to hide what an earlier run logged after this step.
         self._to_board(from_step + 1, session_log=SessionLog(status=SessionLog.START))
         self._listener = listener
@@ -89,12 +90,14 @@ class Recorder:
             self._to_board(step, summary=summary.scalar(name, value))
 
     def _to_board(self, step: int, **content: Any) -> None:
+        if self._board is None:
+            return
         with files.writing(self._folder):
             self._board.write_event(Event(wall_time=time.time(), step=step, **content))
             self._board.flush()
 
     def close(self) -> None:
-        for log in (self._metrics, self._board):
+        for log in filter(None, (self._metrics, self._board)):
             with contextlib.suppress(OSError):  # each write was flushed, and a failure has been reported
                 log.close()
 

@@ -35,7 +35,9 @@ def completion(options: Options) -> None:
     offers: dict[tuple[str, ...], list[str]] = {}
     for words, known in sorted(REGISTRY.items()):
         offers[words] = [
-            f"--{flag.name}" for flag in declared(known.options) if not (flag.positional or flag.rest)
+            f"--{flag.name.rstrip('_')}"
+            for flag in declared(known.options)
+            if not (flag.positional or flag.rest)
         ]
         for depth, word in enumerate(words):
             offers[words[:depth]] = sorted({*offers.get(words[:depth], []), word})
