@@ -26,7 +26,7 @@ MODELS = {"117M": (), "1558M": ("--fsdp", "--memory_saving_gradients")}
 
 
 def measure(model: str, accelerator: str, kept: Path) -> list[str]:
-    flags = [f"--batch_size={accelerators.parse(accelerator).devices}", *MODELS[model]]
+    flags = [f"--batch_size={accelerators.parse(accelerator).devices}", "--precision=default", *MODELS[model]]
     path = kept / f"{model}-{accelerator}.json"
     if not path.exists():
         command = [sys.executable, "-m", "ferry_launch", "tpu", "fit", "--json", *flags]

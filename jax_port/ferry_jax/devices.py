@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 
+from ferry_core import faults
 from ferry_core.errors import JobFailed, UserError
 
 # Dense bfloat16 TFLOP/s of one JAX device, as Google and NVIDIA publish them. On v2 and v3 that is half a chip.
@@ -26,6 +27,13 @@ _PEAK_TFLOPS = {
     "NVIDIA A100-SXM4-80GB": 312,
     "NVIDIA H100 80GB HBM3": 989,
     "NVIDIA H200": 989,
+}
+# What stands for float32 in a product, by platform and precision. In every other case it is float32.
+_OPERANDS = {
+    ("tpu", "default"): "bfloat16",
+    ("tpu", "high"): "three-pass bfloat16",
+    ("gpu", "default"): "TF32",
+    ("gpu", "high"): "TF32",
 }
 
 
@@ -49,18 +57,30 @@ def pass_over_absent_tpu() -> None:
         jax.config.update("jax_platforms", "cpu")
 
 
+def opened(platform: str | None = None) -> list[jax.Device]:
+    """Start JAX, and return the devices of all hosts."""
+    try:
+        found = jax.devices(platform)
+    except RuntimeError as error:
+        wanted = platform or jax.config.values["jax_platforms"] or "its devices"
+        cause = f"JAX cannot use {wanted} here ({str(error).splitlines()[0]})"
+        if faults.sounds_passing(str(error)):  # JAX keeps a failure to start, so only a new process can retry
+            raise faults.Passing(f"{cause}; try again once it is free") from None
+        raise UserError(cause, hint="run `ferry doctor`") from None
+    if (
+        jax.process_count() > 1 and not jax.distributed.is_initialized()
+    ):  # each host would take itself for the first
+        raise UserError(f"this TPU has {jax.process_count()} hosts", hint="give --pod, on every one of them")
+    return found
+
+
 def choose(max_cores: int | None, platform: str | None = None) -> list[jax.Device]:
     """Every accelerator, up to `max_cores` a host. On a CPU, `max_cores` devices a host, by default one."""
     pass_over_absent_tpu()
     if max_cores and max_cores > max(jax.config.values["jax_num_cpu_devices"], 1):
         with contextlib.suppress(RuntimeError):  # too late once JAX has started; the check below reports that
             jax.config.update("jax_num_cpu_devices", max_cores)
-    try:
-        found = jax.devices(platform)
-    except RuntimeError as error:
-        wanted = platform or jax.config.values["jax_platforms"] or "its devices"
-        cause = f"JAX cannot use {wanted} here ({str(error).splitlines()[0]})"
-        raise UserError(cause, hint="run `ferry doctor`") from None
+    found = opened(platform)
     on_cpu = found[0].platform == "cpu"
     per_host = max_cores or (1 if on_cpu else len(found))
     hosts = [
@@ -87,6 +107,17 @@ def explaining_exhaustion() -> Iterator[None]:
 def describe(devices: list[jax.Device]) -> str:
     hosts = len({device.process_index for device in devices})
     return f"{len(devices)} x {devices[0].device_kind}" + (f" on {hosts} hosts" if hosts > 1 else "")
+
+
+def describe_products(device: jax.Device, dtype: str, precision: str) -> str:
+    """What the operands of matrix products are on this device."""
+    if dtype != "float32":
+        return f"products in {dtype}"
+    operands = _OPERANDS.get((device.platform, precision), "float32")
+    hint = "; --precision=default or --dtype=bfloat16 is faster" * (
+        precision == "highest" and device.platform != "cpu"
+    )
+    return f"products in {operands} (--precision={precision}{hint})"
 
 
 def peak_flops(devices: list[jax.Device]) -> float | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from jax.experimental import multihost_utils
 
 from ferry_core.errors import UserError
 from ferry_core.hardware import Placement
-from ferry_jax.devices import pass_over_absent_tpu
+from ferry_jax.devices import opened, pass_over_absent_tpu
 from ferry_jax.layout import Layout
 
 COORDINATOR, NUM_HOSTS, HOST_ID = "FERRY_COORDINATOR", "FERRY_NUM_HOSTS", "FERRY_HOST_ID"
@@ -23,8 +25,10 @@ def join(placement: Placement, max_cores: int | None) -> tuple[int, int]:
     """Join the pod that the environment or `--pod` names, if any. Returns this host's number and the count."""
     if (placement.pod or COORDINATOR in os.environ) and not jax.distributed.is_initialized():
         _initialize(max_cores)
+        opened(placement.platform)
         # CPUs allow their first exchange only 30 s, so it comes before a host has reason to be late.
-        gather(0)
+        with _printing_to_stderr():
+            gather(0)
     return (jax.process_index(), jax.process_count()) if jax.distributed.is_initialized() else (0, 1)
 
 
@@ -62,6 +66,19 @@ def _initialize(max_cores: int | None) -> None:
             raise UserError(
                 "--pod found no Cloud TPU, Slurm or MPI job around this process", hint=hint
             ) from None
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Gloo, which connects CPUs, greets on standard output, where samples and JSON go."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _number(variable: str) -> int:

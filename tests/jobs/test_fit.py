@@ -38,7 +38,7 @@ def test_both_training_steps_compile_for_a_tpu(workdir, reference, name, capacit
     (workdir / "bert_config.json").write_text(json.dumps({**bert, "num_hidden_layers": 1}))
     sharded = name == "v4-16"
     steps = [
-        step_for(accelerator_type=name, batch_size=8, fsdp=sharded, **SMALL_GPT2),
+        step_for(accelerator_type=name, batch_size=8, fsdp=sharded, precision="default", **SMALL_GPT2),
         step_for(accelerator_type=name, model_name=workdir, max_seq_length=16, use_tpu=True, fsdp=sharded),
     ]
     with compiler.start(accelerators.parse(name)) as measure:

@@ -3,8 +3,8 @@
 import socket
 
 
-def start(spawn, *words, env=None):
-    """Run `ferry WORDS...` as each of two hosts with two CPU devices."""
+def start(spawn, *words, env=None, cores=2):
+    """Run `ferry WORDS...` as each of two hosts with `cores` CPU devices, or without that flag."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         pod = {
@@ -12,4 +12,5 @@ def start(spawn, *words, env=None):
             "FERRY_NUM_HOSTS": "2",
             **(env or {}),
         }
-    return [spawn(*words, "--max_cores=2", env={**pod, "FERRY_HOST_ID": str(host)}) for host in range(2)]
+    words = (*words, f"--max_cores={cores}") if cores else words
+    return [spawn(*words, env={**pod, "FERRY_HOST_ID": str(host)}) for host in range(2)]

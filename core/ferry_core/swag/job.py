@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferry_core.errors import UserError
-from ferry_core.hardware import Placement
+from ferry_core.hardware import Placement, precision_for
 from ferry_core.options import REQUIRED, group, option
 
 BASE, LARGE = "uncased_L-12_H-768_A-12", "uncased_L-24_H-1024_A-16"
@@ -147,6 +147,10 @@ class SwagJob:
         batch = self.training.train_batch_size
         if self.actions.do_train and batch % self.shards:
             raise UserError(f"--train_batch_size={batch} does not divide into --shards={self.shards}")
+
+    @property
+    def precision(self) -> str:
+        return precision_for(self.placement.precision, self.model.dtype)
 
     @property
     def shards(self) -> int:

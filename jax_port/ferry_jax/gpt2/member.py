@@ -29,6 +29,7 @@ from ferry_core.gpt2.member import (
     trained_names,
 )
 from ferry_core.gpt2.plan import batch_shape
+from ferry_core.hardware import precision_for
 from ferry_jax import devices, pod, weights
 from ferry_jax.gpt2 import sampling
 from ferry_jax.gpt2.model import GPT2Config
@@ -53,10 +54,8 @@ class Member:
         self.job, self.hparams, self.layout = job, hparams, layout or _choose_layout(job)
         if self.layout.platform == "cpu":
             check_fits_this_machine(job, hparams, jax.process_count() if self.layout.fsdp else 1)
-        rates, chosen = (
-            job.regularization,
-            {"dtype": job.model.dtype, "precision": "default", **(numerics or {})},
-        )
+        rates, precision = job.regularization, precision_for(job.placement.precision, job.model.dtype)
+        chosen = {"dtype": job.model.dtype, "precision": precision, **(numerics or {})}
         adam = chosen.pop("adam", "tf1")
         config = GPT2Config(
             **dataclasses.asdict(hparams),
@@ -100,7 +99,9 @@ class Member:
 
     def describe(self) -> str:
         sharded = ", with the state sharded" if self.layout.fsdp else ""
-        return devices.describe(self.layout.devices) + sharded
+        config = self.model.config
+        products = devices.describe_products(self.layout.devices[0], config.dtype, str(config.precision))
+        return f"{devices.describe(self.layout.devices)}{sharded}, {products}"
 
     def peak_flops(self) -> float | None:
         return devices.peak_flops(self.layout.devices)

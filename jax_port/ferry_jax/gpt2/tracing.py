@@ -13,7 +13,7 @@ from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import StepInfo
 from ferry_core.tracing import LOGITS, Taken, Tensors
-from ferry_jax import weights
+from ferry_jax import devices, weights
 from ferry_jax.gpt2.member import Member
 from ferry_jax.gpt2.model import GPT2
 from ferry_jax.gpt2.step import fast_model
@@ -51,7 +51,11 @@ class Tracer:
 
     def describe(self) -> dict[str, str]:
         precision = str(self.member.model.config.precision)
-        return {"devices": self.member.describe(), **versions(), "matrix precision": precision}
+        return {
+            "devices": devices.describe(self.member.layout.devices),
+            **versions(),
+            "matrix precision": precision,
+        }
 
     def widen_softmax(self, is_wide: bool) -> None:
         """A TPU has no float64. So a JAX trace's floor leaves out TF's bias, and TF1's is the one to use."""

@@ -70,7 +70,8 @@ class Outcome(NamedTuple):
 
 def fast_model(plan: Plan, **numerics: Any) -> BERTMultipleChoice:
     """The shapes of a model with the speed tricks passed in. `numerics` replaces fields of its config."""
-    chosen = {"gelu": plan.job.model.gelu, "dtype": plan.job.model.dtype, "precision": "default", **numerics}
+    job = plan.job
+    chosen = {"gelu": job.model.gelu, "dtype": job.model.dtype, "precision": job.precision, **numerics}
     config = BERTConfig(**dataclasses.asdict(plan.config), **chosen)
 
     def build() -> BERTMultipleChoice:

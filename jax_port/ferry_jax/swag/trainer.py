@@ -39,7 +39,8 @@ def choose_layout(plan: Plan) -> Layout:
 
 def find_devices(plan: Plan) -> str:
     """Describes them, or fails."""
-    return devices.describe(choose_layout(plan).devices)
+    job, found = plan.job, choose_layout(plan).devices
+    return f"{devices.describe(found)}, {devices.describe_products(found[0], job.model.dtype, job.precision)}"
 
 
 def load_state(plan: Plan, start: Start, layout: Layout, weights_only: bool = False) -> dict[str, jax.Array]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ferry_core.errors import UserError
 from ferry_core.gpt2.job import MAX_SEED
-from ferry_core.hardware import DTYPES
+from ferry_core.hardware import DTYPES, precision_option
 from ferry_core.options import REQUIRED, group, option
 
 
@@ -42,7 +42,11 @@ class Runtime:
     platform: str | None = option(
         None, "Fail unless JAX runs on this kind of device.", choices=("cpu", "gpu", "tpu")
     )
-    dtype: str = option("float32", "Precision of matrix products.", choices=DTYPES)
+    dtype: str = option("float32", "Of matrix products.", choices=DTYPES)
+    precision: str | None = precision_option()
+    pod: bool = option(
+        False, "Run on all hosts of a pod. Give every host the same command; the first prints."
+    )
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from ferry_core.gpt2.batches import Corpus, open_fixed
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Data, Job, Regularization, Samples
 from ferry_core.gpt2.plan import Plan, batch_shape
+from ferry_core.hardware import precision_for
 
 
 def prepare(
@@ -40,6 +41,7 @@ def prepare(
         data=replace(data, seed=position.seed),
         steps=steps,
         samples=_fitted_samples(job, hparams),
+        placement=replace(job.placement, precision=precision_for(job.placement.precision, job.model.dtype)),
     )
 
     def token_files(dataset: str) -> tuple[Path, ...]:

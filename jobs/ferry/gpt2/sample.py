@@ -78,11 +78,16 @@ class Sampler:
     def __init__(self, job: SampleJob, emit: events.Emit) -> None:
         self._job, self._emit = job, emit
         self._trained = start.find(job.weights, job.runtime, emit)
+        self.host = self._trained.host
+        if job.interactive and self.host.count > 1:
+            raise UserError(
+                "--interactive cannot give every host of a pod the same prompts", hint="use --prompt"
+            )
         self._bpe = self._trained.tokenizer()
         self._length_after(1, has_prompt=False)
         # To OpenAI's scripts a top_p of 1 meant none, as 0 did to nshepperd's.
         self._sampling = Sampling.in_float32(job.temperature, job.top_k, job.top_p if job.top_p < 1 else 0.0)
-        seed = job.seed if job.seed >= 0 else secrets.randbelow(2**31)
+        seed = job.seed if job.seed >= 0 else self.host.first_hosts(secrets.randbelow(2**31))
         if job.seed < 0 and job.temperature:
             emit(events.Note(f"--seed={seed}"))
         self._seeds = itertools.count(seed, 1 << 32)  # one for each batch, and none that --seed can name

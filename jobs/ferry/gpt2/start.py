@@ -16,7 +16,7 @@ import numpy as np
 from ferry import backends
 from ferry.gpt2 import presets
 from ferry.gpt2.inference_options import Runtime, Weights
-from ferry.run import buckets, resuming, runs
+from ferry.run import buckets, hosts, resuming, runs
 from ferry.weights import models
 from ferry_convert import Checkpoint, find_checkpoint, open_model, vocabulary
 from ferry_convert.inventory import classify, some
@@ -27,6 +27,7 @@ from ferry_core.gpt2.hparams import STOCK, Hparams
 from ferry_core.gpt2.job import Job, Model
 from ferry_core.gpt2.member import Member
 from ferry_core.gpt2.plan import Position, Start, has_optimizer, load_start
+from ferry_core.hardware import Placement, precision_for
 from ferry_tokenize.bpe import Bpe
 
 SIZES = ("n_ctx", "n_embd", "n_head", "n_layer")
@@ -225,6 +226,7 @@ class Trained:
     job: Job
     source: Source
     context: int  # positions that were trained: a run from random weights may have left the rest untouched
+    host: hosts.Host
 
     def tokenizer(self) -> Bpe:
         if self.source.vocabulary is None:
@@ -246,6 +248,7 @@ def find(weights: Weights, runtime: Runtime, emit: events.Emit) -> Trained:
             f"TF1 runs on the CPU here, not on --platform={runtime.platform}", hint="use --backend=jax"
         )
     emit(announcement)
+    host = hosts.join(backend, Placement(platform=runtime.platform, pod=runtime.pod), None)
     checkpoint = _checkpoint_in(folder, weights.checkpoint_step) if folder else weights.restore_from
     flags = {
         "model_name": _model_name(weights),
@@ -253,14 +256,15 @@ def find(weights: Weights, runtime: Runtime, emit: events.Emit) -> Trained:
         "n_head": weights.n_head,
         "dtype": runtime.dtype,
         "platform": runtime.platform,
+        "precision": precision_for(runtime.precision, runtime.dtype),
+        "batch_size": host.rows_for_all_devices(runtime.platform),  # it only chooses the devices
         "optimizer": "sgd",  # it has no state to hold
     }
     job = options.build(Job, flags)
     source = resolve(job, None, emit)
     window = saved.flags.get("sample_ctx", -1) if saved and saved.origin == "--fresh_model" else -1
-    return Trained(
-        backend, job, source, window if isinstance(window, int) and window > 0 else source.hparams.n_ctx
-    )
+    context = window if isinstance(window, int) and window > 0 else source.hparams.n_ctx
+    return Trained(backend, job, source, context, host)
 
 
 @contextlib.contextmanager
@@ -268,6 +272,7 @@ def loaded(trained: Trained, emit: events.Emit) -> Iterator[Member]:
     job, hparams = trained.job, trained.source.hparams
     with backends.start(trained.backend, emit) as backend:
         member = backend.create("gpt2.member:Member", job, hparams)
+        emit(events.Note(f"Running on {member.describe()}"))
         with readable_start(trained.source.start, trained.backend) as start:
             backend.call(load_start, member, start, job, hparams)
         yield member

@@ -9,7 +9,7 @@ from typing import Any
 
 from ferry_core import options
 from ferry_core.errors import UserError
-from ferry_core.hardware import DTYPES
+from ferry_core.hardware import DTYPES, PRECISIONS
 from ferry_core.options import option
 
 DEFAULT_STEPS, MAX_STEPS = 4, 10_000
@@ -35,7 +35,7 @@ class NumericalSettings:
     gelu: str | None = option(None, "The activation's formula.", choices=("erf", "tanh"))
     adam: str | None = option(None, "Whose bias correction.", choices=("tf1", "bert", "optax"))
     dtype: str | None = option(None, "Of matrix products.", choices=DTYPES)
-    precision: str | None = option(None, "Of float32 products.", choices=("default", "high", "highest"))
+    precision: str | None = option(None, "Of float32 products.", choices=PRECISIONS)
 
 
 @dataclass(frozen=True)

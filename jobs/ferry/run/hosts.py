@@ -34,6 +34,14 @@ class Host:
     def first_hosts(self, value: int) -> int:
         return self.gather(value)[0]
 
+    def rows_for_all_devices(self, platform: str | None) -> int:
+        """The smallest batch. Every device of a pod must take part, and a lone host may leave some idle."""
+        if self.count == 1:
+            return 1
+        from ferry_jax import devices
+
+        return len(devices.choose(None, platform))
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Every host finishes the block before any goes on, and if one fails in it, all do."""

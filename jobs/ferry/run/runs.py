@@ -56,7 +56,10 @@ def saved_job(folder: Path, kind: str | None = None) -> SavedJob | None:
 
 
 def save_job(folder: Path, job: SavedJob) -> None:
-    files.write_json(folder / JOB_FILE, {"format": FORMAT, **dataclasses.asdict(job)})
+    stored = dataclasses.asdict(job)
+    if job.backend == "tf1" or not job.flags.get("precision"):  # only a run that JAX has trained has one
+        stored["flags"].pop("precision", None)
+    files.write_json(folder / JOB_FILE, {"format": FORMAT, **stored})
 
 
 def read_counter(folder: Path) -> int | None:

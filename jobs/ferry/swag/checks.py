@@ -10,8 +10,8 @@ from ferry_core.errors import UserError
 from ferry_core.swag.job import SwagJob
 
 _NODE_FLAGS = ("master", "tpu_name", "tpu_zone", "gcp_project", "iterations_per_loop")
-_JAX_FLAGS = ("max_cores", "platform", "pod", "fsdp")
-_READING_FLAGS = ("do_lower_case", "max_seq_length", "wikihow", "endingonly", "gelu")
+_JAX_FLAGS = ("max_cores", "platform", "precision", "pod", "fsdp")
+_READING_FLAGS = ("do_lower_case", "max_seq_length", "wikihow", "endingonly", "gelu", "precision")
 _TRAINING_FLAGS = ("input_data", "num_train")
 
 
@@ -27,7 +27,7 @@ def check_backend(job: SwagJob, backend: str, output_dir: str, emit: events.Emit
 
 def note_changes(job: SwagJob, before: dict[str, object], emit: events.Emit) -> None:
     """A flag left off a resumed run goes back to its default, which is seldom what was meant."""
-    now = {**options.flatten(job), "shards": job.shards}
+    now = {**options.flatten(job), "shards": job.shards, "precision": job.precision}
     training = [*_TRAINING_FLAGS, *options.flatten(job.training)] if job.actions.do_train else []
     changes = [
         f"--{name} was {before[name]} and is now {now[name]}"

@@ -109,7 +109,7 @@ def _remember(
 ) -> None:
     """Write `job.json`. Scoring a trained run leaves the record of its training alone."""
     job = prepared.plan.job
-    flags = {**options.flatten(job), "backend": backend, "shards": job.shards}
+    flags = {**options.flatten(job), "backend": backend, "shards": job.shards, "precision": job.precision}
     runs.note_inputs(folder, job.model.model_name, prepared.digests, resumed, emit)
     if resumed:
         checks.note_changes(job, resumed.flags, emit)

@@ -60,7 +60,9 @@ def sample(job: SampleJob) -> int:
     with console.showing() as emit, contextlib.closing(Sampler(job, emit)) as sampler:
         if job.interactive:
             return _converse(sampler)
-        _print_samples(sampler.continuations(job.prompt), job.prompt)
+        pieces = sampler.continuations(job.prompt)
+        # The other hosts of a pod compute every piece too.
+        _print_samples((piece for piece in pieces if sampler.host.is_first), job.prompt)
     return 0
 
 
@@ -111,11 +113,14 @@ def evaluate(job: EvalJob) -> None:
 
     The protocol is printed with the figures, because figures from different protocols do not compare.
     """
-    from ferry.gpt2 import evaluation
+    from ferry.gpt2 import evaluation, start
     from ferry_launch import console
 
     with console.showing() as emit:
-        result = evaluation.evaluate(job, emit)
+        trained = start.find(job.weights, job.runtime, emit)
+        result = evaluation.evaluate(job, trained, emit)
+    if not trained.host.is_first:
+        return
     if job.json:
         console.print_json(dataclasses.asdict(result))
         return

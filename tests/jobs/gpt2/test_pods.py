@@ -1,10 +1,13 @@
 """Several processes, each with its own devices, train one model."""
 
+import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from ferry.run.hosts import Host
 from ferry_core import checkpoints
 from support import gpt2, pods
 
@@ -45,3 +48,30 @@ def test_sigterm_to_one_host_saves_on_all_and_a_dead_host_ends_the_rest(spawn):
     hosts[1].kill()
     hosts[0].communicate(timeout=120)
     assert hosts[0].returncode != 0
+
+
+def on_a_pod(spawn, *words):
+    """What the first host prints, and says. The other prints nothing."""
+    hosts = pods.start(spawn, "gpt2", *words, cores=None)
+    (printed, said), (other, _) = (host.communicate(timeout=240) for host in hosts)
+    assert [host.returncode for host in hosts] == [0, 0] and "on 2 hosts" in said, said
+    assert not other
+    return printed, said
+
+
+def test_two_hosts_sample_what_one_does_from_the_first_hosts_seed(cli, spawn):
+    words = ("sample", f"--model_name={gpt2.MODEL}", "--length=12", "--nsamples=3", "--batch_size=3")
+    printed, said = on_a_pod(spawn, *words)
+    assert printed == cli("gpt2", *words, re.search(r"--seed=\d+", said)[0]).stdout
+
+
+def test_two_hosts_score_what_one_does(cli, spawn):
+    words = ("eval", f"--model_name={gpt2.MODEL}", f"--dataset={gpt2.DATASET}", "--limit=150", "--json")
+    together, alone = json.loads(on_a_pod(spawn, *words)[0]), json.loads(cli("gpt2", *words).stdout)
+    assert together == {**alone, "figures": pytest.approx(alone["figures"], rel=1e-6)}
+
+
+def test_a_pod_takes_no_prompts_from_a_terminal(cli, monkeypatch):
+    monkeypatch.setattr("ferry.run.hosts.join", lambda *given: Host(0, 2))
+    said = cli("gpt2", "sample", f"--model_name={gpt2.MODEL}", "--interactive", status=2).stderr
+    assert "every host of a pod" in said

@@ -157,7 +157,7 @@ def _describe(member: MemberState) -> dict[str, Any]:
         "steps": member.steps,
         "loss": member.loss,
         "tokens_per_second": round(member.tokens_per_second, 1),
-        "cores": member.cores,
+        "cores": member.cores and member.cores.partition(", products in ")[0],
         "pid": member.connection.remote.pid
         if member.connection and member.connection.has_done("connect")
         else None,

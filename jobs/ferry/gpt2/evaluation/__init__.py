@@ -24,15 +24,16 @@ class Evaluation:
     dtype: str
     protocol: str
     figures: dict[str, float]  # accuracies are shares of 1, and losses are in nats
+    precision: str | None = None  # of float32 products; TF1 has no such setting
 
 
 def eval_gpt2(*, on_event: events.Emit = events.ignore, **flags: Any) -> Evaluation:
     """Score a model, given the flags of `ferry gpt2 eval`."""
-    return evaluate(options.build(EvalJob, flags), on_event)
+    job = options.build(EvalJob, flags)
+    return evaluate(job, start.find(job.weights, job.runtime, on_event), on_event)
 
 
-def evaluate(job: EvalJob, emit: events.Emit) -> Evaluation:
-    trained = start.find(job.weights, job.runtime, emit)
+def evaluate(job: EvalJob, trained: start.Trained, emit: events.Emit) -> Evaluation:
     n_ctx = trained.source.hparams.n_ctx
     if (job.context or 0) > n_ctx:
         raise UserError(f"--context {job.context} is more than the model's n_ctx, {n_ctx}")
@@ -49,4 +50,5 @@ def evaluate(job: EvalJob, emit: events.Emit) -> Evaluation:
         job.runtime.dtype,
         eval_set.protocol,
         eval_set.mark(scores),
+        trained.job.placement.precision if trained.backend == "jax" else None,
     )
