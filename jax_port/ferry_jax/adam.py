@@ -7,7 +7,6 @@ optax   m / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps)         also PyTorch's
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import jax
@@ -22,7 +21,7 @@ def scale_by_adam(dialect: str, b1: float, b2: float, epsilon: float) -> optax.G
         raise ValueError(f"Adam's dialect is tf1, bert or optax, not {dialect!r}")
     if dialect == "tf1":
         # TF's kernel subtracts in float32, where 1 - 0.999 is 0.00099998713, and its checkpoints show it.
-        b1, b2 = float(np.float32(b1)), float(np.float32(b2))
+        b1, b2 = (b if isinstance(b, jax.Array) else float(np.float32(b)) for b in (b1, b2))
 
     def init(weights: Any) -> optax.ScaleByAdamState:
         return optax.ScaleByAdamState(
@@ -31,12 +30,12 @@ def scale_by_adam(dialect: str, b1: float, b2: float, epsilon: float) -> optax.G
 
     def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, optax.ScaleByAdamState]:
         count = state.count + 1
+        # 1 - b^t, without the cancellation that costs float32 three digits at small t.
+        first, second = (-jnp.expm1(count * jnp.log1p(b - 1)) for b in (b1, b2))
 
         def direction(mean: jax.Array, square: jax.Array) -> jax.Array:
             if dialect == "bert":
                 return mean / (jnp.sqrt(square) + epsilon)
-            # 1 - b^t, without the cancellation that costs float32 three digits at small t.
-            first, second = (-jnp.expm1(count.astype(mean.dtype) * math.log(b)) for b in (b1, b2))
             scaled_epsilon = epsilon if dialect == "tf1" else epsilon * jnp.sqrt(second)
             return jnp.sqrt(second) / first * mean / (jnp.sqrt(square) + scaled_epsilon)
 

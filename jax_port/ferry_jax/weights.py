@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 
 from ferry_core.errors import UserError
@@ -21,6 +23,9 @@ class Stored(NamedTuple):
     name: str
     to_tf1: Callable[[Any], Any] = lambda x: x
     from_tf1: Callable[[Any], Any] = lambda x: x
+
+    def shape(self, weight: Any) -> tuple[int, ...]:
+        return self.to_tf1(np.broadcast_to(0, weight.shape)).shape
 
 
 def _conv1d(layer: str, scope: str) -> dict[str, Stored]:
@@ -115,6 +120,17 @@ def named(model: Any, table: Mapping[str, Stored]) -> dict[str, tuple[Stored, An
     leaves = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.RngState))
     found = [(_find(table, path), leaf) for path, leaf in leaves if not isinstance(leaf, nnx.RngState)]
     return {stored.name: (stored, weight) for stored, weight in found}
+
+
+def shapes_of(build: Callable[[Any], T]) -> T:
+    """The model `build(rngs)`, with shapes for weights."""
+
+    def with_one_key() -> T:
+        # Traced, each draw from a real `nnx.Rngs` takes longer than the one before: seconds for a deep model.
+        key = jax.random.key(0)
+        return build(types.SimpleNamespace(params=lambda: key))
+
+    return nnx.eval_shape(with_one_key)
 
 
 def fill(model: T, table: Mapping[str, Stored], named: Mapping[str, Any]) -> T:

@@ -5,6 +5,7 @@ Only the names in `__all__` are public.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -92,22 +93,20 @@ def load(
     from the stored state. A BERT has the head that it was saved with, or without `head` none. `model_name` and
     `n_head` supply what the source does not record. Other keywords replace fields of the model's config.
     """
-    checkpoint = models.open_weights(buckets.local_checkpoint(source, _warn), _warn)
-    model_name = buckets.local_model(model_name, _warn)
-    inventory = take_inventory(checkpoint, model_name, n_head, _warn)
+    checkpoint = models.open_weights(buckets.local_checkpoint(source, _listen), _listen)
+    model_name = buckets.local_model(model_name, _listen)
+    inventory = take_inventory(checkpoint, model_name, n_head, _listen)
     needed = tuple(name for name in inventory.missing if not name.startswith(_OPTIONAL))
     stated = dataclasses.replace(inventory, missing=needed).require_config()
     if unknown := inventory.names(Kind.UNKNOWN):
-        warnings.warn(
-            f"{as_given(checkpoint.path)}: the model has no place for {some(unknown)}", stacklevel=2
-        )
+        _warn(f"{as_given(checkpoint.path)}: the model has no place for {some(unknown)}")
     family = families.BY_NAME[inventory.family]
     chosen = _config(family, {**dataclasses.asdict(stated), **_settings_of_run(checkpoint)}, config)
     model = _with_weights(functools.partial(_build, chosen, checkpoint.shapes if head else {}), checkpoint)
 
-    tokens = vocabulary.own(checkpoint.folders, family.name, _warn) or (
-        model_name and models.find_vocabulary(model_name, family.name)
-    )
+    tokens = vocabulary.own(checkpoint.folders, family.name, _listen)
+    if model_name and not tokens:
+        tokens = models.find_vocabulary(model_name, family.name)
     if tokens:
         _body(model).vocabulary = _Vocabulary(hashlib.sha256(repr(tokens).encode()).hexdigest()[:16], tokens)
     if optimizer is None:
@@ -115,16 +114,21 @@ def load(
     return model, _resumed(nnx.Optimizer(model, optimizer, wrt=wrt), _table(model), checkpoint)
 
 
-def _warn(event: events.Event) -> None:
+def _warn(text: str) -> None:
+    warnings.warn(text, stacklevel=2)
+
+
+def _listen(event: events.Event) -> None:
     if isinstance(event, events.Note) and event.warning:
-        warnings.warn(event.text, stacklevel=2)
+        _warn(event.text)
 
 
 def _settings_of_run(checkpoint: Checkpoint) -> dict[str, Any]:
     """A SWAG run's GELU is a flag. Another BERT's configuration may name it."""
-    saved = runs.saved_job(checkpoint.path.parent)
-    if saved and saved.kind == "swag":
-        return {"gelu": saved.flags["gelu"]}
+    with contextlib.suppress(UserError):  # the job file may be GPT-2's, or another program's
+        saved = runs.saved_job(checkpoint.path.parent, "swag")
+        if saved and checkpoint.path.name.startswith("model.ckpt-"):
+            return {"gelu": saved.flags["gelu"]}
     path = configs.find(checkpoint.folders[-1], "bert")
     return {"gelu": form} if path and (form := configs.stated_gelu(path)) else {}
 
@@ -134,12 +138,13 @@ def _config(family: families.Family, stored: Mapping[str, Any], given: Mapping[s
     free = [field.name for field in dataclasses.fields(_CONFIGS[family.name]) if field.name not in sizes]
     if refused := [name for name in given if name not in free]:
         raise UserError(f"load cannot set {some(refused)}", hint=f"for this model it sets {', '.join(free)}")
+    if given.get("gelu", "erf") not in ("erf", "tanh"):
+        raise UserError(f"gelu is erf or tanh, not {given['gelu']!r}")
     return _CONFIGS[family.name](**{**stored, **given})
 
 
-def _build(config: GPT2Config | BERTConfig, shapes: Mapping[str, tuple[int, ...]]) -> Any:
+def _build(config: GPT2Config | BERTConfig, shapes: Mapping[str, tuple[int, ...]], rngs: nnx.Rngs) -> Any:
     """A new model, with the head that `shapes` show."""
-    rngs = nnx.Rngs(0)
     if isinstance(config, GPT2Config):
         return GPT2(config, rngs=rngs)
     bert = BERT(config, rngs=rngs)
@@ -162,17 +167,19 @@ def _table(model: Any) -> Mapping[str, weights.Stored]:
     return weights.BERT_WITH_HEAD if hasattr(model, "bert") else weights.BERT
 
 
-def _with_weights(build: Callable[[], Any], checkpoint: Checkpoint) -> Any:
-    shapes = nnx.eval_shape(build)
+def _with_weights(build: Callable[[nnx.Rngs], Any], checkpoint: Checkpoint) -> Any:
+    shapes = weights.shapes_of(build)
     table, fresh = _table(shapes), {}
     wanted = weights.named(shapes, table)
     if absent := [name for name in wanted if name not in checkpoint and name.startswith(_OPTIONAL)]:
-        warnings.warn(
-            f"{as_given(checkpoint.path)} lacks {some(absent)}, which are left untrained", stacklevel=3
-        )
-        fresh = jax.jit(
-            lambda: {n: x for n, (_, x) in weights.named(build(), table).items() if n in absent}
-        )()
+        _warn(f"{as_given(checkpoint.path)} lacks {some(absent)}, which are left untrained")
+
+        @jax.jit  # so that the weights that are not returned are never drawn
+        def draw() -> dict[str, jax.Array]:
+            drawn = weights.named(build(nnx.Rngs(0)), table)
+            return {name: drawn[name][1] for name in absent}
+
+        fresh = draw()
 
     def weight(stored: weights.Stored, like: Any) -> jax.Array:
         return fresh[stored.name] if stored.name in fresh else _read(checkpoint, stored, like)
@@ -181,29 +188,24 @@ def _with_weights(build: Callable[[], Any], checkpoint: Checkpoint) -> Any:
 
 
 def _read(checkpoint: Checkpoint, stored: weights.Stored, like: Any, hint: str | None = None) -> jax.Array:
-    shape = stored.to_tf1(np.broadcast_to(0, like.shape)).shape
     if stored.name not in checkpoint:
         raise UserError(f"lacks {stored.name}", checkpoint.path, hint=hint)
-    if (found := checkpoint.shapes[stored.name]) != shape:
-        raise UserError(
-            f"{stored.name} has shape {list(found)}, not {list(shape)}", checkpoint.path, hint=hint
-        )
+    found, shape = checkpoint.shapes[stored.name], stored.shape(like)
+    if found != shape:
+        raise UserError(f"{stored.name} has shape {list(found)}, not {list(shape)}", checkpoint.path)
     return jnp.array(stored.from_tf1(checkpoint[stored.name]), like.dtype)
 
 
 def _resumed(optimizer: nnx.Optimizer, table: Mapping[str, weights.Stored], checkpoint: Checkpoint) -> Any:
     """Slots, and the count of updates that they have seen, go to Adam or Adafactor. Schedules get the step."""
-    hint = (
-        "load it without `optimizer` to start one from zero, or give `wrt` the weights that the run trained"
-    )
+    hint = "leave out `optimizer` to start one from zero, or give `wrt` the weights that the run trained"
     # GPT-2's optimizers count their own updates, which may be fewer than the run's steps. BERT's does not.
-    updates = (
-        updates_seen(checkpoint) if OPTIMIZER_STEP in checkpoint or "beta2_power" in checkpoint else None
-    )
+    counts_updates = OPTIMIZER_STEP in checkpoint or "beta2_power" in checkpoint
+    updates = updates_seen(checkpoint) if counts_updates else None
     steps = (checkpoint[name] for name in ("ferry/step", bert_names.GLOBAL_STEP) if name in checkpoint)
     step = next(steps, updates)
     if step is None:
-        raise UserError("holds no optimizer's state", checkpoint.path, hint="load it without `optimizer`")
+        raise UserError("holds no optimizer's state", checkpoint.path, hint="leave out `optimizer`")
     is_berts = any(name.endswith(f"/{bert_names.ADAM_MEAN}") for name in checkpoint)
 
     def slot(field: str, stored: weights.Stored, like: jax.Array) -> jax.Array:
@@ -218,9 +220,8 @@ def _resumed(optimizer: nnx.Optimizer, table: Mapping[str, weights.Stored], chec
             return jnp.full_like(state, step) if weights.attribute(path).split(".")[-1] == "count" else state
         count = jax.tree.map(lambda x: jnp.full_like(x, step if updates is None else updates), state.count)
         fields = zip(state._fields[1:], state[1:], strict=True)
-        return type(state)(
-            count, *(weights.map_stored(functools.partial(slot, f), x, table) for f, x in fields)
-        )
+        slots = {field: weights.map_stored(functools.partial(slot, field), x, table) for field, x in fields}
+        return state._replace(count=count, **slots)
 
     optimizer.opt_state = nnx.data(jax.tree.map_with_path(restore, optimizer.opt_state, is_leaf=has_slots))
     optimizer.step[...] = jnp.full_like(optimizer.step[...], step)
@@ -240,11 +241,11 @@ def save(model: nnx.Module, folder: str | os.PathLike[str], *, model_name: str |
     carried = getattr(_body(model), "vocabulary", None)
     tokens = carried and carried.tokens
     if model_name:
-        tokens = models.find_vocabulary(buckets.local_model(model_name, _warn), family.name, _warn)
+        tokens = models.find_vocabulary(buckets.local_model(model_name, _listen), family.name, _listen)
     rows = getattr(config, "n_vocab" if family is families.GPT2 else "vocab_size")
     if not isinstance(tokens, vocabulary.Foreign) and (not tokens or len(tokens) > rows):
         cause = "has fewer tokens than its vocabulary" if tokens else "has no vocabulary"
-        warnings.warn(f"{path}: the model {cause}, so none is saved; model_name= supplies one", stacklevel=2)
+        _warn(f"{path}: the model {cause}, so none is saved; model_name= supplies one")
         tokens = None
 
     replaced = path.with_name(f".{path.name}.{os.getpid()}.old")
@@ -266,8 +267,7 @@ def save(model: nnx.Module, folder: str | os.PathLike[str], *, model_name: str |
 
 
 def _lazy(stored: weights.Stored, weight: Any) -> LazyTensor:
-    shape = stored.to_tf1(np.broadcast_to(0, weight.shape)).shape
-    return LazyTensor(shape, np.dtype(np.float32), lambda: stored.to_tf1(np.asarray(weight, np.float32)))
+    return LazyTensor(stored.shape(weight), np.dtype("f4"), lambda: stored.to_tf1(np.asarray(weight, "f4")))
 
 
 def _check_destination(folder: str | os.PathLike[str]) -> Path:
@@ -292,18 +292,18 @@ def _measure(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> tuple[familie
     stock, body = _CONFIGS[family.name](), _body(model)
     parts = [module.config for _, module in nnx.iter_modules(body) if hasattr(module, "config")]
     if len(heads := {getattr(part, family.heads) for part in parts}) > 1:
-        raise UserError(
-            f"the model's layers differ in their heads, {sorted(heads)}, and a checkpoint's cannot"
-        )
+        raise UserError(f"the model's layers differ in their heads: {sorted(heads)}")
     fields = {field.name: getattr(body.config, field.name) for field in dataclasses.fields(family.config())}
     config = family.config(**fields | family.measure(shapes))
-    for name, shape in config.weight_shapes().items():
+    whole = weights.shapes_of(functools.partial(_build, dataclasses.replace(stock, **vars(config)), shapes))
+    expected = {name: stored.shape(x) for name, (stored, x) in weights.named(whole, _table(whole)).items()}
+    for name, shape in expected.items():
         if shapes.get(name) != shape:
             found = f"has shape {list(shapes[name])}" if name in shapes else "is missing"
             raise UserError(f"the model's {name} {found}, where its other weights imply {list(shape)}")
+    if extra := [name for name in shapes if name not in expected]:
+        raise UserError(f"the model has {some(extra)}, and a checkpoint holds only one whole head")
     for name in ("gelu", "layer_norm_epsilon"):
         if (value := getattr(body.config, name)) != getattr(stock, name):
-            warnings.warn(
-                f"a model's folder does not record {name}={value!r}: give it to `load`", stacklevel=3
-            )
+            _warn(f"a model's folder does not record {name}={value!r}: give it to `load`")
     return family, config

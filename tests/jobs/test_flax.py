@@ -77,19 +77,21 @@ def test_slots_and_counts_reach_their_places_in_a_chain(workdir):
         }
         return {name: random.rand(*shape).astype(np.float32) for name, shape in shapes.items()}
 
-    # As `tf.train.AdamOptimizer` leaves it after 7 updates of the blocks alone.
-    adam = slots("adam", [name for name in weights if "/h" in name])
+    # As `tf.train.AdamOptimizer` leaves it after 7 updates with the embeddings frozen.
+    adam = slots("adam", [name for name in weights if name not in ("model/wpe", "model/wte")])
     stored(
         "adam",
         {**weights, **adam, "beta2_power": np.float32(0.999**8), "global_step": np.int64(9)},
         gpt2.MODEL,
     )
     chain = optax.chain(optax.clip_by_global_norm(1), flax.tf1_adamw(optax.linear_schedule(1, 0, 10)))
-    _, optimizer = flax.load("adam", optimizer=chain, wrt=nnx.All(nnx.Param, nnx.PathContains("h")))
+    _, optimizer = flax.load(
+        "adam", optimizer=chain, wrt=nnx.All(nnx.Param, nnx.Not(nnx.PathContains("embedding")))
+    )
     moments, schedule = optimizer.opt_state[1][0]
     assert (moments.count[...], schedule.count[...]) == (7, 9)
     np.testing.assert_array_equal(moments.nu["h"][1]["mlp"]["c_fc"]["kernel"], adam[f"{kernel}/Adam_1"][0])
-    with pytest.raises(UserError, match=r"lacks model/ln_f/b/Adam.*`wrt`"):
+    with pytest.raises(UserError, match=r"lacks model/wpe/Adam.*`wrt`"):
         flax.load("adam", optimizer=chain)
 
     ada = slots("ada", weights)
@@ -113,6 +115,27 @@ def test_the_tutorials_own_checkpoint_gives_its_scores_and_its_moments():
     )
     mean = ferry.open_checkpoint(folder)["output_weights/adam_m"]
     np.testing.assert_array_equal(optimizer.opt_state[0].mu["classifier"]["kernel"], mean.T)
+
+
+def test_a_swag_runs_gelu_carries_over(workdir):
+    run = shutil.copytree(swag.RECORDED / "output_dir", workdir / "run")
+    job = {"format": 1, "kind": "swag", "backend": "tf1", "flags": {"gelu": "tanh"}}
+    for contents, gelu in ((job, "tanh"), ({"of": "another program"}, "erf")):
+        (run / "job.json").write_text(json.dumps(contents))
+        assert flax.load(run, n_head=2).bert.config.gelu == gelu
+
+
+def test_the_old_optimizers_take_injected_hyperparameters():
+    weights = {"kernel": np.ones((2, 3), np.float32)}
+
+    def first_update(optimizer):
+        return jax.jit(lambda: optimizer.update(weights, optimizer.init(weights), weights)[0]["kernel"])()
+
+    for optimizer in (flax.tf1_adamw, flax.tf1_adafactor, flax.bert_adam):
+        injected = optax.inject_hyperparams(optimizer)(0.1, weight_decay=0.5)
+        np.testing.assert_allclose(
+            first_update(injected), first_update(optimizer(0.1, weight_decay=0.5)), 1e-5
+        )
 
 
 def test_the_swarms_hdf5_needs_its_head_count():
@@ -244,7 +267,7 @@ def test_load_refuses_what_it_cannot_do(workdir):
             lambda model: setattr(model.h[0], "gate", nnx.Param(np.ones(1))),
             "no name for the model's h.0.gate",
         ),
-        (lambda model: delattr(model.h[1], "ln_2"), "model/h1/ln_2/g is missing"),
+        (lambda model: delattr(model.h[1], "ln_2"), "model/h1/ln_2/b is missing"),
         (lambda model: setattr(model.ln_f, "bias", nnx.Param(np.ones(3))), r"model/ln_f/b has shape \[3\]"),
         (lambda model: setattr(model, "h", nnx.List()), "no layer"),
         (lambda model: setattr(model.h[0].attn, "config", flax.GPT2Config()), "differ in their heads"),
@@ -256,6 +279,13 @@ def test_save_refuses_a_model_that_no_checkpoint_can_hold(workdir, change, refus
     with pytest.raises(UserError, match=refusal):
         flax.save(model, "models/changed")
     assert not list(workdir.iterdir())
+
+
+def test_save_refuses_a_second_head(workdir):
+    model = flax.load(swag.MODEL)
+    model.span = model.classifier
+    with pytest.raises(UserError, match=r"cls/squad/output_weights.*one whole head"):
+        flax.save(model, "two")
 
 
 def test_save_replaces_only_what_it_wrote_and_only_with_a_whole_model(workdir, monkeypatch):

@@ -123,7 +123,7 @@ def tf1_adafactor(
     return optax.chain(
         optax.GradientTransformation(init, update),
         optax.scale_by_learning_rate(learning_rate),
-        optax.add_decayed_weights(-weight_decay) if weight_decay else optax.identity(),
+        optax.add_decayed_weights(-weight_decay),
     )
 
 

@@ -47,7 +47,7 @@ def fast_model(config: GPT2Config, layout: Layout, recompute: bool) -> GPT2:
         call = functools.partial(block, rngs=rngs)
         return by_rows((jax.checkpoint(call) if recompute else call)(by_rows(x_BTE)))
 
-    model = nnx.eval_shape(lambda: GPT2(config, rngs=nnx.Rngs(0)))
+    model = weights.shapes_of(lambda rngs: GPT2(config, rngs=rngs))
     speed_up(model, weights.numbered(DROPOUT_SITES, config.n_layer))
     model.set_attributes(attend=functools.partial(kernels.attend, layout), call_block=call_block)
     return model

@@ -27,7 +27,7 @@ from ferry_jax.layout import Layout
 from ferry_jax.swag import optimizers
 from ferry_jax.swag.model import BERT, BERTConfig, BERTMultipleChoice
 from ferry_jax.swag.optimizers import Tensors
-from ferry_jax.weights import BERT_WITH_HEAD, fill, numbered
+from ferry_jax.weights import BERT_WITH_HEAD, fill, numbered, shapes_of
 
 DEVICE_AXIS = 2  # of a training batch's grid: [turns, accumulated batches, devices]
 # To rename a site is to change the masks of every run that resumes.
@@ -73,12 +73,9 @@ def fast_model(plan: Plan, **numerics: Any) -> BERTMultipleChoice:
     job = plan.job
     chosen = {"gelu": job.model.gelu, "dtype": job.model.dtype, "precision": job.precision, **numerics}
     config = BERTConfig(**dataclasses.asdict(plan.config), **chosen)
-
-    def build() -> BERTMultipleChoice:
-        bert = BERT(config, rngs=nnx.Rngs(0))
-        return BERTMultipleChoice(bert, rngs=nnx.Rngs(0), dropout=plan.head_dropout)
-
-    model = nnx.eval_shape(build)
+    model = shapes_of(
+        lambda rngs: BERTMultipleChoice(BERT(config, rngs=rngs), rngs=rngs, dropout=plan.head_dropout)
+    )
     speed_up(model, numbered(DROPOUT_SITES, config.num_hidden_layers))
     return model
 

@@ -19,11 +19,14 @@ def both():
 
 
 def run(backend, accumulate=1, **flags):
-    """Four steps' losses, and what they did to the weights."""
     flags = {"optimizer": "sgd", "learning_rate": 0.05, **flags}
     member = gpt2.member(backend, batch_size=4 // accumulate, accumulate_gradients=accumulate, **flags)
+    return steps(member, gpt2.batches()[:4].reshape(4, accumulate, -1, 32))
+
+
+def steps(member, batches):
+    """Four steps' losses, and what they did to the weights."""
     before = member.read(NAMES)
-    batches = gpt2.batches()[:4].reshape(4, accumulate, -1, 32)
     losses = [
         float(member.step(batch, StepInfo(step, 1 + 4 * step)).loss) for step, batch in enumerate(batches)
     ]
@@ -127,15 +130,15 @@ def test_dropout_and_noise_follow_from_seed_step_and_member_as_in_every_release(
     }
     rates = {"attn_dropout": 0.1, "res_dropout": 0.2, "embd_dropout": 0.3, "noise": 0.1}
     for backend in both:
-        member = gpt2.member(backend, optimizer="sgd", learning_rate=0, **rates)
-        infos = [StepInfo(), StepInfo(step=1), StepInfo(seed=1), StepInfo(member=1), StepInfo()]
+        member, recomputing = (
+            gpt2.member(backend, optimizer="sgd", learning_rate=0.05, memory_saving_gradients=again, **rates)
+            for again in (False, True)
+        )
+        infos = [
+            StepInfo(rate_scale=0.0, **each) for each in ({}, {"step": 1}, {"seed": 1}, {"member": 1}, {})
+        ]
         *losses, again = (float(member.step(gpt2.batches()[:1], info).loss) for info in infos)
         assert losses == pytest.approx(released[backend.name], abs=2e-5) and again == losses[0]
 
-
-def test_recomputed_blocks_draw_the_same_dropout(both):
-    for backend in both:
-        assert (
-            distance(*(run(backend, dropout=0.3, memory_saving_gradients=again) for again in (True, False)))
-            < 2e-5
-        )
+        # A block that is computed again on the way back draws the same masks.
+        assert distance(*(steps(each, gpt2.batches()[:4, None]) for each in (recomputing, member))) < 2e-5

@@ -59,21 +59,21 @@ class Recomputation:
         self._is_on = is_on
         self._blocks: list[tuple[Callable, tf.VariableScope, tf.Tensor, tf.Tensor]] = []
 
-    def call_block(self, block: Callable[[tf.Tensor], tf.Tensor], x_BTE: tf.Tensor) -> tf.Tensor:
+    def call_block(self, block: Callable[[tf.Tensor], tf.Tensor], x_NE: tf.Tensor) -> tf.Tensor:
         if not self._is_on:
-            return block(x_BTE)
-        self._blocks.append((block, tf.get_variable_scope(), x_BTE, tf.stop_gradient(block(x_BTE))))
+            return block(x_NE)
+        self._blocks.append((block, tf.get_variable_scope(), x_NE, tf.stop_gradient(block(x_NE))))
         return self._blocks[-1][-1]
 
     def gradients(self, loss: tf.Tensor, weights: list[tf.Tensor], **options: Any) -> list[tf.Tensor]:
         """Like `tf.gradients`, which is all it is if no block was run here."""
         pieces, top, incoming = [], loss, None
-        for block, scope, x_BTE, y_BTE in reversed(self._blocks):
-            incoming, *piece = tf.gradients(top, [y_BTE, *weights], incoming, **options)
+        for block, scope, x_NE, y_NE in reversed(self._blocks):
+            incoming, *piece = tf.gradients(top, [y_NE, *weights], incoming, **options)
             pieces.append(piece)
             # Without the dependency, TF would run the copy early, and hold it.
             with tf.control_dependencies([incoming]), tf.variable_scope(scope, reuse=True):
-                top = block(tf.identity(x_BTE))
+                top = block(tf.identity(x_NE))
         pieces.append(tf.gradients(top, weights, incoming, **options))
         return [total([piece for piece in column if piece is not None]) for column in zip(*pieces)]
 

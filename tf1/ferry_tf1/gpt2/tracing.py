@@ -37,7 +37,8 @@ class Tracer:
             return tokens_BT, seen
 
         tokens_BT, seen = self.member.graph.on_first_core(("activations", tokens.shape), build)
-        return dict(zip(seen, self.member.run(list(seen.values()), {tokens_BT: tokens})))
+        values = self.member.run(list(seen.values()), {tokens_BT: tokens})
+        return {scope: value.reshape(*tokens.shape, -1) for scope, value in zip(seen, values)}
 
     def step(self, batch: np.ndarray, info: StepInfo) -> Taken:
         step = self.member.graph.train_step()
