@@ -251,7 +251,7 @@ def save(model: nnx.Module, folder: str | os.PathLike[str], *, model_name: str |
     replaced = path.with_name(f".{path.name}.{os.getpid()}.old")
     try:
         with files.replacing(path) as scratch:
-            models.write_folder(scratch, tensors, family.name, config, tokens)
+            models.write_folder(scratch, tensors, family.name, config, tokens, _body(model).config.gelu)
             written = sorted(file.name for file in scratch.iterdir())
             files.write_json(scratch / _RECEIPT, {"format": _FORMAT, "files": written})
             files.flush_to_disk(scratch)
@@ -303,7 +303,7 @@ def _measure(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> tuple[familie
             raise UserError(f"the model's {name} {found}, where its other weights imply {list(shape)}")
     if extra := [name for name in shapes if name not in expected]:
         raise UserError(f"the model has {some(extra)}, and a checkpoint holds only one whole head")
-    for name in ("gelu", "layer_norm_epsilon"):
+    for name in ("layer_norm_epsilon", "gelu") if family is families.GPT2 else ("layer_norm_epsilon",):
         if (value := getattr(body.config, name)) != getattr(stock, name):
             _warn(f"a model's folder does not record {name}={value!r}: give it to `load`")
     return family, config

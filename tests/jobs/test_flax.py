@@ -122,7 +122,8 @@ def test_a_swag_runs_gelu_carries_over(workdir):
     job = {"format": 1, "kind": "swag", "backend": "tf1", "flags": {"gelu": "tanh"}}
     for contents, gelu in ((job, "tanh"), ({"of": "another program"}, "erf")):
         (run / "job.json").write_text(json.dumps(contents))
-        assert flax.load(run, n_head=2).bert.config.gelu == gelu
+        model = flax.load(run, model_name=swag.MODEL)
+        assert model.bert.config.gelu == flax.load(flax.save(model, "saved")).bert.config.gelu == gelu
 
 
 def test_the_old_optimizers_take_injected_hyperparameters():
@@ -232,8 +233,7 @@ def test_each_head_computes_googles_formula_and_is_saved_as_it_was_loaded(workdi
     }
     for head, formula in formulas.items():
         expected = formula(tensors := dict(body))
-        ferry.convert(stored(f"{head.__name__}-tf1", tensors), head.__name__, "hf")
-        model = flax.load(head.__name__)
+        model = flax.load(stored(head.__name__, tensors))
         assert type(model) is head
         jax.tree.map(functools.partial(np.testing.assert_allclose, atol=5e-5), call(model, *rows), expected)
         assert_same(ferry.open_checkpoint(flax.save(model, "saved")), tensors)
