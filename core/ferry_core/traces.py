@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 PHASES = ("start", "pinned", "free")
-KINDS = ("weight", "input", "activation", "logits", "loss", "gradient", "rate", "slot", "update")
+KINDS = ("weight", "input", "activation", "logits", "loss", "gradient", "rate", "optimizer", "slot", "update")
 
 ROUNDING = 2.0**-24  # the most that storing a number as float32 changes it, as a share of the number
 BUCKETS = 1021  # a prime, so that no row or column of a matrix falls into one bucket

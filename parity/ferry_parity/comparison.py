@@ -21,6 +21,7 @@ STAGES = {
     "loss": "loss",
     "gradient": "gradients",
     "rate": "learning rate",
+    "optimizer": "optimizer's nodes",
     "slot": "optimizer slots",
     "update": "weight updates",
 }
@@ -163,27 +164,27 @@ def _in_order(keys: Sequence[Key]) -> list[Key]:
     return sorted(keys, key=lambda key: (key.phase == "free", key.step, KINDS.index(key.kind)))
 
 
-def _row(entry: Entry, error: float, floor: float, status: str, note: str = "") -> Row:
+def row_of(entry: Entry, error: float, floor: float, status: str, note: str = "") -> Row:
     root = math.sqrt(max(math.prod(entry.shape), 1))
     return Row(*entry.key, entry.shape, floors.size(entry) / root, error / root, floor / root, status, note)
 
 
 def _unmatched(entry: Entry, other: Trace) -> Row:
-    return _row(entry, math.inf, 0.0, DIFFERS, f"it is missing from {other.label}")
+    return row_of(entry, math.inf, 0.0, DIFFERS, f"it is missing from {other.label}")
 
 
 def _judge(ours: Entry, theirs: Entry, floor: float, zeros: set[Key]) -> Row:
     if ours.shape != theirs.shape:
-        return _row(
+        return row_of(
             ours, math.inf, floor, DIFFERS, f"the shapes are {list(ours.shape)} and {list(theirs.shape)}"
         )
     error, key = distance(ours, theirs), ours.key
     if not math.isfinite(error):
-        return _row(ours, error, floor, DIFFERS, "it holds NaN or infinity")
+        return row_of(ours, error, floor, DIFFERS, "it holds NaN or infinity")
     weight = key.name.rpartition("/")[0] if key.kind == "slot" else key.name
     if key.kind in ("slot", "update") and key._replace(kind="gradient", name=weight) in zeros:
-        return _row(ours, error, floor, UNJUDGED, "it follows from a gradient that is only rounding")
+        return row_of(ours, error, floor, UNJUDGED, "it follows from a gradient that is only rounding")
     status = AGREES if error <= MARGIN * floor else DIFFERS
     if key.kind == "input" and status == DIFFERS:
-        return _row(ours, error, floor, status, "the two were given different data, or another --seed")
-    return _row(ours, error, floor, status, "its true value is zero" if key in zeros else "")
+        return row_of(ours, error, floor, status, "the two were given different data, or another --seed")
+    return row_of(ours, error, floor, status, "its true value is zero" if key in zeros else "")

@@ -47,7 +47,7 @@ def checkpoint(name: str, step: int | None, cache: Path, emit: events.Emit) -> s
 
 
 def run(name: str, cache: Path, emit: events.Emit) -> str:
-    """Like `checkpoint`, with its own graph or else its folder's latest. `name` may also be the graph's file."""
+    """Like `checkpoint`, with the graph that goes with it. `name` may also be the graph's file."""
     bucket, key = find(name)
     entries = bucket.entries(inside(key), deep=False)
     folder = key if entries else key.rpartition("/")[0]
@@ -58,12 +58,29 @@ def run(name: str, cache: Path, emit: events.Emit) -> str:
         own = latest_checkpoint(bucket, folder, entries) if named or folder == key else []
     if not own:
         raise UserError("there is no such run", name)
-    graphs = graph_of(own, entries) or sorted(
-        (entry for entry in entries if entry.key.endswith((".meta", "/graph.pbtxt"))),
+    wanted = {*own, *named, *_any_graph(own, entries), *side_files(entries, folder)}
+    return str(copies.snapshot(bucket, key, sorted(wanted, key=lambda entry: entry.key), "run", cache, emit))
+
+
+def graph(prefix: str, cache: Path, emit: events.Emit) -> Path | None:
+    """Only the graph of a TF checkpoint, if it has one."""
+    bucket, key = find(prefix)
+    entries = bucket.entries(inside(key.rpartition("/")[0]), deep=False)
+    found = _any_graph(_parts_of(entries, key), entries)
+    return copies.snapshot(bucket, found[0].key, found, "graph", cache, emit) if found else None
+
+
+def _any_graph(parts: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:
+    """A checkpoint's own, else its folder's latest: many programs write theirs with the first save only."""
+    others = sorted(
+        (
+            entry
+            for entry in entries
+            if re.fullmatch(r"[^.].*\.meta|graph\.pbtxt", posixpath.basename(entry.key))
+        ),
         key=lambda entry: (entry.key.endswith(".meta"), [int(n) for n in re.findall(r"\d+", entry.key)]),
     )
-    wanted = sorted({*own, *named, *graphs[-1:], *side_files(entries, folder)}, key=lambda entry: entry.key)
-    return str(copies.snapshot(bucket, key, wanted, "run", cache, emit))
+    return graph_of(parts, entries) or others[-1:]
 
 
 def graph_of(parts: Sequence[Entry], entries: Sequence[Entry]) -> list[Entry]:

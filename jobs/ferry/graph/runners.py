@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from ferry_convert.checkpoint import Checkpoint, Tensors, without_bfloat16
 from ferry_core import events, network
 from ferry_core.errors import UserError
 from ferry_core.gpt2.member import in_parts
-from ferry_graph import Graph, Step, check_runnable, check_safe, definition
+from ferry_graph import Call, Graph, Step, check_runnable, check_safe, definition
 
 Batch = Mapping[str, np.ndarray]
 
@@ -36,8 +36,8 @@ class Runner(Protocol):
 
     def assign(self, values: Tensors) -> None: ...
 
-    def train(self, batch: Batch, number: int, fetches: Sequence[str] = ()) -> Result:
-        """`number` and the seed decide the random draws. `fetches` go with the step's last call."""
+    def train(self, batch: Batch, number: int, calls: Sequence[Call] = ()) -> Result:
+        """`number` and the seed decide the random draws. `calls` replace the step's, to fetch other tensors."""
 
     def variables(self) -> Mapping[str, Any]:
         """As they are after the last step. They are valid until the next."""
@@ -71,7 +71,7 @@ def sealed_tf1(emit: events.Emit) -> contextlib.AbstractContextManager[backends.
 
 
 class JaxRunner:
-    def __init__(self, step: Step, restored: Checkpoint, seed: int, devices: Sequence[Any]) -> None:
+    def __init__(self, step: Step, restored: Tensors, seed: int, devices: Sequence[Any]) -> None:
         from ferry_graph import engine
         from ferry_jax.devices import describe
 
@@ -83,9 +83,9 @@ class JaxRunner:
     def assign(self, values: Tensors) -> None:
         self._session.assign(values)
 
-    def train(self, batch: Batch, number: int, fetches: Sequence[str] = ()) -> Result:
-        seeds = draws.seed_feed(self._step, self._session.seed, number)
-        return self._session.train(self._step, {**batch, **seeds}, number, fetches)
+    def train(self, batch: Batch, number: int, calls: Sequence[Call] = ()) -> Result:
+        step = replace(self._step, calls=tuple(calls)) if calls else self._step
+        return self._session.train(step, batch, number)
 
     def variables(self) -> Mapping[str, Any]:
         return self._session.variables
@@ -100,7 +100,7 @@ class Tf1Runner:
         self,
         child: backends.Backend,
         step: Step,
-        restored: Checkpoint,
+        restored: Tensors,
         seed: int,
         watched: Sequence[str] = (),
     ) -> None:
@@ -117,7 +117,12 @@ class Tf1Runner:
         check_safe(graph, nodes)
         serialized = paths.guarded(graph, definition(graph, nodes)).SerializeToString()
         self.session = child.create("graph.session:Session", serialized, graph.path, [*restored, *fresh])
-        self._shapes = dict(restored.shapes)
+        shapes = (
+            restored.shapes
+            if isinstance(restored, Checkpoint)
+            else {name: x.shape for name, x in restored.items()}
+        )
+        self._shapes = dict(shapes)
         self.assign(restored)
         while fresh:  # those that read none of the others go together
             ready = [
@@ -131,9 +136,9 @@ class Tf1Runner:
         for names in in_parts({name: self._shapes[name] for name in values}):
             self.session.assign({name: without_bfloat16(values[name]) for name in names})
 
-    def train(self, batch: Batch, number: int, fetches: Sequence[str] = ()) -> Result:
-        step, values = self.step, {}
-        dealt = step.feeds({**batch, **draws.seed_feed(step, self._seed, number)})
+    def train(self, batch: Batch, number: int, calls: Sequence[Call] = ()) -> Result:
+        step, values = replace(self.step, calls=tuple(calls)) if calls else self.step, {}
+        dealt = step.feeds({**draws.seed_feed(step, self._seed, number), **batch})
         for call, feeds in zip(step.calls, dealt, strict=True):
             fed: dict[str, np.ndarray] = {}
             for name, value in feeds.items():
@@ -141,10 +146,7 @@ class Tf1Runner:
                 fed |= dict(
                     zip(places, map(without_bfloat16, value if len(places) > 1 else [value]), strict=True)
                 )
-            wanted = {
-                name: self._on_each_shard(name)
-                for name in (*call.fetches, *(fetches if call is step.calls[-1] else ()))
-            }
+            wanted = {name: self._on_each_shard(name) for name in call.fetches}
             fetched = self.session.run([name for each in wanted.values() for name in each], call.targets, fed)
             for name, places in wanted.items():
                 values[name] = (

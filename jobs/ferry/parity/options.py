@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ferry.graph.options import RUN_HELP, Choices, Data, Devices
 from ferry_core import options
 from ferry_core.errors import UserError
 from ferry_core.hardware import DTYPES, PRECISIONS
-from ferry_core.options import option
+from ferry_core.options import REQUIRED, group, option
 
 DEFAULT_STEPS, MAX_STEPS = 4, 10_000
 
@@ -25,6 +26,15 @@ class Length:
         minimum=1,
         maximum=MAX_STEPS,
     )
+
+
+@dataclass(frozen=True)
+class GraphSteps:
+    run: str = option(REQUIRED, RUN_HELP, positional=True)
+    length: Length = group(Length)
+    choices: Choices = group(Choices)
+    data: Data = group(Data)
+    devices: Devices = group(Devices)
 
 
 @dataclass(frozen=True)

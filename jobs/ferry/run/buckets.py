@@ -36,6 +36,11 @@ def local_run(name: Name, emit: events.Emit) -> Name | str:
     return staging.run(str(name), _cache(), emit) if is_url(name) else name
 
 
+def local_graph(prefix: str, emit: events.Emit) -> Path | None:
+    """The graph of the TF checkpoint in a bucket, without its weights."""
+    return staging.graph(prefix, _cache(), emit)
+
+
 def local_model(name: Name, emit: events.Emit, weights: bool = False) -> Name | str:
     """A model's sizes and vocabulary and, if asked, its weights."""
     if weights or archives.is_named_so(str(name)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from ferry_convert.heads import POOLER
 from ferry_convert.inventory import Inventory, Kind, classify, some
 from ferry_core import events
 from ferry_core.errors import UserError, as_given
+
+if TYPE_CHECKING:
+    from ferry.graph.summary import GraphSummary
 
 _LONGEST_SHOWN_VALUE = 4  # numbers
 
@@ -44,6 +47,7 @@ class Inspection:
     verified: bool  # whether every tensor was read
     problems: tuple[str, ...]  # empty if the checkpoint is sound
     counter: int | None = None  # what GPT-2's trainers keep in the folder's file of that name
+    graph: GraphSummary | None = None  # if a TF checkpoint has one beside it
 
 
 def inspect(
@@ -55,7 +59,9 @@ def inspect(
     emit: events.Emit = events.ignore,
 ) -> Inspection:
     """Describe a checkpoint of any format. With `verify`, read every tensor, which checks its checksum."""
-    checkpoint = open_model(buckets.local_checkpoint(path, emit), emit)
+    folder, name = os.path.split(path)
+    stored = folder or os.curdir if name.endswith(".pbtxt") else path
+    checkpoint = open_model(buckets.local_checkpoint(stored, emit), emit)
     inventory = take_inventory(checkpoint, buckets.local_model(model_name, emit), n_head, emit)
     problems = list(inventory.misshapen)
     if inventory.missing:
@@ -81,7 +87,19 @@ def inspect(
         verified=verify,
         problems=tuple(problems),
         counter=_counter(checkpoint, emit),
+        graph=_graph(path, checkpoint, emit) if checkpoint.format == "tf1" else None,
     )
+
+
+def _graph(given: str | os.PathLike[str], checkpoint: Checkpoint, emit: events.Emit) -> GraphSummary | None:
+    from ferry.graph.summary import summarize
+    from ferry_graph import find_graph
+
+    if buckets.is_url(given):
+        file = buckets.local_graph(as_given(checkpoint.path), emit)
+    else:
+        file = find_graph(given if os.fspath(given).endswith(".pbtxt") else checkpoint.path)
+    return summarize(file) if file else None
 
 
 def take_inventory(

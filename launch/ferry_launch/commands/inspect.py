@@ -11,6 +11,7 @@ from ferry_core.options import REQUIRED, option
 from ferry_launch.command import command
 
 if TYPE_CHECKING:
+    from ferry.graph.summary import GraphSummary
     from ferry.weights.inspection import Inspection, TensorInfo
 
 _MODELS = {"gpt2": "GPT-2", "bert": "BERT", "unknown": "neither GPT-2 nor BERT"}
@@ -30,7 +31,7 @@ class Inspect:
 
 @command("inspect", Inspect, example="ferry inspect checkpoint/run1 --tensors")
 def inspect(options: Inspect) -> int:
-    """Say what a checkpoint holds, and check that it is sound.
+    """Say what a checkpoint and its graph hold, and check that the checkpoint is sound.
 
     Exits with 1 if a weight is missing, damaged or not finite.
     """
@@ -84,6 +85,39 @@ def _summary(found: Inspection) -> Iterator[tuple[str, str]]:
         yield "not read", first + f" and {len(others)} more" * bool(others) + f": {reason}"
     sound = "every tensor reads and is finite" if found.verified else "names and shapes only"
     yield "checked", "FAILED" if found.problems else sound
+    if found.graph:
+        yield from _graph(found.graph)
+
+
+def _graph(graph: GraphSummary) -> Iterator[tuple[str, str]]:
+    def chosen(flag: str, found: str | None) -> str:
+        among = f" among {_some(graph.choices[flag])}" if graph.choices.get(flag) else ""
+        return found or f"choose with --{flag}{among}"
+
+    yield "graph", graph.path + f", {graph.nodes:,} nodes" * bool(graph.nodes)
+    if graph.train_op or graph.choices:
+        for index, each in enumerate(graph.inputs):
+            shape = "any shape" if each["shape"] is None else str(list(each["shape"])).replace("None", "?")
+            words = (each["name"], each["dtype"], shape, each["feature"])
+            yield "" if index else "inputs", " ".join(filter(None, words))
+        if graph.needs_data:
+            yield "data", f"give --batches or --dataset: {graph.needs_data}"
+        elif graph.inputs:
+            yield "data", "its own pipeline" + f", which reads {_some(graph.files)}" * bool(graph.files)
+        yield "loss", chosen("loss", graph.loss)
+        yield "train op", chosen("train_op", ", ".join(graph.train_op))
+        for each in graph.optimizers:
+            settings = {"learning_rate": f"from {each['rate'] or 'an unknown tensor'}", **each["settings"]}
+            listed = ", ".join(f"{name} {value}" for name, value in settings.items())
+            yield "optimizer", f"{each['name']} on {each['variables']:,} variables: {listed}"
+        yield "shards", str(graph.shards)
+    yield "ferry can run it", "yes, with `ferry graph train`" if graph.runnable else f"no: {graph.why_not}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_UNKNOWN_SHOWN]) + f" and {len(names) - _UNKNOWN_SHOWN:,} more" * (
+        len(names) > _UNKNOWN_SHOWN
+    )
 
 
 def _list(tensors: Sequence[TensorInfo], limit: int | None) -> None:

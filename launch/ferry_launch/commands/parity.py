@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ferry import parity
-from ferry.parity.options import Length
+from ferry.parity.options import GraphSteps, Length
 from ferry_core import options
 from ferry_core.gpt2.job import Job
 from ferry_core.options import REQUIRED, group, option
@@ -131,6 +131,21 @@ def record_swag(given: Given) -> None:
     Takes the flags of `ferry parity swag`, and needs --backend.
     """
     _record(parity.record_swag, given)
+
+
+@_training_command("parity graph", Reporting, GraphSteps, "ferry parity graph old/model_dir --report=report")
+def graph(given: Given) -> int:
+    """Check that TF 1.15 and JAX run a saved graph alike, and name the first node that differs.
+
+    Both get the same weights, batches and random draws. Each node's output, each variable's update and the loss
+    curve are held to a measured noise floor. Exits with 1 if they differ. Takes the step and data flags of
+    `ferry graph train`, and changes no run.
+    """
+    from ferry_launch import console
+
+    with console.showing() as emit:
+        result = parity.check_graph(report=given.own.report, on_event=emit, **given.flags)
+    return _show(result, given.own)
 
 
 @command("parity compare", Compare, example="ferry parity compare tf1.trace tpu.trace --report=report")

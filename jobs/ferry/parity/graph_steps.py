@@ -1,0 +1,295 @@
+"""One step of a graph from the same state on both sides, and the search for the first node that differs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ferry.graph.runners import Batch, Runner
+from ferry.parity import graph_nodes
+from ferry.parity.graph_nodes import Watchable, sources, spread
+from ferry_convert.checkpoint import Tensors, without_bfloat16
+from ferry_core import events
+from ferry_core.errors import JobFailed
+from ferry_core.traces import ROUNDING, Entry, Key, distance, nudge
+from ferry_graph import Call, Node, Step, opsets
+from ferry_graph.graph import node_name, output_index
+from ferry_graph.ops import OPS
+from ferry_parity import floors
+from ferry_parity.comparison import AGREES, DIFFERS, Row, row_of
+from ferry_parity.floors import FEW, MARGIN
+
+MAX_RUNS = 8  # of one step, in search of a node
+
+
+@dataclass(frozen=True)
+class Sides:
+    step: Step
+    reference: Runner
+    candidate: Runner
+
+    def fetching(self, tensors: Sequence[str]) -> list[Call]:
+        """The step's calls, with each tensor fetched by the first that computes it."""
+        step, left, calls = self.step, list(tensors), []
+        for call in step.calls:
+            runs = {node.name for node in step.graph.needed([*call.targets, *call.fetches], step.constants)}
+            own = [name for name in left if node_name(name) in runs]
+            calls.append(replace(call, fetches=tuple(dict.fromkeys([*call.fetches, *own]))))
+            left = [name for name in left if node_name(name) not in runs]
+        return calls
+
+
+def nudged(state: Tensors) -> dict[str, np.ndarray]:
+    """A scalar stays, since it may count steps."""
+    return {name: nudge(x) if x.dtype == np.float32 and x.ndim else x for name, x in state.items()}
+
+
+@dataclass(frozen=True)
+class _Measured:
+    ours: Entry  # with its noise
+    theirs: Entry
+    least: float  # the floor that its dtype sets
+    rounding: float
+
+
+class PinnedStep:
+    """A tensor is known here by its name, and a variable's change by its node's name.
+
+    In a large graph only some tensors fit in memory. The step is then run again for those above the first that differs.
+    """
+
+    def __init__(
+        self,
+        sides: Sides,
+        watchable: Mapping[str, Watchable],
+        state: Tensors,
+        batch: Batch,
+        number: int,
+        label: int,
+        emit: events.Emit,
+    ) -> None:
+        self.sides, self.state, self.batch, self.number, self.label = sides, state, batch, number, label
+        self._step, self._graph, self._watchable, self._emit = sides.step, sides.step.graph, watchable, emit
+        self._measured: dict[str, _Measured] = {}
+        self._values: tuple[dict[str, np.ndarray], dict[str, np.ndarray]] = ({}, {})  # of the latest run
+        self._changed: tuple[dict[str, np.ndarray], dict[str, np.ndarray]] = ({}, {})
+        self._magnified: dict[str, float] = {}  # each one's error, as a share of it
+        self._asked: set[str] = set()
+        self.culprit: Node | None = None
+
+    @property
+    def after(self) -> Tensors:
+        """The state that the reference leaves."""
+        return {**self.state, **self._changed[0]}
+
+    def compare(self) -> list[Row]:
+        watched = spread(list(self._watchable), self._watchable)
+        loss = self._graph.origin(self._step.loss)
+        watched += [loss] * (loss in self._watchable and loss not in watched)
+        for run in range(MAX_RUNS):
+            self._measure(watched, with_variables=not run)
+            rows = self._judge()
+            differing = [name for name, row in rows.items() if row.status == DIFFERS]
+            if not differing or not self._lacks(differing[0]):
+                break
+            watched = self._above(differing, rows)
+        self.culprit = self._nodes(differing[0])[0] if differing else None
+        self._values = ({}, {})
+        if loss in rows:
+            rows[loss] = replace(rows[loss], kind="loss")
+        return list(rows.values())
+
+    def notes(self) -> list[str]:
+        notes, seen = [], len(self._asked)
+        if seen < len(self._watchable):
+            notes.append(
+                f"Of the step's {len(self._watchable):,} tensors, {seen:,} fit in memory and were compared."
+            )
+        if self._magnified:
+            first, count = next(iter(self._magnified)).removesuffix(":0"), len(self._magnified)
+            who = first + f" and {count - 1} more" * (count > 1)
+            notes.append(
+                f"In pinned step {self.label}, rounding is magnified by {who}, which raises later floors."
+            )
+        if self.culprit:
+            notes.append(f"The first node that differs is {self.culprit.name} ({self.culprit.op}).")
+        return notes
+
+    @cached_property
+    def _writers(self) -> dict[str, list[Node]]:
+        """For each variable that the step may change."""
+        writers: dict[str, list[Node]] = {}
+        for node in self._step.nodes:
+            if opsets.writes(node.op) or node.op in self._graph.functions or node.attrs.functions():
+                count = OPS[node.op].updates if node.op in OPS else 1 if opsets.writes(node.op) else None
+                for name in map(node_name, sources(self._graph, node)[:count]):
+                    if name in self.state:
+                        writers.setdefault(name, []).append(node)
+        return writers
+
+    def _nodes(self, name: str) -> list[Node]:
+        return self._writers.get(name) or [self._graph.node(name)]
+
+    def _inputs(self, name: str) -> list[str]:
+        found = (each for node in self._nodes(name) for each in sources(self._graph, node))
+        return [each for each in found if each in self._watchable]
+
+    def _lacks(self, name: str) -> bool:
+        """Whether another run is needed to see what went into it."""
+        wanted = [*self._inputs(name), *([name] if name in self._watchable else [])]
+        return any(x not in self._values[0] and (x in self._measured or x not in self._asked) for x in wanted)
+
+    def _above(self, differing: Sequence[str], rows: Mapping[str, Row]) -> list[str]:
+        """The first differing tensors, their inputs, and a spread of those between them and the ones that agree."""
+        close: dict[str, None] = {}
+        for name in differing:
+            close |= dict.fromkeys(each for each in (name, *self._inputs(name)) if each in self._watchable)
+            if len(spread(list(close), self._watchable, 0.5)) < len(close) or len(close) > 200:
+                break
+        agreed = [name for name, row in rows.items() if row.status == AGREES and name in self._watchable]
+        above = self._graph.needed([node.name for node in self._nodes(differing[0])], self._step.constants)
+        unseen = [x for x in self._watchable if x not in self._asked]
+        names = {node.name for node in above}
+        cleared = {node.name for node in self._graph.needed(agreed, self._step.constants)}
+        between = [name for name in unseen if node_name(name) in names and node_name(name) not in cleared]
+        return list(dict.fromkeys([*close, *spread(between, self._watchable, 0.5)]))
+
+    def _measure(self, watched: Sequence[str], with_variables: bool) -> None:
+        self._asked.update(watched)
+        self._values = ({}, {})
+
+        def run(runner: Runner, state: Tensors, names: Sequence[str], done: int) -> dict[str, np.ndarray]:
+            self._emit(events.Progress(f"pinned step {self.label}", done, 3, "runs"))
+            runner.assign(state)
+            result = runner.train(self.batch, self.number, self.sides.fetching(names))
+            values = {name: without_bfloat16(result[name]) for name in names if name in result}
+            variables = runner.variables() if with_variables else {}
+            return values | {name: np.array(variables[name]) for name in self._writers if with_variables}
+
+        theirs = run(self.sides.candidate, self.state, watched, 0)
+        names, start = [name for name in watched if name in theirs], nudged(self.state)
+        try:
+            twins = self._entries(run(self.sides.reference, start, names, 1), start)
+            ours = run(self.sides.reference, self.state, names, 2)
+        except JobFailed:  # TensorFlow gives nothing from a branch that it does not take
+            if not any(self._watchable[name].is_conditional for name in names):
+                raise
+            names = [name for name in names if not self._watchable[name].is_conditional]
+            twins = self._entries(run(self.sides.reference, start, names, 1), start)
+            ours = run(self.sides.reference, self.state, names, 2)
+        self._emit(events.Progress(f"pinned step {self.label}", 3, 3, "runs"))
+        others = self._entries(theirs, self.state)
+        for name, entry in self._entries(ours, self.state).items():
+            noise = distance(entry, twins[name]) if entry.shape == twins[name].shape else 0.0
+            share = self._watchable[name].rounding if name in self._watchable else self._rounding(name)
+            # A change is rounded along with its variable.
+            whole = floors.size(entry) if name in self._watchable else _norm(ours[name])
+            entry = replace(entry, noise=noise if math.isfinite(noise) else 0.0)
+            self._measured[name] = _Measured(entry, others[name], share * whole, share)
+        if with_variables:
+            self._changed = (
+                {name: ours[name] for name in self._writers},
+                {name: theirs[name] for name in self._writers},
+            )
+        self._values = ({name: ours[name] for name in names}, {name: theirs[name] for name in names})
+
+    def _rounding(self, variable: str) -> float:
+        return graph_nodes.rounding(self._graph.variables[variable].dtype)
+
+    def _entries(self, values: Tensors, start: Tensors) -> dict[str, Entry]:
+        return {name: self._entry(name, value, start) for name, value in values.items()}
+
+    def _entry(self, name: str, value: np.ndarray, start: Tensors) -> Entry:
+        value = without_bfloat16(value)
+        if name in self._watchable:
+            kind = self._watchable[name].kind
+        else:
+            kind = "update" if self._graph.variables[name].trainable else "slot"
+            if value.shape == start[name].shape and value.dtype.kind == "f":
+                value = value - without_bfloat16(start[name])
+        if value.dtype.kind == "c":
+            value = np.stack([value.real, value.imag], -1)
+        elif value.dtype.kind == "f" and not np.isfinite(value).all():
+            # A mask may hold infinities, and a Select may drop NaNs. Both sides must have them in the same places.
+            value = np.nan_to_num(value, nan=0.123, posinf=1.23, neginf=-1.23)
+        return Entry.of(Key("pinned", self.label, kind, name.removesuffix(":0")), value)
+
+    def _judge(self) -> dict[str, Row]:
+        order = [name for name in self._watchable if name in self._measured]
+        order += sorted(self._writers, key=lambda name: self._graph.variables[name].trainable)
+        inherited, rows, has_differed = self._inherited(), {}, False
+        for name in order:
+            measured = self._measured[name]
+            ours, theirs, note = measured.ours, measured.theirs, ""
+            floor = self._floor(name, max(inherited.get(node.name, 0.0) for node in self._nodes(name)))
+            if ours.shape != theirs.shape:
+                error, note = math.inf, f"the shapes are {list(ours.shape)} and {list(theirs.shape)}"
+            else:
+                error = distance(ours, theirs)
+            is_new = not error <= MARGIN * floor and not has_differed and name not in self._magnified
+            if is_new and math.isfinite(error) and self._only_magnifies(name, floor):
+                self._magnified[name] = error / max(floors.size(ours), error)
+                inherited = self._inherited()
+            if name in self._magnified:
+                floor, note = (
+                    max(floor, error),
+                    "it magnifies its inputs' rounding, and agrees on the same inputs",
+                )
+            has_differed |= not error <= MARGIN * floor
+            rows[name] = row_of(ours, error, floor, AGREES if error <= MARGIN * floor else DIFFERS, note)
+        return rows
+
+    def _inherited(self) -> dict[str, float]:
+        """For each node, the largest share of error that magnified rounding or half precision above it explains."""
+        shares = {node_name(name): x.rounding for name, x in self._watchable.items() if x.rounding > ROUNDING}
+        shares |= {
+            node_name(name): share for name, share in self._magnified.items() if name in self._watchable
+        }
+        for node in self._step.nodes if shares else ():
+            shares[node.name] = max(
+                shares.get(name, 0.0) for name in (node.name, *map(node_name, node.inputs))
+            )
+        return shares
+
+    def _floor(self, name: str, share: float) -> float:
+        measured = self._measured[name]
+        count, size = math.prod(measured.ours.shape), floors.size(measured.ours)
+        inputs = [self._measured[each].ours for each in self._inputs(name) if each in self._measured]
+        terms = max((self._watchable[each].size for each in self._inputs(name)), default=1) / max(count, 1)
+        # A running sum of n terms drifts by about sqrt(n) / 3 roundings.
+        least = measured.least * max(math.sqrt(terms) / 3, 1.0)
+        if count < FEW:  # so few can agree with their twins by luck, though their terms cancel
+            least = max(
+                [least, *(measured.rounding * floors.size(x) for x in inputs if math.prod(x.shape) > count)]
+            )
+        return max(measured.ours.noise or 0.0, least, share * size)
+
+    def _only_magnifies(self, name: str, floor: float) -> bool:
+        """A ReLU's gradient or a comparison turns rounding into a whole difference, whose size is luck.
+
+        That is all if the engine's op, by itself, gives each side's result from that side's inputs.
+        """
+        if len(nodes := self._nodes(name)) > 1 or self._lacks(name):
+            return False
+        given = {**self._step.constants, **self._step.feeds(self.batch)[-1]}
+        measured = self._measured[name]
+        for values, expected in zip(self._values, (measured.ours, measured.theirs), strict=True):
+            if (
+                results := graph_nodes.run_alone(self._graph, nodes[0], {**self.state, **given, **values})
+            ) is None:
+                return False
+            is_tensor = name in self._watchable
+            index = output_index(name) if is_tensor else sources(self._graph, nodes[0]).index(f"{name}:0")
+            alone = self._entry(name, results[index], self.state)
+            if alone.shape != expected.shape or not distance(expected, alone) <= MARGIN * floor:
+                return False
+        return True
+
+
+def _norm(value: np.ndarray) -> float:
+    flat = np.nan_to_num(without_bfloat16(value), posinf=0, neginf=0).ravel()
+    return math.sqrt(abs(np.einsum("i,i", flat, flat.conj(), dtype=np.result_type(flat, np.float64))))
