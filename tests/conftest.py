@@ -1,5 +1,6 @@
 """What every test shares: no way out to a cloud, eight CPU devices, public data, and the command."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from ferry import backends
 from ferry.backends import tf1_runtime
 from ferry_core import network
 from ferry_core.faults import Clock
+from support import tf1_child
 
 os.environ.update(
     JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
@@ -77,6 +79,29 @@ def backend(backend_name):
     """Each back end, started once."""
     with backends.start(backend_name) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def tf1():
+    """TF 1.15, started once."""
+    if not tf1_runtime.is_supported():
+        pytest.skip("TensorFlow 1.15 has no build for this machine")
+    child = tf1_child.Child(tf1_runtime.ensure())
+    yield child
+    child.close()
+
+
+@pytest.fixture(scope="session")
+def old_run(tf1, tmp_path_factory):
+    """The folder that a program of `support/tf1_runs.py` has filled, once for all tests. Never write there."""
+
+    @functools.cache
+    def build(program, *arguments):
+        folder = tmp_path_factory.mktemp(program)
+        tf1.call("tf1_runs.build", program, str(folder), *arguments)
+        return folder
+
+    return build
 
 
 @pytest.fixture

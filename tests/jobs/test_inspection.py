@@ -47,3 +47,23 @@ def test_an_index_without_its_data_is_still_described(cli, weights, workdir):
 def test_unknown_tensors_are_listed_without_their_control_codes(cli, weights):
     write_checkpoint("m", weights | {"my/\x1b[2Jgate": np.ones(2)}, "tf1")
     assert "my/\\x1b[2Jgate  unknown" in cli("inspect", "m").stdout
+
+
+@pytest.mark.tf1
+def test_a_runs_graph_is_described(cli, old_run):
+    run = old_run("estimator") / "run"
+    graph = json.loads(cli("inspect", run, "--json").stdout)["graph"]
+    assert [(each["feature"], each["shape"]) for each in graph["inputs"]] == [("x", [4, 3]), ("y", [4])]
+    assert (graph["train_op"], graph["files"], graph["runnable"]) == (["Adam"], ["data/train.tfrecord"], True)
+    assert "beta2 0.99," in cli("inspect", run / "graph.pbtxt").stdout
+    assert "--train_op among reset, add, apply" in cli("inspect", old_run("language_model") / "run").stdout
+    assert "no: it needs ops" in cli("inspect", old_run("with_pipeline", "python in the step") / "run").stdout
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff" * 9, b"\x12\x0a\x0a\x08\x0a\x01a\x12\x03Add"])
+def test_a_damaged_graph_does_not_hide_its_checkpoint(cli, weights, workdir, content):
+    write_checkpoint("m", weights, "tf1")
+    assert json.loads(cli("inspect", "m", "--json").stdout)["graph"] is None
+    (workdir / "m.meta").write_bytes(content)
+    said = cli("inspect", "m").stdout
+    assert "n_layer 2" in said and "ferry can run it no: " in said

@@ -10,6 +10,13 @@ from ferry_graph import Graph, Node, Step, blocks, opsets
 from ferry_graph.graph import node_name, output_index
 from ferry_graph.inputs import describe
 
+# TensorFlow may hand on the input's memory as these ops' output, where a later write would then show.
+_MAY_SHARE_MEMORY = {
+    *("Identity", "IdentityN", "Enter", "Switch", "StopGradient", "PreventGradient", "CheckNumerics", "Cast"),
+    *("Reshape", "Squeeze", "ExpandDims", "Slice", "StridedSlice", "Split", "SplitV", "Pack", "Unpack", "AddN"),
+    *("Transpose", "Tile", "BroadcastTo", "Pad", "Sum", "Mean"),
+}
+
 
 def shards_of(graph: Graph, name: str) -> range:
     return range(graph.shards if graph.node(name).replicated else 1)
@@ -143,7 +150,8 @@ def _racing(graph: Graph, nodes: Sequence[Node]) -> Mapping[str, list[Node]]:
 
     def races(reader: Node, name: str) -> bool:
         is_early = not any(above[reader.name] & bits[write.name] for write in writes[name])
-        return is_early and not all(above[write.name] & bits[reader.name] for write in writes[name])
+        is_over = all(above[write.name] & bits[reader.name] for write in writes[name])
+        return is_early and (not is_over or reader.op in _MAY_SHARE_MEMORY)
 
     found = {name: [node for node in listed if races(node, name)] for name, listed in readers.items()}
     return {name: listed for name, listed in found.items() if listed}

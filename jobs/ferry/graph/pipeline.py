@@ -92,6 +92,8 @@ def _out_of_loops(graph: Graph, node: Node) -> Node:
         return blocks.is_loop_switch(graph.nodes, source)
 
     controls = tuple(name for name in node.controls if not is_pivot(name))
+    if node.op.startswith("InfeedEnqueue"):  # the next shard's batch may wait for it
+        return make(node.name, "NoOp", (), [*controls, *map(node_name, node.inputs)])
     if node.op in blocks.ENTERS:
         return make(node.name, "Identity", node.inputs, controls, T=node.attrs.protos["T"])
     return replace(node, controls=controls)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import re
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -39,9 +40,17 @@ def explained(path: Path, failure: Callable[[str], Exception], *others: type[Exc
     try:
         yield
     except (tf.errors.OpError, *others) as error:
-        lines = getattr(error, "message", str(error)).replace("{{function_node", "{{").strip().splitlines()
-        text = " ".join(" ".join(lines[:2]).split())[:400].replace("/dev/null/", "")
-        raise failure(f"{as_given(path)}: TensorFlow says: {text}") from None
+        lines = getattr(error, "message", str(error)).strip().splitlines()
+        said = " ".join(re.sub(r"\{\{function_node .*?\}\}", "", " ".join(lines[:2])).split())[:400]
+        hint = "--data=OLD=NEW moves a path"
+        address = re.search(r"/dev/null/([\w.+-]+):/([^\s;]*)", said)  # where the modern side leads an address
+        if address:
+            raise UserError(
+                f"reads {address[1]}://{address[2]}, which is not on this machine", path, hint=hint
+            ) from None
+        if "No such file" in said:
+            raise UserError(f"reads a file that is not there ({said})", path, hint=hint) from None
+        raise failure(f"{as_given(path)}: TensorFlow says: {said}") from None
 
 
 def portable(value: Any) -> np.ndarray:
