@@ -116,7 +116,9 @@ def run_calls(
             trace = Trace(graph, {**constants, **fed}, own_key, shards, guess, room, differentiable, messages)
             site = Site(trace, Memory(state))
             fetched |= _fetch(site, block, everything)
-            state = state | {name: site.memory.read(name) for name in site.memory.writes}
+            # TensorArrays and stacks last for one call.
+            lasting = [key for key in site.memory.writes if isinstance(key, str) or key in state]
+            state = state | {name: site.memory.read(name) for name in lasting}
             written |= site.memory.writes.keys()
         return Outcome(
             tuple(fetched),
