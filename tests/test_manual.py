@@ -11,7 +11,7 @@ import pytest
 from ferry import demo
 from ferry_launch import main
 from ferry_launch.command import REGISTRY, read_flags
-from support import gpt2
+from support import gpt2, op_table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,6 +59,10 @@ def test_the_walk_through_runs(cli, tiny_world, page):
     assert len(gpt2.losses(run)) == max(
         int(n) for words in steps for n in re.findall(r"--steps.(\d+)", " ".join(words))
     )
+
+
+def test_the_table_of_ops_is_current():
+    assert op_table.PAGE.read_text("utf-8") == op_table.current_page(), "run tests/support/op_table.py"
 
 
 def test_the_api_example_runs(tiny_world, capsys):

@@ -66,4 +66,4 @@ def test_a_damaged_graph_does_not_hide_its_checkpoint(cli, weights, workdir, con
     assert json.loads(cli("inspect", "m", "--json").stdout)["graph"] is None
     (workdir / "m.meta").write_bytes(content)
     said = cli("inspect", "m").stdout
-    assert "n_layer 2" in said and "ferry can run it no: " in said
+    assert "n_layer 2" in said and "can ferry run it no: " in said

@@ -13,7 +13,18 @@ from ferry_graph.inputs import describe
 # TensorFlow may hand on the input's memory as these ops' output, where a later write would then show.
 _MAY_SHARE_MEMORY = {
     *("Identity", "IdentityN", "Enter", "Switch", "StopGradient", "PreventGradient", "CheckNumerics", "Cast"),
-    *("Reshape", "Squeeze", "ExpandDims", "Slice", "StridedSlice", "Split", "SplitV", "Pack", "Unpack", "AddN"),
+    *(
+        "Reshape",
+        "Squeeze",
+        "ExpandDims",
+        "Slice",
+        "StridedSlice",
+        "Split",
+        "SplitV",
+        "Pack",
+        "Unpack",
+        "AddN",
+    ),
     *("Transpose", "Tile", "BroadcastTo", "Pad", "Sum", "Mean"),
 }
 

@@ -111,7 +111,7 @@ def _graph(graph: GraphSummary) -> Iterator[tuple[str, str]]:
             listed = ", ".join(f"{name} {value}" for name, value in settings.items())
             yield "optimizer", f"{each['name']} on {each['variables']:,} variables: {listed}"
         yield "shards", str(graph.shards)
-    yield "ferry can run it", "yes, with `ferry graph train`" if graph.runnable else f"no: {graph.why_not}"
+    yield "can ferry run it", "yes, with `ferry graph train`" if graph.runnable else f"no: {graph.why_not}"
 
 
 def _some(names: Sequence[str]) -> str:

@@ -43,7 +43,9 @@ def explained(path: Path, failure: Callable[[str], Exception], *others: type[Exc
         lines = getattr(error, "message", str(error)).strip().splitlines()
         said = " ".join(re.sub(r"\{\{function_node .*?\}\}", "", " ".join(lines[:2])).split())[:400]
         hint = "--data=OLD=NEW moves a path"
-        address = re.search(r"/dev/null/([\w.+-]+):/([^\s;]*)", said)  # where the modern side leads an address
+        address = re.search(
+            r"/dev/null/([\w.+-]+):/([^\s;]*)", said
+        )  # where the modern side leads an address
         if address:
             raise UserError(
                 f"reads {address[1]}://{address[2]}, which is not on this machine", path, hint=hint
