@@ -38,7 +38,7 @@ def find_checkpoint(folder: Path) -> Path | None:
         return None
     if (folder / METADATA).is_file():
         return folder
-    named = _named_by_state_file(folder)
+    named = named_by_state_file(folder)
     if saves := checkpoints.stored(folder):
         # TF's record decides among an Estimator's saves, and knows nothing of those that ferry has made since.
         ours = checkpoints.own(folder)
@@ -62,7 +62,7 @@ def _latest_v1(folder: Path) -> Path | None:
     return max(filter(is_v1, named), key=lambda path: (len(path.name), path.name), default=None)
 
 
-def _named_by_state_file(folder: Path) -> Path | None:
+def named_by_state_file(folder: Path) -> Path | None:
     """The bundle that TF's `checkpoint` file names. Only its last part counts, since folders get moved."""
     state = folder / "checkpoint"
     if not state.is_file():

@@ -9,8 +9,8 @@ from typing import Any
 from ferry.graph import saves
 from ferry.graph.options import Choices, Job
 from ferry.run import buckets, resuming
-from ferry_convert import open_checkpoint
-from ferry_core import events
+from ferry_convert import locate, open_checkpoint
+from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given
 from ferry_graph import Graph, Step, find_step, opsets, read_graph
 from ferry_graph.graph import tensor_name
@@ -26,6 +26,15 @@ def open_graph(run: str, emit: events.Emit) -> Graph:
 def graph_to_train(job: Job, folder: Path, emit: events.Emit) -> tuple[Graph, bool]:
     """With the checkpoint to start from, and whether that is a save in `folder`."""
     point = resuming.resume_point(folder, "--restore_from", job.saving.restore_from, True, emit)
+    named = locate.named_by_state_file(folder)
+    if named and all(each.path != named for each in checkpoints.stored(folder)):
+        # A program that names its saves otherwise than Estimator has gone on here.
+        if point and saves.step_in_name(named) <= point.step:
+            hint = f"give {as_given(named)} as RUN, with a new --out"
+            raise UserError(
+                f"names {named.name}, beside a save of step {point.step}", folder / "checkpoint", hint=hint
+            )
+        return replace(open_graph(job.run, emit), checkpoint=named), True
     if point is None:
         if job.saving.restore_from:
             hint = "to start from one save of the old run, give that as RUN"

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ferry.run import runs
 from ferry_convert import Checkpoint, open_checkpoint, write_checkpoint
 from ferry_convert.checkpoint import LazyTensor
 from ferry_core import checkpoints, files
@@ -56,8 +57,12 @@ def read_position(step: Step) -> Position:
         return Position(int(stored[f"{_OWN}step"]), {kind: stored[name] for name, kind in kinds.items()})
     if step.global_step and (counted := restore(graph, [step.global_step])):
         return Position(max(int(counted[step.global_step]), 0))
-    named = re.search(r"-(\d{1,18})(\.\w+)?$", graph.checkpoint.name)
-    return Position(int(named[1]) if named else 0)
+    return Position(step_in_name(graph.checkpoint))
+
+
+def step_in_name(checkpoint: Path) -> int:
+    named = re.search(r"-(\d{1,18})(\.\w+)?$", checkpoint.name)
+    return int(named[1]) if named else 0
 
 
 def other_tensors(graph: Graph) -> dict[str, np.ndarray]:
@@ -72,8 +77,8 @@ def copy_side_files(graph: Graph, folder: Path, step: int) -> None:
     for file in sorted(graph.path.parent.iterdir()):
         if _SIDE_FILE.fullmatch(file.name) and file.is_file() and not (folder / file.name).exists():
             files.write_bytes(folder / file.name, file.read_bytes())
-    with contextlib.suppress(OSError, ValueError):
-        if int((graph.path.parent / _COUNTER).read_bytes()) == step:
+    with contextlib.suppress(UserError):
+        if runs.read_counter(graph.path.parent) == step:
             files.write_text(folder / _COUNTER, f"{step}\n")
 
 

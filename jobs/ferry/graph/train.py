@@ -61,7 +61,9 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> None:
         runners.check(backend, step)
         # Every variable that is stored: the old program's saver also wants those that are not in the step.
         restored, start = restore(graph), saves.read_position(step)
-        if not resumed:
+        if resumed and graph.checkpoint:  # the folder's saves are in the order of their names
+            start = replace(start, step=saves.step_in_name(graph.checkpoint))
+        else:
             start = replace(start, data={kind: at for kind, at in start.data.items() if kind != "batches"})
         if job.steps is not None and start.step >= job.steps:
             if not resumed:

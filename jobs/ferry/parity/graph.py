@@ -88,7 +88,9 @@ def check_graph(
     rows += _judge_losses(losses, rows, max((value.size for value in batches[0].values()), default=1))
     reference, candidate = (
         Trace(LABELS[name], entries, about={**about, "device": runner.description, **ran}, complete=True)
-        for name, entries, runner, ran in zip(LABELS, losses, (on_tf1, on_jax), versions, strict=True)
+        for name, entries, runner, ran in zip(
+            LABELS, losses, (sides.reference, sides.candidate), versions, strict=True
+        )
     )
     result = Result(reference, candidate, rows, list(dict.fromkeys(notes)))
     words = options.to_words({name: value for name, value in options.changed(job).items() if name != "run"})

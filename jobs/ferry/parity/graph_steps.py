@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ferry.graph.runners import Batch, Runner
 from ferry.parity import graph_nodes
 from ferry.parity.graph_nodes import Watchable, sources, spread
-from ferry_convert.checkpoint import Tensors, without_bfloat16
+from ferry_convert.checkpoint import Checkpoint, LazyTensor, Tensors, without_bfloat16
 from ferry_core import events
 from ferry_core.errors import JobFailed
 from ferry_core.traces import ROUNDING, Entry, Key, distance, nudge
@@ -32,20 +34,30 @@ class Sides:
     reference: Runner
     candidate: Runner
 
-    def fetching(self, tensors: Sequence[str]) -> list[Call]:
-        """The step's calls, with each tensor fetched by the first that computes it."""
+    def fetching(self, tensors: Sequence[str], last: bool = False) -> list[Call]:
+        """The step's calls, with each tensor fetched by the first that computes it, or the `last`."""
         step, left, calls = self.step, list(tensors), []
-        for call in step.calls:
+        for call in step.calls[::-1] if last else step.calls:
             runs = {node.name for node in step.graph.needed([*call.targets, *call.fetches], step.constants)}
             own = [name for name in left if node_name(name) in runs]
             calls.append(replace(call, fetches=tuple(dict.fromkeys([*call.fetches, *own]))))
             left = [name for name in left if node_name(name) not in runs]
-        return calls
+        return calls[::-1] if last else calls
 
 
-def nudged(state: Tensors) -> dict[str, np.ndarray]:
-    """A scalar stays, since it may count steps."""
-    return {name: nudge(x) if x.dtype == np.float32 and x.ndim else x for name, x in state.items()}
+def nudged(state: Tensors) -> Tensors:
+    """Each array is made when it is looked up. A scalar stays, since it may count steps."""
+    lazy = {
+        name: LazyTensor(x.shape, x.dtype, partial(nudge, x) if x.dtype == np.float32 and x.ndim else x.view)
+        for name, x in state.items()
+    }
+    return Checkpoint(Path(), "tf1", lazy)
+
+
+class _Seen(NamedTuple):
+    entries: dict[str, Entry]
+    values: dict[str, np.ndarray]
+    variables: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -76,15 +88,11 @@ class PinnedStep:
         self._step, self._graph, self._watchable, self._emit = sides.step, sides.step.graph, watchable, emit
         self._measured: dict[str, _Measured] = {}
         self._values: tuple[dict[str, np.ndarray], dict[str, np.ndarray]] = ({}, {})  # of the latest run
-        self._changed: tuple[dict[str, np.ndarray], dict[str, np.ndarray]] = ({}, {})
         self._magnified: dict[str, float] = {}  # each one's error, as a share of it
         self._asked: set[str] = set()
+        self._is_last = False  # whether a call that is repeated is watched the last time, or the first
+        self.after = state  # as the reference leaves it
         self.culprit: Node | None = None
-
-    @property
-    def after(self) -> Tensors:
-        """The state that the reference leaves."""
-        return {**self.state, **self._changed[0]}
 
     def compare(self) -> list[Row]:
         watched = spread(list(self._watchable), self._watchable)
@@ -97,7 +105,16 @@ class PinnedStep:
             if not differing or not self._lacks(differing[0]):
                 break
             watched = self._above(differing, rows)
-        self.culprit = self._nodes(differing[0])[0] if differing else None
+        targets = [call.targets for call in self._step.calls]
+        if (
+            differing
+            and differing[0] in self._writers
+            and len(set(targets)) < len(targets)
+            and not self._is_last
+        ):
+            self._is_last, self._measured, self._magnified, self._asked = True, {}, {}, set()
+            return self.compare()
+        self.culprit = self._nodes(differing[0])[-1] if differing else None
         self._values = ({}, {})
         if loss in rows:
             rows[loss] = replace(rows[loss], kind="loss")
@@ -161,47 +178,43 @@ class PinnedStep:
     def _measure(self, watched: Sequence[str], with_variables: bool) -> None:
         self._asked.update(watched)
         self._values = ({}, {})
+        written = list(self._writers) if with_variables else []
 
-        def run(runner: Runner, state: Tensors, names: Sequence[str], done: int) -> dict[str, np.ndarray]:
+        def run(runner: Runner, state: Tensors, names: Sequence[str], done: int) -> _Seen:
             self._emit(events.Progress(f"pinned step {self.label}", done, 3, "runs"))
             runner.assign(state)
-            result = runner.train(self.batch, self.number, self.sides.fetching(names))
+            result = runner.train(self.batch, self.number, self.sides.fetching(names, self._is_last))
             values = {name: without_bfloat16(result[name]) for name in names if name in result}
-            variables = runner.variables() if with_variables else {}
-            return values | {name: np.array(variables[name]) for name in self._writers if with_variables}
+            variables = runner.variables() if written else {}
+            variables = {name: variables[name] for name in written}
+            entries = {name: self._entry(name, value, state) for name, value in (values | variables).items()}
+            return _Seen(entries, values, variables)
 
-        theirs = run(self.sides.candidate, self.state, watched, 0)
-        names, start = [name for name in watched if name in theirs], nudged(self.state)
+        def run_reference(names: Sequence[str]) -> tuple[dict[str, Entry], _Seen]:
+            twins = run(self.sides.reference, nudged(self.state), names, 1).entries
+            return twins, run(self.sides.reference, self.state, names, 2)
+
+        theirs = run(self.sides.candidate, self.state, watched, 0)._replace(variables={})
         try:
-            twins = self._entries(run(self.sides.reference, start, names, 1), start)
-            ours = run(self.sides.reference, self.state, names, 2)
+            twins, ours = run_reference(list(theirs.values))
         except JobFailed:  # TensorFlow gives nothing from a branch that it does not take
-            if not any(self._watchable[name].is_conditional for name in names):
-                raise
-            names = [name for name in names if not self._watchable[name].is_conditional]
-            twins = self._entries(run(self.sides.reference, start, names, 1), start)
-            ours = run(self.sides.reference, self.state, names, 2)
-        self._emit(events.Progress(f"pinned step {self.label}", 3, 3, "runs"))
-        others = self._entries(theirs, self.state)
-        for name, entry in self._entries(ours, self.state).items():
-            noise = distance(entry, twins[name]) if entry.shape == twins[name].shape else 0.0
-            share = self._watchable[name].rounding if name in self._watchable else self._rounding(name)
-            # A change is rounded along with its variable.
-            whole = floors.size(entry) if name in self._watchable else _norm(ours[name])
-            entry = replace(entry, noise=noise if math.isfinite(noise) else 0.0)
-            self._measured[name] = _Measured(entry, others[name], share * whole, share)
-        if with_variables:
-            self._changed = (
-                {name: ours[name] for name in self._writers},
-                {name: theirs[name] for name in self._writers},
+            twins, ours = run_reference(
+                [name for name in theirs.values if not self._watchable[name].is_conditional]
             )
-        self._values = ({name: ours[name] for name in names}, {name: theirs[name] for name in names})
-
-    def _rounding(self, variable: str) -> float:
-        return graph_nodes.rounding(self._graph.variables[variable].dtype)
-
-    def _entries(self, values: Tensors, start: Tensors) -> dict[str, Entry]:
-        return {name: self._entry(name, value, start) for name, value in values.items()}
+        self._emit(events.Progress(f"pinned step {self.label}", 3, 3, "runs"))
+        for name, entry in ours.entries.items():
+            noise = distance(entry, twins[name]) if entry.shape == twins[name].shape else 0.0
+            if name in self._watchable:
+                share, whole = self._watchable[name].rounding, floors.size(entry)
+            else:  # a change is rounded along with its variable
+                share, whole = graph_nodes.rounding(self.state[name].dtype), _norm(ours.variables[name])
+            entry = replace(entry, noise=noise if math.isfinite(noise) else 0.0)
+            self._measured[name] = _Measured(entry, theirs.entries[name], share * whole, share)
+        self._values = (ours.values, theirs.values)
+        self.after = {
+            **self.after,
+            **{name: x.astype(self.state[name].dtype, copy=False) for name, x in ours.variables.items()},
+        }
 
     def _entry(self, name: str, value: np.ndarray, start: Tensors) -> Entry:
         value = without_bfloat16(value)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ferry
-from ferry_convert import open_checkpoint
+from ferry_convert import open_checkpoint, write_checkpoint
 from support import graph_runs
 from support.graph_runs import ACCUMULATING, assert_same_run, contents, losses, metrics
 
@@ -62,6 +62,16 @@ def test_a_run_goes_on_in_batches_that_begin_alike_and_starts_others_from_the_fi
     )
     assert "from the first" in cli(*plain, "--out=parts", "--batches=others.npz").stderr
     assert len(losses("parts")) == 8
+
+
+def test_a_run_goes_on_from_what_its_old_program_has_saved_since(cli, plain):
+    cli(*plain, "--out=new", "--steps=4")
+    for step, status in ((2, 2), (20, 0)):
+        write_checkpoint(f"new/model-{step}", open_checkpoint(plain[2]), "tf1")
+        Path("new/checkpoint").write_text(f'model_checkpoint_path: "model-{step}"\n')
+        cli(*plain, "--out=new", "--steps=21", status=status)
+    first, again = metrics("new")
+    assert again == first | {"step": 21}
 
 
 def test_a_damaged_save_names_the_way_back(cli, plain):
