@@ -158,10 +158,20 @@ def _sums_of(graph: Graph, term: str) -> set[str]:
     return set(found)
 
 
-def find_global_step(graph: Graph, updated: Collection[str]) -> str | None:
-    """The declared one, else a counter of that name, else the step's only integer counter."""
-    counters = [name for name, each in graph.variables.items() if each.shape == () and name in updated]
-    named = [name for name in counters if re.search(r"global_?step|iter(ations)?$", name, re.IGNORECASE)]
-    whole = [name for name in counters if graph.variables[name].dtype.kind == "i"]
-    declared = [name for name in saving.declared(graph, "global_step") if name in counters]
-    return next(iter(declared + named + whole * (len(whole) == 1)), None)
+def find_global_step(graph: Graph, writers: Sequence[Node]) -> str | None:
+    """Of the scalars that are written: the declared one, else one of that name, else the only counter."""
+    writes: dict[str, list[Node]] = {}
+    for node in writers:
+        for name in _targets(node):
+            writes.setdefault(node_name(graph.origin(name)), []).append(node)
+    scalars = [name for name, each in graph.variables.items() if each.shape == () and name in writes]
+    declared = [name for name in saving.declared(graph, "global_step") if name in scalars]
+    named = [name for name in scalars if re.search(r"global_?step|iter(ations)?$", name, re.IGNORECASE)]
+    counters = [
+        name
+        for name in scalars
+        if all(
+            node.op.startswith("AssignAdd") and graph.constant(node.inputs[1]) == 1 for node in writes[name]
+        )
+    ]
+    return next(iter(declared + named + counters * (len(counters) == 1)), None)

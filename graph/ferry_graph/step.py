@@ -113,16 +113,14 @@ def find_step(
         Call(call, tuple(fetched), find_inputs(graph, [*call, *fetched], constants))
         for call, fetched in zip(targets, fetches, strict=True)
     )
-    written = {
-        node_name(graph.origin(name)) for node in nodes if may_write(graph, node) for name in node.inputs
-    }
+    writers = [node for node in nodes if may_write(graph, node)]
     left_out = tuple(
         each.op
         for each in updates
         if each.op not in names and any(not graph.variables[name].local for name in each.variables & names)
     )
     return Step(
-        graph, calls, loss, constants, optimizers, rate, candidates.find_global_step(graph, written), left_out
+        graph, calls, loss, constants, optimizers, rate, candidates.find_global_step(graph, writers), left_out
     )
 
 

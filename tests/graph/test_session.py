@@ -54,7 +54,7 @@ def test_a_tpu_graph_runs_as_its_shards_would(tf1, tmp_path, devices):
     session = Session(graph, initial_state(graph), devices=jax.devices()[:devices])
     for number, (batch, (expected,)) in enumerate(zip(batches, losses, strict=True)):
         x = batch["x:0"]
-        extra = ["shard_loss", "paired", "permuted", "exchanged", "drawn"]
+        extra = ["shard_loss", "paired", "permuted", "exchanged", "drawn", "clamped"]
         result = session.train(step, {"infeed": x if number else x.reshape(-1, 3)}, number, extra)
         np.testing.assert_allclose(result["shard_loss"], expected, atol=1e-5)
         assert result.scalar(step.loss) == pytest.approx(expected[0], abs=1e-5)
@@ -62,5 +62,6 @@ def test_a_tpu_graph_runs_as_its_shards_would(tf1, tmp_path, devices):
         np.testing.assert_allclose(result["permuted"], [0, *expected[:2], 0], atol=1e-5)
         np.testing.assert_array_equal(result["exchanged"], x[:, :4].swapaxes(0, 1).reshape(4, 1, 12))
         assert len(set(result["drawn"])) == 4
+        np.testing.assert_array_equal(result["clamped"], x[:, -1])
     for name, value in after.items():
         np.testing.assert_allclose(session.variables[name], value, atol=1e-5, err_msg=name)

@@ -116,6 +116,7 @@ def on_a_tpu(_):
         tf.identity(tpu_ops.collective_permute(loss, [[0, 1], [1, 2]]), "permuted")
         tf.identity(tpu_ops.all_to_all(x[:4], 1, 0, 4), "exchanged")
         tf.random.uniform([], name="drawn")
+        tf.gather(x, 99, name="clamped")
         with tf.control_dependencies(
             [*tf.get_collection(tf.GraphKeys.UPDATE_OPS), tpu_ops.outfeed_enqueue_tuple([loss])]
         ):

@@ -39,7 +39,10 @@ def masked_cross_entropy(g):
 
 def attention_over_kept_rows(g):
     kept = _kept(g)
-    return tf.matmul(tf.nn.softmax(tf.matmul(kept, kept, transpose_b=True)), kept)
+    scores = tf.matmul(kept, kept, transpose_b=True) / 9
+    own = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=tf.range(tf.shape(kept)[0]), logits=scores)
+    noise = tf.random.stateless_uniform(tf.shape(scores), [1, 2])
+    return tf.matmul(tf.nn.softmax(scores + noise), kept), own
 
 
 def joins_and_slices(g):

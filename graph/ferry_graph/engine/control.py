@@ -45,6 +45,8 @@ def nothing(*_: Any) -> list[Any]:
 
 @special("Assert")
 def assertion(site: Site, condition: Tensor) -> list[Any]:
+    if site.on_tpu:
+        return []
     graph = site.trace.graph
     known = [
         graph.constant(name)

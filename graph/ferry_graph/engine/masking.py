@@ -50,6 +50,14 @@ def padded(data: Tensor, sizes: Sequence[Tensor | None]) -> Tensor:
     return Padded(data, tuple(sizes))
 
 
+def shaped(data: Tensor, axes: Sequence[Dim]) -> Tensor:
+    return padded(data, [dim.size for dim in axes])
+
+
+def capacities(axes: Sequence[Dim]) -> tuple[int, ...]:
+    return tuple(dim.capacity for dim in axes)
+
+
 def entries(vector: Any) -> list[Tensor]:
     """Each is static, bounded or plain."""
     if isinstance(vector, Bounded):

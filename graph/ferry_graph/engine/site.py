@@ -113,16 +113,22 @@ class Site:
     def attrs(self) -> Mapping[str, Any]:
         return self.node.attrs
 
+    @property
+    def on_tpu(self) -> bool:
+        """There each shard has its own draws, an index out of range is clamped, and assertions are ignored."""
+        return self.node.replicated or self.path.startswith("TPU:")
+
     def call(self, inputs: Sequence[Any]) -> list[Any]:
         """The node's function from the registry."""
-        return calling.call(self.node, list(map(bounds.plain, inputs)), self.key, self.check)
+        check = (lambda ok, message: None) if self.on_tpu else self.check
+        return calling.call(self.node, list(map(bounds.plain, inputs)), self.key, check)
 
     def key(self) -> jax.Array:
         """As in TensorFlow, two nodes that were given the same seeds draw alike."""
         seeds = self.attrs.get("seed", 0), self.attrs.get("seed2", 0)
         name = str(seeds) if any(seeds) else self.path + self.node.name
         parts = [np.uint32(zlib.crc32(name.encode())), *(loop.number for loop in self.loops)]
-        if self.trace.shards > 1 and (self.node.replicated or self.path.startswith("TPU:")):
+        if self.trace.shards > 1 and self.on_tpu:
             parts.append(jax.lax.axis_index(SHARD_AXIS))
         return functools.reduce(jax.random.fold_in, parts, self.trace.key)
 

@@ -1,0 +1,179 @@
+"""Reading and writing `Items`: elements stacked in an array of static capacity, with a size."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ferry_graph.calling import narrowed
+from ferry_graph.engine import bounds, merging, reshaping
+from ferry_graph.engine.bounds import plain
+from ferry_graph.engine.masking import Dim, dims, masked, padded, past_the_end
+from ferry_graph.engine.merging import Items, freeze, thaw
+from ferry_graph.engine.site import Site
+from ferry_graph.protos import OPAQUE
+from ferry_graph.values import Padded, Tensor, Unsupported, ints, is_static
+
+
+def new_items(site: Site, size: Tensor, shape: Any = None, dtype: np.dtype = OPAQUE) -> Items:
+    items = Items(None, freeze(plain(size).astype(np.int32)), site.capacity(size), len(site.loops))
+    return with_blank_rows(items, shape, dtype)
+
+
+def with_blank_rows(items: Items, shape: Any, dtype: np.dtype) -> Items:
+    """If nothing has been written and the shape is fully known, each element is zeros."""
+    if shape is not None and not isinstance(shape, tuple):
+        shape = ints(shape) if is_static(shape) and shape.ndim else None
+    if (
+        items.rows is not None
+        or dtype.kind == "O"
+        or dtype == OPAQUE
+        or shape is None
+        or {None, -1} & set(shape)
+    ):
+        return items
+    return replace(items, rows=jnp.zeros((items.capacity, *shape), narrowed(dtype)))
+
+
+def size_of(items: Items) -> Tensor:
+    size = thaw(items.size)
+    return size if is_static(size) else bounds.bounded(size, 0, items.capacity)
+
+
+def grown(site: Site, items: Items, end: Tensor, once_an_iteration: bool = False) -> Items:
+    """`items` with room up to `end`. In a loop that is an element for each iteration, or else a guess."""
+    loops = site.loops[items.depth :]
+    wanted = math.prod(loop.most for loop in loops)
+    if np.isfinite(high := bounds.interval(end)[1]):
+        wanted = max(wanted if loops else 0, int(high))
+    elif not (once_an_iteration and all(loop.proven for loop in loops)):
+        wanted *= site.trace.room if all(loop.proven for loop in loops) else 1
+        site.fit(plain(end) <= max(wanted, items.capacity))
+    size, end = thaw(items.size), plain(end)
+    size = (np if is_static(size) and is_static(end) else jnp).maximum(size, end).astype(np.int32)
+    capacity = max(wanted, items.capacity)
+    return Items(merging.unify_rows(items.rows, None, capacity)[0], freeze(size), capacity, items.depth)
+
+
+def put(items: Items, indices: Tensor, elements: Any, add: bool = False) -> Items:
+    """One element, or as many as `indices` has. An index that is out of range is dropped."""
+    many = np.ndim(indices)
+    blank = jax.tree.map(lambda x: jnp.zeros((items.capacity, *x.shape[many:]), narrowed(x.dtype)), elements)
+    rows, _ = merging.unify_rows(items.rows, blank, items.capacity)
+    if not merging.alike(rows, blank):
+        row = merging.zeros(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows))
+        elements, _ = (jax.vmap(merging.unify, (0, None)) if many else merging.unify)(elements, row)
+
+    def write(rows: Tensor, new: Tensor) -> Tensor:
+        if not many and items.capacity:
+            old = (
+                jax.lax.dynamic_index_in_dim(rows, indices, keepdims=False)
+                if add and new.dtype.kind != "i"
+                else 0
+            )
+            return jax.lax.dynamic_update_index_in_dim(
+                rows, jnp.asarray(new + old if add else new), indices, 0
+            )
+        place = jnp.asarray(rows).at[indices]
+        return place.add(new, mode="drop") if add and new.dtype.kind != "i" else place.set(new, mode="drop")
+
+    return replace(items, rows=jax.tree.map(write, rows, elements))
+
+
+def rows_of(items: Items) -> Any:
+    """The rows, where they are all one static value too."""
+    if isinstance(items.rows, merging.Frozen):
+        return jnp.broadcast_to(items.rows.value, (items.capacity, *items.rows.value.shape))
+    return plain(items.rows)
+
+
+def take(items: Items, index: Tensor) -> Any:
+    if items.rows is None:
+        raise Unsupported(
+            "it reads an element that was never written, and whose shape the graph does not give"
+        )
+    rows = merging.unify_rows(items.rows, None, max(items.capacity, 1))[0]
+    return thaw(jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, plain(index), keepdims=False), rows))
+
+
+def check_index(site: Site, items: Items, index: Tensor) -> None:
+    (low, high), size = bounds.interval(index), thaw(items.size)
+    if not (is_static(size) and low >= 0 and high < size):
+        site.check((plain(index) >= 0) & (plain(index) < size), "its index is out of range")
+
+
+def gather(items: Items, indices: Tensor) -> Tensor:
+    if items.rows is None:
+        raise Unsupported(
+            "it stacks elements that were never written, and whose shape the graph does not give"
+        )
+    rows, index = rows_of(items), masked(indices, 0)
+    data = rows.data if isinstance(rows, Padded) else rows
+    if not (is_static(index) and np.array_equal(index, np.arange(items.capacity))):
+        data = (
+            jnp.take(data, index, 0, mode="fill", fill_value=0)
+            if items.capacity
+            else merging.resized(data, (len(index), *data.shape[1:]))
+        )
+    inner = (
+        [None if size is None else jnp.take(size, index).max(initial=0) for size in rows.sizes]
+        if isinstance(rows, Padded)
+        else []
+    )
+    return padded(data, [dims(indices)[0].size, *(inner or [None] * (data.ndim - 1))])
+
+
+def scatter(items: Items, indices: Tensor, value: Tensor, add: bool = False) -> Items:
+    index, (_, *inner) = past_the_end(indices), dims(value)
+    data = merging.resized(masked(value, 0), (len(index), *(dim.capacity for dim in inner)))
+    sizes = [None if dim.size is None else jnp.broadcast_to(dim.size, index.shape) for dim in inner]
+    return put(items, index, padded(data, sizes), add)
+
+
+def end_of(indices: Tensor) -> Tensor:
+    index = masked(indices, -1)
+    return (
+        index.max(initial=-1) + 1
+        if is_static(index)
+        else bounds.bounded(index.max(initial=-1) + 1, 0, np.inf)
+    )
+
+
+def stacked(site: Site, items: Items) -> Tensor:
+    size = size_of(items)
+    indices = np.arange(site.capacity(size), dtype=np.int32)
+    return gather(items, indices if is_static(size) else Padded.rows(indices, plain(size)))
+
+
+def joined(site: Site, items: Items) -> list[Tensor]:
+    rows = stacked(site, items)
+    count, each, *rest = dims(rows)
+    if each.size is not None:
+        raise Unsupported("it joins elements whose lengths depend on the data")
+    total = Dim(count.capacity * each.capacity, None if count.size is None else count.size * each.capacity)
+    lengths = padded(np.full(count.capacity, each.capacity, np.int64), [count.size])
+    return [reshaping.reshape_to(site, rows, [total, *rest]), lengths]
+
+
+def split_rows(site: Site, value: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices, and the rows for them."""
+    (count,), sizes = dims(lengths), set(ints(lengths.data if isinstance(lengths, Padded) else lengths))
+    if len(sizes) != 1:
+        raise Unsupported("it splits into elements of different lengths")
+    rows = reshaping.reshape_to(site, value, [count, Dim(sizes.pop()), *dims(value)[1:]])
+    return padded(np.arange(count.capacity, dtype=np.int32), [count.size]), rows
+
+
+def pushed(site: Site, items: Items, value: Any, once_an_iteration: bool) -> Items:
+    size = thaw(items.size)
+    return put(grown(site, items, size + 1, once_an_iteration), size, freeze(value))
+
+
+def popped(items: Items) -> tuple[Items, Any]:
+    size = thaw(items.size) - 1
+    return replace(items, size=freeze(size)), take(items, size)
