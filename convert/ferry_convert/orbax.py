@@ -46,6 +46,8 @@ def to_name(key: str) -> str:
 
 def read(path: Path) -> Checkpoint:
     files.check_utf8_name(path)
+    for file in sorted(path.rglob("*")):
+        files.check_not_a_pointer(file)
     lazy, skipped, verify = {}, {}, cache(partial(_verify, path))
     with reading(path, _WHAT, AttributeError, KeyError, TypeError, ValueError):
         metadata = json.loads((path / METADATA).read_bytes())

@@ -80,6 +80,7 @@ class Trace:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
+        files.check_not_a_pointer(path)
         try:
             with zipfile.ZipFile(path) as archive:
                 header = json.loads(_member(archive, HEADER))

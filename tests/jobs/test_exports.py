@@ -1,5 +1,6 @@
 """An export has the head and the activation that its weights were trained with."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ from google.protobuf import text_format
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 from ferry.backends import tf1_runtime
+from ferry.run import runs
 from ferry_convert import configs, heads, open_checkpoint, write_checkpoint
 from ferry_core.swag.config import BertConfig
 from support import gpt2, tensors
@@ -101,6 +103,17 @@ def test_an_activation_that_transformers_lacks_is_not_exported_as_another(cli):
     save_graph("run/model-1.meta", "model/h0/mlp", ["Selu"])
     assert "made of Selu" in cli("convert", "run", "out", "--to=hf", "--n_head=2", status=2).stderr
     assert exported(cli, "run", "--n_head=2", "--gelu=erf")[0]["activation_function"] == "gelu"
+
+
+@pytest.mark.parametrize(("stated", "activation"), [("gelu", "gelu_new"), ("relu", "relu")])
+def test_ferrys_own_job_knows_better_than_an_older_graph(cli, stated, activation):
+    save_bert({})
+    configs.write(Path("run"), dataclasses.replace(CONFIG, hidden_act=stated))
+    save_graph("run/model.ckpt-0.meta", "bert/encoder/layer_0/intermediate/dense", ["Erf"])
+    Path("run/job.json").write_text("another program's")
+    assert exported(cli, "run", to="before")[0]["hidden_act"] == "gelu"
+    runs.save_job(Path("run"), runs.SavedJob("swag", "jax", {"gelu": "tanh"}))
+    assert exported(cli, "run")[0]["hidden_act"] == activation
 
 
 def test_a_chosen_gelu_outlasts_every_folder_format(cli):

@@ -203,6 +203,12 @@ def test_a_git_lfs_pointer_is_named_as_one(cli, name, words):
     )
 
 
+def test_a_pointer_inside_an_orbax_folder_is_named(cli):
+    write_checkpoint("a.orbax", {"x": np.ones(2)}, "orbax")
+    next(path for path in Path("a.orbax").glob("*/**/*") if path.parent.name == "d").write_text(POINTER)
+    assert "git lfs pull" in cli("inspect", "a.orbax", status=2).stderr
+
+
 def test_a_v1_checkpoint_is_named_as_one(cli):
     Path("model.ckpt-7").write_bytes(bytes(100) + MAGIC)
     assert "model.ckpt-7: is TensorFlow's single-file (V1)" in cli("inspect", ".", status=2).stderr

@@ -55,6 +55,13 @@ def saved_job(folder: Path, kind: str | None = None) -> SavedJob | None:
     return job
 
 
+def readable_job(folder: Path) -> SavedJob | None:
+    """For a command that only asks where a checkpoint came from, and can do without the answer."""
+    with contextlib.suppress(UserError):
+        return saved_job(folder)
+    return None
+
+
 def save_job(folder: Path, job: SavedJob) -> None:
     stored = dataclasses.asdict(job)
     if job.backend == "tf1" or not job.flags.get("precision"):  # only a run that JAX has trained has one

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ferry.run import runs
+from ferry.run import buckets, runs
 from ferry_convert import Checkpoint, configs, heads
 from ferry_convert.configs import GELUS
 from ferry_convert.inventory import Inventory, Kind
@@ -66,14 +66,17 @@ def find(checkpoint: Checkpoint, inventory: Inventory, gelu: str | None, emit: e
 def recorded(checkpoint: Checkpoint, inventory: Inventory, emit: events.Emit) -> Activation | None:
     """From the first of: the save's own graph, the ferry job that trained it, its folder's graph, its configuration."""
     folder = checkpoint.folders[-1]
-    saved = None if Path(f"{checkpoint.path}.meta").is_file() else runs.saved_job(folder)
-    if saved and saved.kind in ("gpt2", "swag"):
-        return Activation(GELUS[saved.flags.get("gelu", "tanh")], as_given(folder / runs.JOB_FILE))
-    if found := _in_saved_graph(checkpoint, emit):
+    saved = None if Path(f"{checkpoint.path}.meta").is_file() else runs.readable_job(folder)
+    job = saved if saved and saved.kind in ("gpt2", "swag") else None
+    if not job and (found := _in_saved_graph(checkpoint, emit)):
         return found
-    path = next(filter(None, (configs.find(each, inventory.family) for each in checkpoint.folders)), None)
     if (name := getattr(inventory.config, "hidden_act", "gelu")) != "gelu":
         return Activation(name, "its configuration")
+    if job:
+        return Activation(
+            GELUS["erf" if job.flags.get("gelu") == "erf" else "tanh"], as_given(folder / runs.JOB_FILE)
+        )
+    path = next(filter(None, (configs.find(each, inventory.family) for each in checkpoint.folders)), None)
     return Activation(GELUS[form], as_given(path)) if path and (form := configs.stated_gelu(path)) else None
 
 
@@ -88,12 +91,17 @@ def _likely_gelu(checkpoint: Checkpoint, inventory: Inventory) -> str:
 
 def _in_saved_graph(checkpoint: Checkpoint, emit: events.Emit) -> Activation | None:
     folder = checkpoint.folders[-1]
-    if not any(folder.glob("*.meta")) and not (folder / "graph.pbtxt").is_file():
+    place: Path | None = folder if checkpoint.format == "orbax" else checkpoint.path
+    if buckets.is_url(url := as_given(checkpoint.path)):
+        place = buckets.local_graph(url, emit) if checkpoint.format == "tf1" else None
+    elif not any(folder.glob("*.meta")) and not (folder / "graph.pbtxt").is_file():
+        place = None
+    if place is None:
         return None
     from ferry_graph.reading import read_graph
 
     try:
-        graph = read_graph(folder if checkpoint.format == "orbax" else checkpoint.path)
+        graph = read_graph(place)
     except UserError as error:
         emit(events.Note(f"the activation cannot be read from the graph: {error}", warning=True))
         return None

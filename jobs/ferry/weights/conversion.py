@@ -120,10 +120,8 @@ def convert(
 
 def _is_a_graphs_save(checkpoint: Checkpoint) -> bool:
     """Whether ferry trained it in the user's own graph, which will ask for it by the stored names."""
-    with contextlib.suppress(UserError):
-        saved = runs.saved_job(checkpoint.folders[-1])
-        return saved is not None and saved.kind == "graph"
-    return False
+    saved = runs.readable_job(checkpoint.folders[-1])
+    return saved is not None and saved.kind == "graph"
 
 
 def _activation(

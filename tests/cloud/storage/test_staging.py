@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 from ferry.run import buckets
 from ferry_cloud.storage.store import Bucket
@@ -129,3 +130,14 @@ def test_missing_credentials_are_explained(cli, monkeypatch, workdir):
     # Google's library stops at a named file that is absent, and asks no server.
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(workdir / "absent.json"))
     assert "gcloud auth application-default login" in cli("inspect", "gs://runs/a", status=2).stderr
+
+
+def test_a_conversion_finds_the_graph_and_the_own_vocabulary_in_a_bucket(bucket, cli):
+    write_checkpoint("run/model-1", open_checkpoint(gpt2.MODEL), "tf1")
+    Path("run/sp.model").write_bytes(b"\n\x0e\n\x05<unk>")
+    graph = MetaGraphDef()
+    graph.graph_def.node.add(name="model/h0/mlp/Relu", op="Relu")
+    Path("run/model-1.meta").write_bytes(graph.SerializeToString())
+    said = cli("convert", bucket.put("run", "run"), "out", "--to=hf", "--model_name", gpt2.MODEL).stdout
+    assert "the activation is relu, from gs://runs/run/model-1.meta" in said
+    assert {path.name for path in Path("out").iterdir()} == {"config.json", "model.safetensors", "sp.model"}
