@@ -10,8 +10,8 @@ from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core.errors import UserError
-from ferry_graph import find_graph, find_step, read_graph, reading, restore, to_checkpoint
-from ferry_graph.engine import initial_state
+from ferry_graph import find_graph, find_step, opsets, read_graph, reading, restore, to_checkpoint
+from ferry_graph.engine import OP_NAMES, initial_state
 from support import programs
 
 pytestmark = pytest.mark.tf1
@@ -120,3 +120,9 @@ def test_the_programs_own_saver_restores_what_is_written(tf1, tmp_path, name):
     changed = {name: np.asarray(value + 1) for name, value in initial_state(graph).items()}
     write_checkpoint(tmp_path / "new", to_checkpoint(graph, changed), "tf1")
     np.testing.assert_equal(tf1.call("tf1_recording.resume", str(graph.path), str(tmp_path / "new")), changed)
+
+
+def test_a_function_can_name_each_output_of_each_op(tf1):
+    arguments = tf1.call("tf1_recording.output_arguments")
+    several = {op: names for op, names in arguments.items() if op in OP_NAMES and len(names) > 1}
+    assert {op: opsets.output_names(op)[: len(names)] for op, names in several.items()} == several

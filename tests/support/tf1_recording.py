@@ -107,3 +107,12 @@ def run_definition(definition, fetch, feeds):
     tf.import_graph_def(tf.GraphDef.FromString(definition), name="")
     with session() as running:
         return running.run(fetch, feeds)
+
+
+def output_arguments():
+    from tensorflow.python.framework import op_def_registry
+
+    return {
+        name: [each.name for each in op.output_arg]
+        for name, op in op_def_registry.get_registered_ops().items()
+    }
