@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from ferry.gpt2 import prepare, presets
+from ferry.migration import gpt2_graph, trainers
+from ferry.migration.anatomy import Anatomy, Differs
 from ferry.migration.old import NewRun, OldRun, count_heads
 from ferry.run import runs
 from ferry.weights import models
@@ -39,12 +41,23 @@ _ONCE_IDLE = ("accumulate_gradients", "learning_rate_initial_step")  # those tha
 _OF_TRAINING_ONLY = (groups.Saving, groups.Validation, groups.Samples)
 
 
-def migrate(old: OldRun, folder: Path, name: str, target: Accelerator | None, emit: events.Emit) -> NewRun:
-    """Fill `folder`, which the user's commands will call `name`."""
-    flags = _old_flags(old, emit)
+def migrate(
+    old: OldRun,
+    anatomy: Anatomy | None,
+    folder: Path,
+    name: str,
+    target: Accelerator | None,
+    emit: events.Emit,
+) -> NewRun:
+    """Fill `folder`, which the user's commands will call `name`. Raises `Differs` if the graph is another model."""
+    recorded = gpt2_graph.settings(anatomy, old.checkpoint) if anatomy else {}
+    flags = _old_flags(old, recorded, emit)
     model = old.find_model(flags.get("model_name", groups.Model.model_name), "gpt2", emit)
     inventory = _inventory(old, flags, model, emit)
     assert isinstance(inventory.config, Hparams)
+    left_behind = old.left_behind(inventory.names(Kind.UNKNOWN))
+    if anatomy and left_behind:
+        raise Differs(f"its checkpoint has weights that ferry's model lacks: {some(left_behind)}")
     kept = {flag: value for flag, value in flags.items() if flag not in _ABOUT_THE_START}
     data, on_hand = _find_data(old, kept, emit)
 
@@ -54,39 +67,71 @@ def migrate(old: OldRun, folder: Path, name: str, target: Accelerator | None, em
         {"model_name": model} if model else {}
     )
     plan, tokens = _plan(_without_data(kept) | trial | start, emit)
-    kept |= data | _implied(plan.job, kept) | _placement(plan.job.data.batch_size, target, emit)
+    agreement = gpt2_graph.compare(anatomy, plan, recorded, emit) if anatomy else None
+    if tokens and "dataset" in data:
+        data["dataset"] = old.read_as_it_was(data["dataset"], tokens, folder, name, emit)
+    kept |= data | _implied(plan.job, kept, recorded) | _placement(plan.job.data.batch_size, target, emit)
     continuing = {"backend": "jax", "run_name": name, "restore_from": name, **kept}
-    _write(plan, tokens, folder, continuing, f"migrated from {as_given(old.checkpoint.path)}", emit)
+    _write(plan, folder, continuing, f"migrated from {as_given(old.checkpoint.path)}", emit)
+    places = [*old.checkpoint.folders, *filter(None, [model and models.local_folder(model), tokens])]
+    if words := vocabulary.own(map(Path, places), "gpt2", emit):
+        words.write(folder)
 
     compared = kept if on_hand else _without_data(kept) | {"dataset": f"{name}/{RANDOM_TOKENS}"}
     heads_from = old.source_of("n_head") if inventory.heads_from == "--n_head" else inventory.heads_from
     return NewRun(
+        kind="gpt2",
         step=plan.start.position.step,
         heads=plan.hparams.n_head,
-        heads_from=str(heads_from),
+        heads_from=as_given(anatomy.graph.path) if anatomy and "n_head" in recorded else str(heads_from),
         flags=continuing,
         parity_flags={"restore_from": name, **_for_parity(compared, plan.hparams)},
         dropped=tuple(flag for flag in old.names if flag not in continuing),
-        lost=tuple(_lost(old, plan, inventory, tokens)),
+        lost=tuple(_lost(old, plan, inventory, words)),
+        agreement=agreement,
+        left_behind=left_behind,
     )
 
 
-def _old_flags(old: OldRun, emit: events.Emit) -> dict[str, Any]:
-    flags = old.flags(unread=_DEAD | _REPLACED)
+def _old_flags(old: OldRun, recorded: Mapping[str, Any], emit: events.Emit) -> dict[str, Any]:
+    """From the first of: `ferry migrate`'s flags, the graph, the script, the old trainer's defaults."""
+    trainer, heads = old.trainer, recorded.get("n_head")
+    if heads and "n_head" in old.given and old.stated("n_head") not in (-1, heads):
+        raise UserError(
+            f"has {heads} attention heads, and --n_head is {old.given['n_head']}",
+            old.checkpoint.path,
+        )
+    flags = old.under(recorded, _DEAD | _REPLACED, emit)
     if config := flags.pop("config", None):
         flags = {name: value for name, value in presets.read(config).items() if name not in _REPLACED} | flags
-    # The swarm's default, adamw, crashed, and the trainer that it was forked from used adam.
-    defaults = {"optimizer": "adam", "learning_rate": groups.Schedule.learning_rate, "batch_size": 1}
-    if assumed := {name: value for name, value in defaults.items() if name not in flags}:
-        words = " ".join(options.to_words(assumed))
-        emit(events.Note(f"the checkpoint does not record these, so they are assumed: {words}", warning=True))
     if old.launch and old.launch.program == "train_multi.py" and (idle := set(_ONCE_IDLE) & flags.keys()):
         names = " and ".join(f"--{name}" for name in sorted(idle))
         emit(events.Note(f"train_multi.py ignored {names}, and ferry does not", warning=True))
-    flags |= assumed
+
+    implied = dict(trainer.of_large_models) if trainers.is_large(old.checkpoint) else {}
     if flags.get("model_name") == "345M":  # the name itself turned these on, and the new command lacks it
-        flags["memory_saving_gradients"] = True
-        flags |= {"only_train_transformer_layers": True} if flags["optimizer"] == "adam" else {}
+        implied["memory_saving_gradients"] = True
+        implied |= {"only_train_transformer_layers": True} if flags.get("optimizer", "adam") == "adam" else {}
+    flags |= {name: value for name, value in implied.items() if name not in {*recorded, *old.given}}
+    assumed = {name: value for name, value in trainer.defaults.items() if name not in {*flags, *recorded}}
+    if "learning_rate" not in {*flags, *recorded}:
+        assumed["learning_rate"] = old.default_rate()
+    if assumed:
+        source = f"they are the defaults of {trainer.name}" if trainer.name else "they are assumed"
+        words = " ".join(options.to_words(assumed))
+        emit(
+            events.Note(
+                f"the checkpoint does not record these, so {source}: {words}",
+                warning=not old.launch or not trainer.name,
+            )
+        )
+    flags |= assumed
+    if trainer.is_nshepperds and not recorded:
+        quirks = {
+            "sum_gradients": flags.get("accumulate_gradients", 1) > 1,
+            "freeze_final_norm": flags.get("only_train_transformer_layers", False),
+        }
+        flags |= {name: True for name in quirks if quirks[name] and name not in flags}
     return flags
 
 
@@ -158,11 +203,11 @@ def _plan(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, Path | Non
     return prepare.prepare(job, None, progress_only)
 
 
-def _implied(job: groups.Job, flags: Mapping[str, Any]) -> dict[str, Any]:
+def _implied(job: groups.Job, flags: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
     """What the old model's `hparams.json` and the checks added to the flags."""
     settled = options.flatten(job)
     names = ("attn_dropout", "res_dropout", *flags.keys() & {"sample_length"})
-    return {name: settled[name] for name in names if settled[name] is not None}
+    return {name: settled[name] for name in names if settled[name] is not None and name not in recorded}
 
 
 def _placement(batch: int, target: Accelerator | None, emit: events.Emit) -> dict[str, Any]:
@@ -188,15 +233,11 @@ def _for_parity(flags: Mapping[str, Any], hparams: Hparams) -> dict[str, Any]:
     return kept | {name: min(sizes[name], limit) for name, limit in PARITY_LIMITS.items() if name in sizes}
 
 
-def _write(
-    plan: Plan, tokens: Path | None, folder: Path, flags: Mapping[str, Any], origin: str, emit: events.Emit
-) -> None:
+def _write(plan: Plan, folder: Path, flags: Mapping[str, Any], origin: str, emit: events.Emit) -> None:
     job = options.build(groups.Job, {**flags, "seed": plan.start.position.seed})
     path = checkpoints.path_for(folder, plan.start.position.step, "jax")
     write_checkpoint(path, progress.reporting(_state(plan, path), "writing the checkpoint", emit), "orbax")
     configs.write(folder, plan.hparams)
-    if tokens and (found := vocabulary.find(tokens, "gpt2")):
-        found.write(folder)
     runs.save_job(folder, runs.SavedJob("gpt2", "jax", options.flatten(job), origin))
 
 
@@ -221,7 +262,7 @@ def _state(plan: Plan, path: Path) -> Checkpoint:
     return Checkpoint(path, "orbax", tensors)
 
 
-def _lost(old: OldRun, plan: Plan, inventory: Inventory, tokens: Path | None) -> Iterator[str]:
+def _lost(old: OldRun, plan: Plan, inventory: Inventory, words: object) -> Iterator[str]:
     optimizer, position = plan.job.optimizer.optimizer, plan.start.position
     if not plan.start.with_optimizer and optimizer != "sgd":
         held = "another optimizer's, or only part" if inventory.names(Kind.OPTIMIZER) else "none"
@@ -232,7 +273,9 @@ def _lost(old: OldRun, plan: Plan, inventory: Inventory, tokens: Path | None) ->
         yield f"weights that the checkpoint lacks, taken from {as_given(base)}: {some(inventory.missing)}"
     if unknown := inventory.names(Kind.UNKNOWN):
         yield f"tensors that GPT-2 does not have: {some(unknown)}"
-    if tokens is None:
+    if isinstance(words, vocabulary.Foreign):
+        yield f"the use of the run's own vocabulary, {words}: it is copied, and the run takes and gives token ids"
+    if words is None:
         yield "the vocabulary, which was not found: the run takes and gives token ids, unless --model_name supplies it"
     if "targets" in old.names:
         yield "the swarm: the command trains one model on one batch; `ferry tpu swarm` runs it on many members"

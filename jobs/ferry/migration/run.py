@@ -1,37 +1,44 @@
-"""The whole job: write the new run, check parity on it, and say how to go on."""
+"""The whole job: hold ferry's trainer to the run's graph, write the new run, check parity, say how to go on."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ferry import parity as checks
 from ferry.backends import tf1_runtime
-from ferry.migration import gpt2, swag
+from ferry.migration import as_graph, command, gpt2, steps, swag
 from ferry.migration import old as old_runs
-from ferry.migration.old import NewRun
-from ferry_core import accelerators, events, files, options
+from ferry.migration.anatomy import Anatomy, Differs
+from ferry.migration.comparing import Disagrees
+from ferry.migration.old import NewRun, OldRun
+from ferry_convert.inventory import some
+from ferry_core import accelerators, events, files
+from ferry_core.accelerators import Accelerator
 from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_parity import report as reports
 
 AnyPath = str | os.PathLike[str]
 
-COMMAND_FILE = "continue.sh"
+DESTINATIONS = ("auto", "trainer", "graph")
 REPORT_FOLDER = "parity"
-_TRAIN = {"gpt2": "gpt2 train", "swag": "swag run"}
+TRAINER_REPORT = f"{REPORT_FOLDER}/trainer"  # ferry's trainer, held to the run's graph
+_TRAIN = {"gpt2": ("gpt2", "train"), "swag": ("swag", "run"), "graph": ("graph", "train")}
+_MODELS = {"gpt2": "GPT-2", "swag": "SWAG"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Migration:
-    kind: str  # gpt2 or swag
+    kind: str  # gpt2 or swag for ferry's trainers, or graph
     source: str  # the checkpoint that was read
     out: str
     step: int
-    heads: int
-    heads_from: str
+    heads: int | None  # None for a model other than GPT-2 and BERT
+    heads_from: str | None
     lost: tuple[str, ...]  # what could not be carried over
     dropped: tuple[str, ...]  # old flags that `command` lacks
     command: str  # for a shell: it continues the run on JAX
@@ -39,6 +46,8 @@ class Migration:
     parity_summary: str
     parity_commands: tuple[str, ...] = ()  # if it did not run, these run it
     report: str | None = None
+    graph: str | None = None  # the run's own, if it was read
+    difference: str | None = None  # where that is not ferry's trainer
 
 
 def migrate(
@@ -47,29 +56,46 @@ def migrate(
     out: AnyPath,
     script: AnyPath | None = None,
     accelerator_type: str | None = None,
+    to: str = "auto",
     parity: bool = True,
     on_event: events.Emit = events.ignore,
     **flags: Any,
 ) -> Migration:
-    """Make `out`, a JAX run that goes on from `old_run`, which is only read. `flags` override the script's."""
+    """Make `out`, a JAX run that goes on from `old_run`, which is only read. `flags` override the script's.
+
+    It goes `to` ferry's "trainer" or stays a "graph"; by default the first, unless its graph computes something else.
+    """
+    if to not in DESTINATIONS:
+        raise UserError(f"--to is one of {', '.join(DESTINATIONS)}, not {to!r}")
     target = accelerators.parse(accelerator_type) if accelerator_type else None
     folder = _check_out(out, old_run)
     name = old_runs.from_here(folder)
-    old = old_runs.read(os.fspath(old_run), None if script is None else Path(script), flags, on_event)
+    old = old_runs.read(os.fspath(old_run), None if script is None else Path(script), flags, to, on_event)
     if (old.checkpoint.path.parent / "counter").exists() or old.checkpoint.format == "tf1":
         _check_outside(folder, old.checkpoint.path.parent)  # the run was named by one of its files
+    chosen = steps.choose(old, on_event) if old.graph else None
+    if old.graph and not chosen:
+        if to == "graph":
+            raise UserError("has no op that trains", old.graph.path)
+        on_event(
+            events.Note(f"{as_given(old.graph.path)} has no op that trains, so it is not used", warning=True)
+        )
+        old = dataclasses.replace(old, graph=None)
     with files.replacing(folder) as scratch:
-        scratch.mkdir()
-        new = (gpt2 if old.kind == "gpt2" else swag).migrate(old, scratch, name, target, on_event)
-        command = _command(_TRAIN[old.kind], new.flags)
-        (scratch / COMMAND_FILE).write_bytes(os.fsencode(f'{command} "$@"\n'))
+        new, difference = _move(old, chosen, to == "graph", scratch, name, target, on_event)
+        words = (*_TRAIN[new.kind], *new.operands)
+        (scratch / command.SCRIPT_FILE).write_bytes(os.fsencode(command.script(words, new.flags, name)))
     if target and target.workers > 1:
         text = (
             f"a {target.name}'s hosts share no disk: copy {name} to a bucket, and name it so in the command"
         )
-        on_event(events.Note(text, warning=True))
+        alone = f"`ferry graph train` uses one host, and a {target.name} has {target.workers}"
+        on_event(events.Note(alone if new.kind == "graph" else text, warning=True))
+    checked = _parity(new, f"{name}/{REPORT_FOLDER}", parity, on_event)
+    before, after = _about_the_graph(old, new, difference, name, to), _about_parity(new, checked["parity"])
+    checked["parity_summary"] = f"{before}\n\n{checked['parity_summary']}{after}"
     return Migration(
-        kind=old.kind,
+        kind=new.kind,
         source=as_given(old.checkpoint.path),
         out=name,
         step=new.step,
@@ -77,9 +103,83 @@ def migrate(
         heads_from=new.heads_from,
         lost=new.lost,
         dropped=new.dropped,
-        command=command,
-        **_parity(old.kind, new, f"{name}/{REPORT_FOLDER}", parity, on_event),
+        command=command.line(words, new.flags),
+        graph=as_given(old.graph.path) if old.graph else None,
+        difference=str(difference) if difference else None,
+        **checked,
     )
+
+
+def _move(
+    old: OldRun,
+    chosen: steps.Chosen | None,
+    as_it_is: bool,
+    folder: Path,
+    name: str,
+    target: Accelerator | None,
+    emit: events.Emit,
+) -> tuple[NewRun, Differs | None]:
+    difference = None
+    if old.kind != "graph" and not (chosen and as_it_is):
+        folder.mkdir()
+        try:
+            with _notes_unless_it_differs(emit) if chosen else contextlib.nullcontext(emit) as held:
+                anatomy = Anatomy(chosen.step) if chosen else None
+                new = (gpt2 if old.kind == "gpt2" else swag).migrate(old, anatomy, folder, name, target, held)
+        except Differs as error:
+            difference = error
+            files.remove(folder)
+        else:
+            if new.agreement:
+                reports.write(folder / TRAINER_REPORT, new.agreement, None)
+            return new, None
+    assert chosen
+    folder.mkdir()
+    if isinstance(difference, Disagrees):
+        reports.write(folder / TRAINER_REPORT, difference.result, None)
+    return as_graph.migrate(old, chosen, folder, name, target, emit), difference
+
+
+@contextlib.contextmanager
+def _notes_unless_it_differs(emit: events.Emit) -> Iterator[events.Emit]:
+    """What is assumed for ferry's trainer does not concern a run that stays a graph."""
+    notes: list[events.Event] = []
+    try:
+        yield lambda event: notes.append(event) if isinstance(event, events.Note) else emit(event)
+    except Differs:
+        notes.clear()
+        raise
+    finally:
+        for note in notes:
+            emit(note)
+
+
+def _about_the_graph(old: OldRun, new: NewRun, difference: Differs | None, name: str, to: str) -> str:
+    if old.graph is None:
+        why = "The run's graph was not read" if to == "trainer" else "The run has no training graph"
+        return f"{why}, so ferry cannot see changes to your code."
+    graph, report = (
+        f"Your graph, {as_given(old.graph.path)},",
+        f"\nReport: {name}/{TRAINER_REPORT}/{reports.PAGE_FILE}",
+    )
+    if new.agreement:
+        what = f"{len(new.agreement.judged):,} activations, losses, gradients, rates and weight updates"
+        agree = f"{graph} and ferry's {_MODELS[old.kind]} trainer agree on all {what}."
+        return f"{agree}\n{new.agreement.detail()}{report}"
+    if difference:
+        differs = f"{graph} differs from ferry's {_MODELS[old.kind]} trainer: {difference}."
+        return f"{differs}{report * isinstance(difference, Disagrees)}\nSo the run goes on as that graph."
+    why = "as --to=graph asks" if to == "graph" else "since ferry has no trainer of its own for this model"
+    return f"{graph} goes on as it is, {why}."
+
+
+def _about_parity(new: NewRun, verdict: str) -> str:
+    if verdict != "passed":
+        return ""
+    if new.kind == "graph":
+        return "\nThat compared your own graph, on TF 1.15 and on JAX."
+    unseen = "" if new.agreement else " It cannot see changes to your code."
+    return f"\nThat compared ferry's two models of {_MODELS[new.kind]}, TF1's and JAX's, on this run's weights.{unseen}"
 
 
 def _check_out(out: AnyPath, old_run: AnyPath) -> Path:
@@ -98,16 +198,29 @@ def _check_outside(folder: Path, old: Path) -> None:
         raise UserError(f"lies in {old}, which is never changed", folder, hint="name a folder outside it")
 
 
-def _parity(kind: str, new: NewRun, report: str, is_wanted: bool, emit: events.Emit) -> dict[str, Any]:
+def _parity(new: NewRun, report: str, is_wanted: bool, emit: events.Emit) -> dict[str, Any]:
     """The fields of `Migration` that tell of it."""
-    here = (_command(f"parity {kind}", {**new.parity_flags, "report": report}),)
+    here = (command.line(("parity", new.kind, *new.operands), {**new.parity_flags, "report": report}),)
+    if new.left_behind:
+        text = (
+            f"ferry's {_MODELS[new.kind]} model lacks {some(new.left_behind)}, so the new run is not the model that "
+            "was trained. With its .meta file beside the checkpoint, the run would go on as a graph"
+        )
+        if is_wanted:
+            return {"parity": "failed", "parity_summary": f"FAILED: {text}."}
+        emit(events.Note(text, warning=True))
+        return _not_run("it was turned off", ())
     if not tf1_runtime.is_supported():
-        return _not_run("TensorFlow 1.15 has no build for this machine", _on_two_machines(kind, new, report))
+        return _not_run(
+            "TensorFlow 1.15 has no build for this machine",
+            here if new.kind == "graph" else _on_two_machines(new, report),
+        )
     if new.parity_lacks or not is_wanted:
         return _not_run(new.parity_lacks or "it was turned off", here)
-    check = checks.check_gpt2 if kind == "gpt2" else checks.check_swag
     try:
-        result = check(report=report, on_event=emit, **new.parity_flags)
+        result = getattr(checks, f"check_{new.kind}")(
+            *new.operands, report=report, on_event=emit, **new.parity_flags
+        )
     except (JobFailed, UserError) as error:  # the new run is whole, and its command should not be lost
         return {
             "parity": "failed",
@@ -125,15 +238,10 @@ def _not_run(why: str, commands: tuple[str, ...]) -> dict[str, Any]:
     return {"parity": "not run", "parity_summary": f"Parity did not run: {why}.", "parity_commands": commands}
 
 
-def _on_two_machines(kind: str, new: NewRun, report: str) -> tuple[str, ...]:
+def _on_two_machines(new: NewRun, report: str) -> tuple[str, ...]:
     def record(backend: str) -> str:
-        return _command(
-            f"parity record {kind}", {"backend": backend, "out": f"{backend}.trace", **new.parity_flags}
-        )
+        flags = {"backend": backend, "out": f"{backend}.trace", **new.parity_flags}
+        return command.line(("parity", "record", new.kind), flags)
 
-    compare = _command("parity compare tf1.trace jax.trace", {"report": report})
+    compare = command.line(("parity", "compare", "tf1.trace", "jax.trace"), {"report": report})
     return f"{record('tf1')}  # on an x86 machine, with a copy of the run", record("jax"), compare
-
-
-def _command(words: str, flags: Mapping[str, Any]) -> str:
-    return shlex.join(["ferry", *words.split(), *options.to_words(flags)])

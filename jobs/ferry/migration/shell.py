@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ferry.migration.shell_syntax import Text, Token, Variable, Word, tokens
@@ -42,13 +42,22 @@ class Reading:
 
 
 def read(script: str) -> Reading:
+    check_text(script)
+    return read_within(script, 1, {})
+
+
+def read_within(text: str, line: int, environment: Mapping[str, str]) -> Reading:
+    """Shell code that another program runs at its `line`. Parts of it may already be UNKNOWN."""
+    shell = _Shell(environment)
+    commands = tuple(shell.commands(tokens(text + "\n", line)))
+    return Reading(commands, tuple(shell.defaulted))
+
+
+def check_text(script: str) -> None:
     if len(script) > MAX_CHARACTERS:
         raise UserError(f"is longer than the limit of {MAX_CHARACTERS:,} characters")
     if UNKNOWN in script:
-        raise UserError("holds a zero byte, so it is not a shell script")
-    shell = _Shell()
-    commands = tuple(shell.commands(tokens(script + "\n")))
-    return Reading(commands, tuple(shell.defaulted))
+        raise UserError("holds a zero byte, so it is not a script")
 
 
 @dataclass
@@ -58,8 +67,9 @@ class _Block:
 
 
 class _Shell:
-    def __init__(self) -> None:
-        self._variables: dict[str, Value] = {"HOME": ("~",), "PWD": (".",)}
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        given = {"HOME": "~", "PWD": ".", **environment}
+        self._variables: dict[str, Value] = {name: (value,) for name, value in given.items()}
         self.defaulted: dict[str, None] = {}
         self._blocks: list[_Block] = []
         self._read_by_functions: set[str] = set()
@@ -104,7 +114,7 @@ class _Shell:
             named = fields[1:2] if fields[0] in ("for", "select") else fields[1:]
             for name in re.findall(r"[A-Za-z_]\w*", " ".join(named)):
                 self._set(name, (UNKNOWN,))
-        elif fields[0] in ("cd", "pushd") and UNKNOWN not in fields[-1]:
+        elif fields[0] in ("cd", "%cd", "pushd") and UNKNOWN not in fields[-1]:
             target = fields[-1] if fields[1:] else "~"
             self._set("PWD", (os.path.join("" if target[:1] == "~" else self._folder(), target),))
         return Command(self._line, tuple(fields), self._folder())

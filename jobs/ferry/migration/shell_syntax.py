@@ -43,14 +43,14 @@ Word = tuple[Text | Variable, ...]
 Token = Word | str  # a str is an operator; "=(" opens an array
 
 
-def tokens(script: str) -> Iterator[tuple[int, Token]]:
+def tokens(script: str, first_line: int) -> Iterator[tuple[int, Token]]:
     """Each token, with the number of its line."""
-    return _Scanner(script).tokens()
+    return _Scanner(script, first_line).tokens()
 
 
 class _Scanner:
-    def __init__(self, script: str) -> None:
-        self._script, self._at, self._line = script, 0, 1
+    def __init__(self, script: str, first_line: int) -> None:
+        self._script, self._at, self._line = script, 0, first_line
         self._nesting = 0
 
     def tokens(self) -> Iterator[tuple[int, Token]]:

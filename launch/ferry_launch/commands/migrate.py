@@ -7,6 +7,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ferry.graph import options as graph
 from ferry_core import options
 from ferry_core.gpt2.job import Job
 from ferry_core.options import REQUIRED, group, option
@@ -23,7 +24,14 @@ class Migrate:
 
     old_run: str = option(REQUIRED, "The old run's folder, or one of its checkpoints.", positional=True)
     out: str = option(REQUIRED, "A new folder for the new run.")
-    script: str | None = option(None, "The shell script that launched the old run. It is read, never run.")
+    script: str | None = option(
+        None, "The script or notebook that launched the old run. It is read, never run."
+    )
+    to: str = option(
+        "auto",
+        "Where the run goes on: ferry's trainer, unchecked, or its own graph. auto compares the two.",
+        choices=("auto", "trainer", "graph"),
+    )
     accelerator_type: str | None = option(None, "The TPU that the run will go on with, such as v4-8.")
     parity: bool = option(True, "Check that TF 1.15 and JAX take the same next steps.")
     json: bool = option(False, "Print the result as JSON.")
@@ -34,6 +42,8 @@ class Flags:
     own: Migrate = group(Migrate)
     gpt2: Job = group(Job)
     swag: Any = group(options.without(SwagJob, Job, "SWAG runs."))
+    step: Any = group(options.without(graph.Choices, Job, "A graph's step."))
+    pipeline: Any = group(options.without(graph.Data, Job, "A graph's data."))
 
 
 @command(
@@ -44,10 +54,11 @@ class Flags:
     build=functools.partial(options.split, Migrate),
 )
 def migrate(given: tuple[Migrate, dict[str, Any]]) -> int:
-    """Move an old GPT-2 or SWAG run to JAX, check parity, and print the command that continues it.
+    """Move a TF1 run to JAX, check parity, and print the command that continues it.
 
-    The old folder is never changed. Any flag of `ferry gpt2 train` or `ferry swag run` may be added, and wins
-    over the script's. Exits with 1 if parity fails.
+    A GPT-2 or SWAG run goes to ferry's trainer if its graph computes the same. Any other goes on as its graph.
+    The old folder is never changed. Any flag of `ferry gpt2 train`, `ferry swag run` or `ferry graph train` may be
+    added, and wins over the script's. Exits with 1 if parity fails.
     """
     from ferry.migration import run
     from ferry_launch import console
@@ -65,7 +76,8 @@ def migrate(given: tuple[Migrate, dict[str, Any]]) -> int:
 
 def _show(done: Migration) -> None:
     print(f"Migrated {done.source} to {done.out}, at step {done.step:,}.")
-    print(f"{done.heads} attention heads, from {done.heads_from}.")
+    if done.heads:
+        print(f"{done.heads} attention heads, from {done.heads_from}.")
     print("\n  - ".join(["Not carried over:", *done.lost]) if done.lost else "Everything was carried over.")
     if done.dropped:
         print("No longer needed: " + " ".join(f"--{name}" for name in done.dropped))

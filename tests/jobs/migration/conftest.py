@@ -1,6 +1,11 @@
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
+
+from ferry.run.recording import read_metrics
 
 
 @pytest.fixture
@@ -21,5 +26,24 @@ def refusal(cli, workdir):
         message = cli("migrate", "--out=new", *words, status=2).stderr
         assert sorted(workdir.rglob("*")) == before
         return message
+
+    return run
+
+
+@pytest.fixture
+def continued(workdir):
+    """`sh new/continue.sh ...`, where `ferry` is not on the path. Gives the losses that the run then holds."""
+
+    def run(*words, script="new/continue.sh", cwd=None):
+        environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
+        done = subprocess.run(
+            ["sh", script, *words],
+            env=environment | {"PATH": os.defpath},
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        return [line["loss"] for line in read_metrics(Path(cwd or "", script).parent) if "loss" in line]
 
     return run

@@ -1,6 +1,8 @@
 import json
+import os
 import shlex
 import shutil
+import subprocess
 import types
 from pathlib import Path
 
@@ -58,6 +60,7 @@ def test_a_swarm_run_passes_parity_and_the_printed_command_goes_on_from_its_weig
     assert contents(OLD) == before
     assert "2 attention heads, from models/tiny/hparams.json" in said
     assert "--optimizer=adam: the checkpoint holds none" in said
+    assert "That compared ferry's two models" in said and "cannot see changes to your code" in said
     assert json.loads((new / "parity/parity.json").read_text())["passed"]
 
     shutil.rmtree("checkpoint"), shutil.rmtree("models")
@@ -83,10 +86,26 @@ def test_a_swarm_run_passes_parity_and_the_printed_command_goes_on_from_its_weig
 
 def test_the_printed_command_runs_as_it_is(migrate, cli):
     command = migrate(OLD, "--script=train.sh", "--batch_size=2", "--steps=1")["command"]
-    assert Path("new/continue.sh").read_text() == f'{command} "$@"\n'
     said = cli(*shlex.split(command)[1:]).stderr
     assert "Resuming from new/model.ckpt-0.orbax" in said and "Changed since" not in said
     assert len(gpt2.losses("new")) == 1
+
+
+def test_continue_sh_is_the_printed_command_with_paths_that_hold_from_any_folder(migrate, workdir):
+    command = migrate(OLD, "--script=train.sh", "--steps=9")["command"]
+    script = Path("new/continue.sh")
+    script.write_text(script.read_text().replace("exec ferry", "printf '%s\\n' ferry"))
+
+    def flags(*words, cwd="."):
+        run = subprocess.run(
+            ["sh", os.path.relpath(script, cwd), *words], cwd=cwd, capture_output=True, text=True
+        )
+        return flags_of(shlex.join(run.stdout.splitlines()))
+
+    assert flags() == flags_of(command)
+    assert flags("--steps=3")["steps"] == "3" and not {"dataset", "steps"} & flags("--batches=b.npy").keys()
+    found = flags(cwd="models")
+    assert (found["run_name"], Path(found["dataset"])) == ("./../new", workdir / "dataset.npz")
 
 
 def test_a_scripts_paths_are_found_from_anywhere(migrate, workdir, monkeypatch):

@@ -1,5 +1,6 @@
 import contextlib
 import gzip
+import json
 import shutil
 import socket
 import subprocess
@@ -37,8 +38,8 @@ TYPICAL_FLAGS = {
 
 @pytest.fixture
 def launch(workdir):
-    def read(content, kind="gpt2", run="run1"):
-        path = workdir / "old é.sh"
+    def read(content, kind="gpt2", run="run1", suffix=".sh"):
+        path = workdir / f"old é{suffix}"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return script.read(path, kind, run)
 
@@ -114,11 +115,79 @@ def test_a_value_is_what_the_shell_would_give_or_is_not_known(launch, before, va
         'args=(\n --seed 1  # lucky\n)\nargs+=(--fresh_model)\npython train_multi.py "${args[@]}"',
         "s=1\ngo() {\n  timeout 23h python train_multi.py --seed $s --fresh_model\n}\ngo",
         "python train.py --run_name other --seed 2\npython train.py --seed 1 --fresh_model",
+        "exec python3 -m pdb -c continue train_multi.py --seed 1 --fresh_model",
+        "pylint train.py --disable=all; pipenv run ./train.py --seed 1 --fresh_model",
+        "s=1; screen -dm bash -c \"cd $X && ssh tpu 'python train.py --seed $s --fresh_model'\"",
+        "%cd gpt-2\n!PYTHONPATH=src ./train.py --seed 1 \\\n  --fresh_model",
+        "%cd gpt-2\npython train.py --seed 1 --fresh_model",
+        "from google.colab import drive\ndrive.mount('/x')\ns = 1\n%run train.py --seed {s} --fresh_model",
         "python train.py --seed 1 --fresh_model\nexit 0\npython train.py --seed 2",
     ],
 )
 def test_the_runs_command_is_found_however_it_is_started(launch, text):
     assert launch(text).flags == {"seed": "1", "fresh_model": "true"}
+
+
+BATCH_FILE = r"""@echo off
+REM python train.py --seed 9 ^
+:: it's for my poems
+set "Name=my run" & set rate=3e-4
+set /a SIZE=1+1
+set N=1
+if exist big.txt (
+  set N=2
+)
+cd /d %~dp0
+"C:\Program Files\Python37\python.exe" train.py --dataset data\a^&b.txt --run_name "%NAME%" ^
+  --learning_rate %RATE% --batch_size %SIZE% --n_head %N% --seed %1 > log.txt 2>&1
+pause"""
+
+
+def test_a_windows_batch_file_is_read_as_cmd_would(launch):
+    found = launch(BATCH_FILE.replace("\n", "\r\n"), suffix=".CMD")
+    known = {"dataset": "data/a&b.txt", "run_name": "my run", "learning_rate": "3e-4"}
+    assert (found.flags, found.line) == (known | dict.fromkeys(("batch_size", "n_head", "seed")), 11)
+
+
+def ipynb(*cells):
+    code = [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in cells]
+    return json.dumps({"cells": [{"cell_type": "markdown", "source": "!python train.py --seed 9"}, *code]})
+
+
+def test_a_notebooks_variables_and_folder_last_from_cell_to_cell(launch, workdir):
+    cells = (
+        "%cd gpt-2\n!cd elsewhere\n%env SEED=4",
+        "name = 'poems'  #@param\nrate = 1e-4\nsize = int(input())\nheads = 2\nif big:\n    heads = 4",
+        "print 'Python 2'",
+        "%%time\n!./train.py --dataset {name + '.txt'} --learning_rate $rate --batch_size {size} --n_head $heads "
+        "--seed $SEED",
+    )
+    found = launch(ipynb(*cells), suffix=".ipynb")
+    known = {"dataset": "poems.txt", "learning_rate": "0.0001", "seed": "4"}
+    assert (found.flags, found.folder) == (known | {"batch_size": None, "n_head": None}, workdir / "gpt-2")
+    assert launch(ipynb("%%bash\nn=3\npython train.py --seed $n"), suffix=".ipynb").flags == {"seed": "3"}
+    with pytest.raises(UserError, match="is not a whole Jupyter notebook"):
+        launch(ipynb(*cells)[:-9], suffix=".ipynb")
+
+
+@pytest.mark.parametrize(
+    ("text", "suffix"),
+    [
+        (
+            "gpt_2_simple generate\ngpt_2_simple finetune a.txt --model_dir m --steps -1 --overwrite True",
+            ".sh",
+        ),
+        ("gpt_2_simple --mode finetune --dataset=a.txt --model_name=m/124M", ".sh"),
+        (
+            "def main():\n    f = 'a'\n    gpt2.finetune(sess, f'{f}.txt', -1, print_every=1, model_dir='m')",
+            ".py",
+        ),
+        ("!pip install gpt-2-simple\ngpt2.finetune(sess=s,\n  dataset='a.txt', model_name='m/124M')", ".txt"),
+    ],
+)
+def test_gpt2_simples_commands_and_calls_are_read(launch, text, suffix):
+    found = launch(text, suffix=suffix)
+    assert (found.flags, found.doubts) == ({"dataset": "a.txt", "model_name": "m/124M"}, ())
 
 
 def test_of_swags_commands_the_one_that_trains_is_taken(launch):
@@ -186,14 +255,15 @@ FRAGMENTS += [
     "PWD=",
     "python train.py ",
     "--seed ",
+    *("\n!", "\n%", "%x%", "set ", "^", "finetune(s,", "gpt_2_simple finetune "),
     "--",
 ]
 
 
 @given(st.lists(st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join), min_size=20, max_size=20))
 def test_any_text_is_read_or_refused(tmp_path_factory, texts):
-    path = tmp_path_factory.getbasetemp() / "fuzzed.sh"
-    for text in texts:
+    for text, suffix in zip(texts, [".sh", ".sh", ".bat", ".py"] * 5, strict=True):
+        path = tmp_path_factory.getbasetemp() / f"fuzzed{suffix}"
         path.write_bytes(text.encode())
         with contextlib.suppress(UserError):
             assert all(

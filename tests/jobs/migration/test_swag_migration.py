@@ -34,7 +34,7 @@ def test_parity_starts_from_the_new_runs_step_with_the_tpus_shards(migrate, monk
 
     monkeypatch.setattr(parity_swag, "check_swag", check)
     done = migrate("output_dir", "--script=train.sh", "--parity")
-    assert (done["parity"], done["parity_summary"]) == ("passed", "new/model.ckpt-20.orbax, 2 shards")
+    assert done["parity"] == "passed" and "new/model.ckpt-20.orbax, 2 shards" in done["parity_summary"]
 
 
 def test_the_printed_command_goes_on_with_the_old_state_and_schedule(migrate, cli):
