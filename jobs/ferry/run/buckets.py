@@ -11,6 +11,7 @@ from ferry.backends.cache import cache_folder
 from ferry.run.hosts import Host
 from ferry.weights.unpacking import unpacked
 from ferry_cloud.storage import mirror, staging
+from ferry_cloud.storage.overlay import Overlay
 from ferry_cloud.storage.store import is_url as is_url
 from ferry_convert import archives
 from ferry_core import events
@@ -53,6 +54,11 @@ def working_folder(
 ) -> contextlib.AbstractContextManager[tuple[Path, events.Emit]]:
     """The local folder of the run at `url`, and the `Emit` through which its saves reach the bucket."""
     return mirror.working_folder(url, host, _cache(), emit)
+
+
+def overlay(emit: events.Emit) -> Overlay:
+    """Every bucket as a local tree, for a user's script."""
+    return Overlay(_cache(), emit)
 
 
 def _as_folder(name: Name | str, emit: events.Emit) -> Name | str:

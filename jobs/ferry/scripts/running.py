@@ -13,11 +13,12 @@ from typing import Any
 
 from ferry import backends
 from ferry.graph import runners
-from ferry.run import runs
+from ferry.run import buckets, runs
 from ferry.run.recording import Recorder
 from ferry.scripts import layers
 from ferry.scripts.device import Device
 from ferry.scripts.options import Job, Script
+from ferry_cloud.storage.overlay import Overlay
 from ferry_convert.checkpoint import Checkpoint, LazyTensor, Tensors
 from ferry_core import events, options, stopping
 from ferry_core.errors import JobFailed, UserError
@@ -52,6 +53,7 @@ class Server(contextlib.ExitStack):
         self._said: set[str] = set()
         self._training: _Training | None = None
         self._jax_devices: Sequence[Any] = ()
+        self._buckets: Overlay | None = None
         self.has_run = False
 
     def run(self, compared_steps: int = 0) -> int:
@@ -108,13 +110,22 @@ class Server(contextlib.ExitStack):
             return number, None
         if is_split:
             device.check()
-        self._claim(Path(program.model_dir), stack)
+        self._claim(program.model_dir, stack)
         return number, device.learning_rate()
 
-    def _claim(self, folder: Path, stack: contextlib.ExitStack) -> None:
+    def _claim(self, model_dir: str, stack: contextlib.ExitStack) -> None:
+        folder = self._overlay().claim(model_dir) if buckets.is_url(model_dir) else Path(model_dir)
         stack.enter_context(runs.claim(folder))
         self._training = stack.enter_context(contextlib.closing(_Training(folder, self._emit)))
         stack.callback(setattr, self, "_training", None)
+
+    def local(self, urls: Sequence[str], use: str) -> list[str]:
+        return self._overlay().local(urls, use)
+
+    def _overlay(self) -> Overlay:
+        if self._buckets is None:
+            self._buckets = self.enter_context(contextlib.closing(buckets.overlay(self._emit)))
+        return self._buckets
 
     def device(self, session: int, method: str, *args: Any) -> Any:
         return getattr(self._devices[session], method)(*args)
@@ -127,10 +138,15 @@ class Server(contextlib.ExitStack):
         """Returns whether the script must save and call `stopped`."""
         assert self._training
         self._training.report(step, loss, rate, waited)
+        if self._buckets:
+            self._buckets.sync(if_due=True)
         return self._training.must_stop
 
     def saved(self, step: int, path: str) -> None:
-        self._emit(events.Saved(step, path))
+        if self._buckets:
+            self._buckets.sync(then=events.Saved(step, path))
+        else:
+            self._emit(events.Saved(step, path))
 
     def stopped(self, step: int) -> None:
         raise JobFailed(f"stopped at step {step}, and saved; the same command goes on from there")

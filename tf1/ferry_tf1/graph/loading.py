@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from ferry_core.errors import UserError, as_given
+from ferry_tf1.graph import bfloat16
 
 
 def load(serialized: bytes, path: Path) -> tf.Graph:
@@ -30,6 +31,7 @@ def load(serialized: bytes, path: Path) -> tf.Graph:
             "layers",
         ):  # which register their ops as they load
             importlib.import_module(f"tensorflow.contrib.{family}")
+    bfloat16.widen(definition)
     with tf.Graph().as_default() as graph, explained(path, UserError, ValueError):
         tf.import_graph_def(definition, name="")
     return graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import types
 import zlib
@@ -16,6 +17,7 @@ from ferry_core.scripts import Setup
 from ferry_tf1.scripts.patching import around
 from ferry_tf1.scripts.session import Call, Session
 
+_INSPECTS_THE_STEP = re.compile("Profiler|Debug|MetadataCapture")
 _WRITERS = (
     tf.train.CheckpointSaverHook,
     tf.train.SummarySaverHook,
@@ -69,9 +71,12 @@ def install(ferry: Any, setup: Setup) -> None:
         if call:
             # Parity leaves the run's folder as it is.
             hooks = [x for x in hooks or () if not (setup.compared_steps and isinstance(x, _WRITERS))]
+            for hook in [x for x in hooks if _INSPECTS_THE_STEP.search(type(x).__name__)]:
+                ferry.note(
+                    f"{type(hook).__name__} is passed over: it looks inside a step of TensorFlow's", True
+                )
+                hooks.remove(hook)
             call.hooks = hooks
-            for name in {type(x).__name__ for x in hooks if isinstance(x, tf.train.ProfilerHook)}:
-                ferry.note(f"{name} sees only what TensorFlow runs, and not the steps on the device", True)
         original(self, creator, hooks, *args, **kwargs)
 
     def create_session(target: str, graph: tf.Graph, config: Any) -> tf.Session:

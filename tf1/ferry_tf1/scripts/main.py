@@ -60,8 +60,9 @@ def run(ferry: Any, setup: Setup) -> None:
 def _prepare_tensorflow(ferry: Any, setup: Setup) -> None:
     from tensorflow.python.util import deprecation, module_wrapper
 
-    from ferry_tf1.scripts import estimators, tpu
+    from ferry_tf1.scripts import buckets, estimators, tpu
 
+    buckets.install(ferry)
     tpu.install(ferry, setup)
     estimators.install(ferry, setup)
     # The script's log is its own. TensorFlow's notices that version 2 is coming are no part of it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
@@ -49,7 +50,7 @@ class Session(tf.Session):
         self._device = functools.partial(ferry.device, self._number)
         self._variables = Variables(graph, self._device, self._in_tensorflow)
         self._splits: dict[Any, tuple[Split, str]] = {}
-        self._is_step = False
+        self._thread = threading.local()  # queue runners and some hooks have threads of their own
         self._count: int | None = None  # decides the random draws
         self._waited = math.nan
 
@@ -58,13 +59,13 @@ class Session(tf.Session):
 
     def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
         # This is how a MonitoredSession joins its caller's fetches with those of the hooks.
-        self._is_step = isinstance(fetches, dict) and "caller" in fetches
+        self._thread.is_step = isinstance(fetches, dict) and "caller" in fetches
         return super().run(fetches, feed_dict, options, run_metadata)
 
     def _do_run(
         self, handle: Any, targets: Any, fetches: Any, feeds: Any, options: Any, metadata: Any
     ) -> Any:
-        is_step, self._is_step = self._is_step, False
+        is_step = vars(self._thread).pop("is_step", False)
         wanted = [each.name for each in (*fetches, *targets)]
         fed = {tensor.name: value for tensor, value in feeds.items()}
         if not is_step:
@@ -122,13 +123,12 @@ class Session(tf.Session):
             self._splits[key] = split, self._detach(split)
         split, scope = self._splits[key]
         known, batch = self._draw(split, fed)
-        self._variables.send(split.variables)
-        if self._setup.compared_steps and self._trains:
-            self._compare(split, fed, batch)
         assert self._count is not None
-        computed = self._device("step", split.number, batch, self._count, split.outputs)
+        with self._variables.on_device(split.variables, split.written):
+            if self._setup.compared_steps and self._trains:
+                self._compare(split, fed, batch)
+            computed = self._device("step", split.number, batch, self._count, split.outputs)
         self._count += 1
-        self._variables.changed_on_device(split.written)
         for name, value in computed.items():
             is_replicated = "_tpu_replicate" in self._element(name).op.node_def.attr
             known[name] = self._typed(name, value[0] if is_replicated else value)
@@ -149,7 +149,7 @@ class Session(tf.Session):
         began, drawn = time.monotonic(), tuple(sorted(split.drawn))
         if drawn and drawn not in self._prefetchers:
             self._prefetchers[drawn] = Prefetcher(lambda: self._in_tensorflow(drawn, {}))
-        known = {**fed, **(self._prefetchers[drawn].next() if drawn else {})}
+        known = {**(self._prefetchers[drawn].next() if drawn else {}), **fed}
         rest = [name for names in split.inputs.values() for name in names if name not in known]
         known.update(self._in_tensorflow(rest, known) if rest else {})
         batch = {

@@ -1,0 +1,208 @@
+"""`ferry run` on small programs of our own, held to plain TF 1.15 and to NumPy."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import support
+from ferry.backends import tf1_runtime
+from ferry.run.recording import read_metrics
+from ferry_convert import Checkpoint, open_checkpoint, write_checkpoint
+from ferry_convert.checkpoint import LazyTensor
+from ferry_core import checkpoints
+from ferry_launch.main import main
+from support import bucket
+
+# Were ferry to leave TensorFlow's look-ups of a TPU in place, they must find no network.
+pytestmark = [pytest.mark.tf1, pytest.mark.servers]
+
+SUPPORT = Path(next(iter(support.__path__)))
+PLAIN, TPU = SUPPORT / "tf1_script_plain.py", SUPPORT / "tf1_script_tpu.py"
+ROWS = np.random.RandomState(0).randn(96, 4).astype(np.float32)
+FIRST = np.float32([0.5, -1, 2])
+
+
+@pytest.fixture
+def ferry(workdir, capfd):
+    """As `cli`, with what the script's process writes."""
+    np.save("data.npy", ROWS)
+    write_checkpoint(
+        Path("first"), Checkpoint(workdir, "tf1", {"w": LazyTensor((3,), FIRST.dtype, FIRST.view)}), "tf1"
+    )
+
+    def run(*words, status=0):
+        capfd.readouterr()
+        result = subprocess.CompletedProcess(words, main(list(map(str, words))), *capfd.readouterr())
+        assert result.returncode == status, result.stderr
+        return result
+
+    return run
+
+
+def losses(folder):
+    return [line["loss"] for line in read_metrics(Path(folder))]
+
+
+def without_ferry(*words):
+    done = subprocess.run([tf1_runtime.ensure(), *map(str, words)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_an_estimator_and_its_hooks_do_what_they_do_on_plain_tensorflow(ferry):
+    result, theirs = ferry("run", PLAIN, "ours", 7), without_ferry(PLAIN, "theirs", 7)
+    ours = json.loads(result.stdout)
+    assert ours["labels"] == theirs["labels"] and len(ours["labels"]) == 22
+    for name in ("losses", "scores", "logits"):
+        assert ours[name] == pytest.approx(theirs[name], abs=2e-5)
+    assert read_metrics(Path("ours")) == [
+        {"step": step, "loss": loss, "learning_rate": pytest.approx(0.05)}
+        for step, loss in enumerate(ours["losses"], 1)
+    ]
+    assert [each.step for each in checkpoints.stored(Path("ours"))] == [6, 7]
+    saved, expected = open_checkpoint("ours"), open_checkpoint("theirs")
+    assert saved.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(saved[name], expected[name], atol=2e-5)
+    assert b"hidden" in next(Path("ours").glob("events.*")).read_bytes()
+    assert "first_word = b'a'" in result.stderr and "ProfilerHook is passed over" in result.stderr
+
+
+@pytest.mark.slow
+def test_plain_tensorflow_resumes_a_run_and_agrees_with_the_tf1_back_end(ferry):
+    ferry("run", "--steps=4", PLAIN, "ours", 7)
+    shutil.copytree("ours", "theirs")
+    ferry("run", "--backend=tf1", PLAIN, "ours", 7)
+    assert losses("ours")[4:] == pytest.approx(without_ferry(PLAIN, "theirs", 7)["losses"], abs=1e-6)
+
+
+def on_a_tpu(shards, steps):
+    """Each shard normalizes its own rows and clips its own gradient. The first shard's statistics are kept."""
+    weights, mean, variance, found = FIRST.astype(float), 0, 1, []
+    for rows in np.tile(ROWS, (steps, 1)).reshape(-1, shards, 32 // shards, 4)[:steps]:
+        x, y = rows[..., :3], rows[..., 3]
+        mean, variance = (mean + x[0].mean(0)) / 2, (variance + x[0].var(0)) / 2
+        x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-3)
+        errors = x @ weights - y
+        found.append(np.mean(errors[0] ** 2))
+        weights -= 0.01 * np.clip(2 * (x * errors[..., None]).mean(1), -1, 1).sum(0)
+    return found, (ROWS[:, :3] - mean) / np.sqrt(variance + 1e-3) @ weights
+
+
+@pytest.mark.parametrize(
+    ("flags", "shards", "mode", "rows"),
+    [
+        (["--max_cores=8"], 8, "PER_HOST_V2", 4),
+        (["--shards=2"], 2, "PER_HOST_V1", 32),
+        pytest.param(["--shards=1"], 1, "PER_HOST_V1", 32, marks=pytest.mark.slow),
+        pytest.param([], 8, "PER_HOST_V2", 4, marks=pytest.mark.slow),
+        pytest.param(["--backend=tf1"], 8, "PER_HOST_V2", 4, marks=pytest.mark.slow),
+    ],
+)
+def test_shards_compute_what_a_tpu_did(ferry, flags, shards, mode, rows):
+    seen = json.loads(ferry("run", *flags, TPU, "run", 5, mode).stdout)
+    expected, outputs = on_a_tpu(shards, 5)
+    assert losses("run") == pytest.approx(expected, rel=1e-5)
+    assert (seen["input"], seen["shard"]) == ([rows, shards], 32 // shards)
+    assert seen["outputs"] == pytest.approx(outputs[:21], abs=1e-5)
+    assert seen["error"] == pytest.approx(np.abs(outputs - ROWS[:, 3])[:32].mean(), rel=1e-5)
+    assert seen["spreads"][:3] == pytest.approx(ROWS[:, :3].reshape(3, shards, -1).max(2).sum(1), rel=1e-6)
+
+
+def wait_for_step(folder, step, process):
+    while len(losses(folder)) < step:
+        assert process.poll() is None
+        time.sleep(0.02)
+
+
+def test_a_stop_saves_and_ends_the_script(ferry, spawn):
+    process = spawn("run", "--backend=tf1", "--shards=2", TPU, "run", 10**6)
+    wait_for_step("run", 5, process)
+    process.send_signal(signal.SIGTERM)
+    output, said = process.communicate()
+    step = len(losses("run"))
+    assert (process.returncode, output) == (1, "") and f"stopped at step {step}, and saved" in said
+    assert open_checkpoint("run")["global_step"] == step
+    assert losses("run")[:5] == pytest.approx(on_a_tpu(2, 5)[0], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_killed_run_loses_only_the_steps_since_its_last_save(ferry, spawn):
+    process = spawn("run", PLAIN, "run", 10**6, stderr=subprocess.DEVNULL)
+    wait_for_step("run", 8, process)
+    assert "another process is using this run" in ferry("run", PLAIN, "run", 10**6, status=2).stderr
+    process.kill()
+    process.communicate()
+    before, step = losses("run"), int(open_checkpoint("run")["global_step"])
+    assert len(before) - step <= 3
+    assert len(json.loads(ferry("run", PLAIN, "run", step + 2).stdout)["losses"]) == 2
+    assert losses("run")[:-2] == before[:step]
+
+
+def test_a_run_in_a_bucket_resumes_on_another_machine(ferry, workdir, monkeypatch):
+    with bucket.emulated(monkeypatch, workdir) as runs:
+        ferry("run", "--backend=tf1", PLAIN, "gs://runs/a", 4)
+        bucket.new_machine(monkeypatch, workdir / "other")
+        result = ferry("run", PLAIN, "gs://runs/a", 7)
+        seen, folder = json.loads(result.stdout), runs.get("a", workdir / "copy")
+        assert runs.checkpoints("a") == [6, 7] and "saved gs://runs/a/model.ckpt-7" in result.stderr
+    assert losses(folder)[4:] == seen["losses"] and open_checkpoint(folder)["global_step"] == 7
+    assert (folder / "labels.txt").read_text().split() == seen["labels"]
+    assert list(folder.glob("eval/events.*")) and str(workdir) not in (folder / "checkpoint").read_text()
+
+
+def test_python_inside_the_step_is_refused_by_name_before_a_save(ferry):
+    said = ferry("run", PLAIN, "run", 7, "python", status=2).stderr
+    assert "trains through ops that ferry does not run: PyFunc (PyFunc_1); --backend=tf1" in said
+    assert not checkpoints.stored(Path("run"))
+
+
+def test_a_module_gets_its_words_and_packages_and_keeps_its_traceback(ferry, monkeypatch, workdir):
+    monkeypatch.setenv(tf1_runtime.OVERRIDE, str(tf1_runtime.ensure()))
+    monkeypatch.setenv("FERRY_CACHE", str(workdir / "cache"))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    with zipfile.ZipFile("extra-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("extra.py", "ANSWER = 42")
+        metadata = "Metadata-Version: 2.1\nName: extra\nVersion: 1\nRequires-Dist: tensorflow-gpu==1.12\n"
+        wheel.writestr("extra-1.dist-info/METADATA", metadata)
+        wheel.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("extra-1.dist-info/RECORD", "")
+    Path("requirements.txt").write_text("./extra-1-py3-none-any.whl\ntensorflow>=2\n")
+    Path("mine.py").write_text(
+        "import extra, sys\nlog = open('log', 'w')\nlog.write(str([extra.ANSWER, *sys.argv[1:]]))\nimport yaml\n"
+    )
+    said = ferry(
+        "run", "--with=requirements.txt", "-m", "mine", "--help", "a,b", "--", "--steps", status=1
+    ).stderr
+    assert Path("log").read_text() == str([42, "--help", "a,b", "--", "--steps"])
+    assert f'Traceback (most recent call last):\n  File "{workdir}/mine.py", line 4' in said
+    assert "--with=pyyaml" in said
+
+
+def test_a_script_keeps_its_exit_status(ferry):
+    Path("tokenize.py").write_text("raise SystemExit(7)")
+    ferry("run", "tokenize.py", status=7)
+    assert "absent.py: there is no such script" in ferry("run", "absent.py", status=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("tf.tpu.initialize_system()", "tpu.initialize_system"),
+        (
+            "tpu.TPUEstimator(config=tpu.RunConfig(tpu.TPUConfig(num_cores_per_replica=2)))",
+            "num_cores_per_replica",
+        ),
+    ],
+)
+def test_what_is_not_covered_is_refused_even_if_the_script_catches_errors(ferry, line, name):
+    Path("s.py").write_text(f"import tensorflow as tf\ntpu = tf.estimator.tpu\ntry: {line}\nexcept: pass\n")
+    assert name in ferry("run", "s.py", status=2).stderr
