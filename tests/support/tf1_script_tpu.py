@@ -19,9 +19,9 @@ def input_fn(params, mode):
 
 
 def summaries(step, spread):
-    with tf.contrib.summary.create_file_writer(f"{FOLDER}/host").as_default():
-        with tf.contrib.summary.always_record_summaries():
-            return tf.contrib.summary.scalar("spread", tf.reduce_sum(spread), step=step[0])
+    writer = tf.contrib.summary.create_file_writer(f"{FOLDER}/host")
+    with writer.as_default(), tf.contrib.summary.always_record_summaries():
+        return tf.contrib.summary.scalar("spread", tf.reduce_sum(spread), step=step[0])
 
 
 def model_fn(features, labels, mode, params):

@@ -51,8 +51,8 @@ class Overlay:
     def local(self, urls: Sequence[str], use: str) -> list[str]:
         """`use` is to `list`, `read` (a file, a glob or a checkpoint), `write`, or `change` what is there."""
         paths = [self._root / self._relative(url) for url in urls]
-        if "/" in (common := os.path.commonprefix([self._relative(url) for url in urls])):
-            self._list(common)
+        if len(urls) > 1 and len(folders := {path.parent for path in paths}) == 1:  # one request for them all
+            self._list(f"{folders.pop().relative_to(self._root)}/")
         for url, path in zip(urls, paths, strict=True):
             self._list(self._relative(url))
             if use != "list":

@@ -18,7 +18,7 @@ import numpy as np
 from ferry import backends
 from ferry.backends import tf1_runtime
 from ferry.graph import draws, prepare, runners, saves
-from ferry.graph.options import build
+from ferry.graph.options import Devices, build
 from ferry.graph.runners import Batch, JaxRunner, Runner, Tf1Runner
 from ferry.graph.sources import open_source
 from ferry.parity import graph_loops
@@ -53,14 +53,32 @@ def check_graph(
     restored, start = restore(step.graph, step.variables), saves.read_position(step)
     with open_source(step, job.data, feeds, {}, start.step, emit) as source:
         batches = [batch for batch, _ in itertools.islice(source.items, job.length.steps or DEFAULT_STEPS)]
-    about, step, seed = _about(step, batches[0], start.step), draws.seeded(step), job.data.seed
-    batches = [{**batch, **draws.seed_feed(step, seed, start.step + at)} for at, batch in enumerate(batches)]
+    origin = describe_start(step.graph.checkpoint, start.step, False)
+    result = compare_step(step, restored, origin, batches, start.step, job.data.seed, job.devices, emit)
+    words = options.to_words({name: value for name, value in options.changed(job).items() if name != "run"})
+    reports.write(Path(report), result, shlex.join(["ferry", "parity", "graph", os.fspath(run), *words]))
+    return result
+
+
+def compare_step(
+    step: Step,
+    restored: Tensors,
+    origin: str,
+    batches: Sequence[Batch],
+    first: int,
+    seed: int,
+    wanted: Devices,
+    emit: events.Emit,
+) -> Result:
+    """From the variables in `restored`, which are those after step `first`. `origin` says where they come from."""
+    about, step = {**_about(step, batches[0]), "start": origin}, draws.seeded(step)
+    batches = [{**batch, **draws.seed_feed(step, seed, first + at)} for at, batch in enumerate(batches)]
     unseeded = _unseeded_draws(step)
 
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(backends.start("jax", emit))
         stack.enter_context(ours.find("devices:explaining_exhaustion")())
-        devices = ours.find("devices:choose")(job.devices.max_cores, job.devices.platform)
+        devices = ours.find("devices:choose")(wanted.max_cores, wanted.platform)
         on_jax = JaxRunner(step, restored, seed, devices)
         state = {name: np.array(value) for name, value in on_jax.variables().items()}
         watchable = find_watchable(step, state, batches[0])
@@ -73,7 +91,7 @@ def check_graph(
         notes: list[str] = []
         at: Tensors = state
         for index, batch in enumerate(batches[:PINNED_STEPS]):
-            pinned = PinnedStep(sides, watchable, at, batch, start.step + index, index + 1, emit)
+            pinned = PinnedStep(sides, watchable, at, batch, first + index, index + 1, emit)
             rows += pinned.compare()
             notes += pinned.notes()
             if pinned.culprit:
@@ -82,7 +100,7 @@ def check_graph(
                 break
             at = pinned.after
         del at, pinned
-        losses = _run_freely(sides, state, batches, start.step, emit)
+        losses = _run_freely(sides, state, batches, first, emit)
         versions = child.call(child.find("versions:versions")), ours.find("versions:versions")()
 
     rows += _judge_losses(losses, rows, max((value.size for value in batches[0].values()), default=1))
@@ -92,18 +110,14 @@ def check_graph(
             LABELS, losses, (sides.reference, sides.candidate), versions, strict=True
         )
     )
-    result = Result(reference, candidate, rows, list(dict.fromkeys(notes)))
-    words = options.to_words({name: value for name, value in options.changed(job).items() if name != "run"})
-    reports.write(Path(report), result, shlex.join(["ferry", "parity", "graph", os.fspath(run), *words]))
-    return result
+    return Result(reference, candidate, rows, list(dict.fromkeys(notes)))
 
 
-def _about(step: Step, batch: Batch, number: int) -> dict[str, str]:
+def _about(step: Step, batch: Batch) -> dict[str, str]:
     graph = step.graph
     return {
         "model": f"the graph in {graph.path.name}: {len(step.nodes):,} nodes in a step"
         + f", on {graph.shards} shards" * (graph.shards > 1),
-        "start": describe_start(graph.checkpoint, number, False),
         "batch": ", ".join(f"{name} {list(value.shape)}" for name, value in batch.items()) or "no input",
         "optimizer": ", ".join(each.name for each in step.optimizers) or "not recognised",
         "step": f"{', '.join(step.train_ops)}, with the loss {step.loss}",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferry.graph.options import RUN_HELP, Choices, Data, Devices
+from ferry.scripts.options import Script
 from ferry_core import options
 from ferry_core.errors import UserError
 from ferry_core.hardware import DTYPES, PRECISIONS
@@ -34,6 +35,13 @@ class GraphSteps:
     length: Length = group(Length)
     choices: Choices = group(Choices)
     data: Data = group(Data)
+    devices: Devices = group(Devices)
+
+
+@dataclass(frozen=True)
+class ScriptSteps:
+    length: Length = group(Length)
+    program: Script = group(Script)
     devices: Devices = group(Devices)
 
 

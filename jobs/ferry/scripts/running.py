@@ -19,7 +19,7 @@ from ferry.scripts import layers
 from ferry.scripts.device import Device
 from ferry.scripts.options import Job, Script
 from ferry_cloud.storage.overlay import Overlay
-from ferry_convert.checkpoint import Checkpoint, LazyTensor, Tensors
+from ferry_convert.checkpoint import Tensors
 from ferry_core import events, options, stopping
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.scripts import Program, Setup
@@ -46,8 +46,8 @@ class Server(contextlib.ExitStack):
     def __init__(self, job: Job, emit: events.Emit) -> None:
         super().__init__()
         self._job, self._emit = job, emit
-        self._name = _name(job.program)
-        self._devices: dict[int, Device] = {}
+        self.name = _name(job.program)
+        self.devices: dict[int, Device] = {}
         self._stacks: dict[int, contextlib.ExitStack] = {}
         self._numbers = itertools.count()
         self._said: set[str] = set()
@@ -82,7 +82,7 @@ class Server(contextlib.ExitStack):
             self._emit(events.Note(text, warning))
 
     def refuse(self, cause: str, hint: str | None = None) -> None:
-        raise UserError(cause, self._name, hint=hint)
+        raise UserError(cause, self.name, hint=hint)
 
     def open(self, program: Program, is_split: bool) -> tuple[int, str | None]:
         """The session's number, and the tensor of its learning rate."""
@@ -91,9 +91,6 @@ class Server(contextlib.ExitStack):
 
         def start(step: Step, values: Tensors) -> runners.Runner:
             seed = self._job.program.seed
-            values = Checkpoint(
-                self._name, "tf1", {k: LazyTensor(x.shape, x.dtype, x.view) for k, x in values.items()}
-            )
             runner: runners.Runner
             if self._job.backend == "jax":
                 runner = runners.JaxRunner(step, values, seed, self._jax_devices)
@@ -105,15 +102,16 @@ class Server(contextlib.ExitStack):
             self.note(f"{_DOING[program.mode]} on {runner.description}{shards}")
             return runner
 
-        device = self._devices[number] = Device(program, self._name, self._job.backend, start, self._emit)
+        device = self.devices[number] = Device(program, self.name, self._job.backend, start, self._emit)
         if program.mode != "train":
             return number, None
         if is_split:
             device.check()
-        self._claim(program.model_dir, stack)
+        self.claim(number, program.model_dir)
         return number, device.learning_rate()
 
-    def _claim(self, model_dir: str, stack: contextlib.ExitStack) -> None:
+    def claim(self, session: int, model_dir: str) -> None:
+        stack = self._stacks[session]
         folder = self._overlay().claim(model_dir) if buckets.is_url(model_dir) else Path(model_dir)
         stack.enter_context(runs.claim(folder))
         self._training = stack.enter_context(contextlib.closing(_Training(folder, self._emit)))
@@ -128,7 +126,7 @@ class Server(contextlib.ExitStack):
         return self._buckets
 
     def device(self, session: int, method: str, *args: Any) -> Any:
-        return getattr(self._devices[session], method)(*args)
+        return getattr(self.devices[session], method)(*args)
 
     def begin(self, step: int, last_step: int | None) -> None:
         assert self._training
@@ -153,7 +151,7 @@ class Server(contextlib.ExitStack):
 
     def close_session(self, session: int) -> None:
         training = self._training
-        del self._devices[session]
+        del self.devices[session]
         self._stacks.pop(session).close()
         if training and not self._training:
             training.sum_up()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ferry import parity
-from ferry.parity.options import GraphSteps, Length
+from ferry.parity.options import GraphSteps, Length, ScriptSteps
 from ferry_core import options
 from ferry_core.gpt2.job import Job
 from ferry_core.options import REQUIRED, group, option
@@ -146,6 +146,23 @@ def graph(given: Given) -> int:
     with console.showing() as emit:
         result = parity.check_graph(report=given.own.report, on_event=emit, **given.flags)
     return _show(result, given.own)
+
+
+@_training_command(
+    "parity run", Reporting, ScriptSteps, "ferry parity run --steps=20 run_classifier.py --do_train ..."
+)
+def run(given: Given) -> int:
+    """Check that TF 1.15 and JAX train an Estimator script alike, on its own first batches.
+
+    Runs the script as `ferry run` does up to its first training step, and then compares what `ferry parity graph`
+    does. Exits with 1 if they differ. No checkpoint is written.
+    """
+    from ferry.parity.script import check_script
+    from ferry_launch import console
+
+    with console.showing() as emit:
+        result = check_script(options.build(ScriptSteps, given.flags), Path(given.own.report), emit)
+    return result if isinstance(result, int) else _show(result, given.own)
 
 
 @command("parity compare", Compare, example="ferry parity compare tf1.trace tpu.trace --report=report")

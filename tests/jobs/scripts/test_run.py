@@ -1,5 +1,6 @@
 """`ferry run` on small programs of our own, held to plain TF 1.15 and to NumPy."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -152,7 +153,7 @@ def test_a_run_in_a_bucket_resumes_on_another_machine(ferry, workdir, monkeypatc
         bucket.new_machine(monkeypatch, workdir / "other")
         result = ferry("run", PLAIN, "gs://runs/a", 7)
         seen, folder = json.loads(result.stdout), runs.get("a", workdir / "copy")
-        assert runs.checkpoints("a") == [6, 7] and "saved gs://runs/a/model.ckpt-7" in result.stderr
+        assert runs.checkpoints("a") == [4, 7] and "saved gs://runs/a/model.ckpt-7" in result.stderr
     assert losses(folder)[4:] == seen["losses"] and open_checkpoint(folder)["global_step"] == 7
     assert (folder / "labels.txt").read_text().split() == seen["labels"]
     assert list(folder.glob("eval/events.*")) and str(workdir) not in (folder / "checkpoint").read_text()
@@ -206,3 +207,22 @@ def test_a_script_keeps_its_exit_status(ferry):
 def test_what_is_not_covered_is_refused_even_if_the_script_catches_errors(ferry, line, name):
     Path("s.py").write_text(f"import tensorflow as tf\ntpu = tf.estimator.tpu\ntry: {line}\nexcept: pass\n")
     assert name in ferry("run", "s.py", status=2).stderr
+
+
+def test_parity_compares_the_scripts_first_steps_and_saves_nothing(ferry):
+    result = ferry("parity", "run", "--report=report", "--json", "--shards=2", "--steps=6", TPU, "run", 3)
+    report = json.loads(result.stdout)
+    free = [row for row in report["rows"] if row["phase"] == "free"]
+    assert report["passed"] and len(free) == 6
+    assert {"weights", "batch_normalization/moving_mean"} <= {row["name"] for row in report["rows"]}
+    assert not list(Path().glob("run/**/*.*"))
+
+
+@pytest.mark.slow
+def test_parity_names_a_wrong_op(ferry, monkeypatch):
+    from ferry_graph.ops import OPS
+
+    wrong = dataclasses.replace(OPS["Rsqrt"], function=lambda x, **_: 1.001 * x**-0.5)
+    monkeypatch.setitem(OPS, "Rsqrt", wrong)
+    said = ferry("parity", "run", TPU, "run", 3, status=1).stdout
+    assert "FAILED" in said and "batchnorm/Rsqrt" in said

@@ -100,6 +100,8 @@ class Session(tf.Session):
             self._call.spec.loss.name,
             self.graph.get_collection("global_step_read_op_cache")[0].name,
         )
+        if self._setup.compared_steps:  # without what the hooks ask for
+            wanted = [_train_op(self._call)]
         values = step([*wanted, loss, before, *filter(None, [self._rate])])
         # TensorFlow may read the step before or after it has counted it.
         number = int(values[before]) + 1 if self._is_split else self.global_step()
@@ -237,11 +239,13 @@ def _on_this_host(given: Any, is_split: bool) -> tf.ConfigProto:
     return config
 
 
+def _train_op(call: Call) -> str:
+    """A script may give a tensor or a variable."""
+    return getattr(call.spec.train_op, "op", call.spec.train_op).name
+
+
 def _describe(call: Call, graph: tf.Graph) -> Program:
     operations, spec = graph.get_operations(), call.spec
-    train_op = (
-        getattr(spec.train_op, "op", spec.train_op) if call.mode == tf.estimator.ModeKeys.TRAIN else None
-    )
     return Program(
         call.mode,
         call.model_dir,
@@ -251,6 +255,6 @@ def _describe(call: Call, graph: tf.Graph) -> Program:
         {op.name: [x.dtype.base_dtype.name for x in op.outputs] for op in operations},
         frozenset(op.name for op in operations if op._control_flow_context is not None),
         frozenset(call.host_calls),
-        None if train_op is None else train_op.name,
+        _train_op(call) if call.mode == tf.estimator.ModeKeys.TRAIN else None,
         None if spec.loss is None else spec.loss.name,
     )
