@@ -41,6 +41,12 @@ def test_a_tpu_graph_passes_on_its_own_data_with_dropout_on(cli, old_run):
     assert len(found["candidate"]["losses"]) == 3
 
 
+def test_draws_that_only_tensorflow_can_make_are_fed_to_both_sides(old_run, workdir):
+    old = old_run("word_vectors")
+    result = parity.check_graph(old / "run", data={"data": old / "data"}, steps=2)
+    assert result.passed and "update" in {row.kind for row in result.rows}, result.summary()
+
+
 def test_a_wrong_op_fails_at_its_node(cli, plain, plant):
     plant("TanhGrad", lambda gradient: gradient * 1.0001)
     said = cli("parity", "graph", plain, "--batches=batches.npz", "--report=report", status=1).stdout

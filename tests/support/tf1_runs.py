@@ -175,6 +175,27 @@ def with_pipeline(kind):
     _save()
 
 
+def word_vectors():
+    """A one-shot iterator over a glob of text files, a vocabulary file, and a sampled softmax."""
+    words = [f"w{index}" for index in range(WORDS)]
+    for name, lines in {"vocab": words, "part-0": words * 2, "part-1": words[::-1]}.items():
+        with open(f"data/{name}.txt", "w") as file:
+            file.write("\n".join(lines) + "\n")
+    table = tf.lookup.StaticHashTable(
+        tf.lookup.TextFileInitializer("data/vocab.txt", tf.string, -2, tf.int64, -1), 0
+    )
+    lines = tf.data.Dataset.list_files("data/part-*.txt").interleave(tf.data.TextLineDataset, 2)
+    ids = table.lookup(
+        tf.data.make_one_shot_iterator(lines.repeat().batch(ROWS, drop_remainder=True)).get_next()
+    )
+    vectors, weights = (tf.get_variable(name, [WORDS, WIDTH]) for name in ("vectors", "weights"))
+    losses = tf.nn.nce_loss(
+        weights, tf.get_variable("biases", [WORDS]), ids[:, None], tf.gather(vectors, ids), 3, WORDS
+    )
+    tf.train.AdagradOptimizer(0.1).minimize(tf.reduce_mean(losses))
+    _save()
+
+
 def next_loss(folder, loss, feeds):
     """As a program that knows nothing of ferry resumes a run."""
     latest = tf.train.latest_checkpoint(folder)

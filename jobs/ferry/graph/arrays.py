@@ -15,6 +15,8 @@ import numpy as np
 from ferry_convert.checkpoint import plain, reading
 from ferry_core.errors import UserError
 
+MAX_BYTES = 1 << 33
+
 _DAMAGE = (ValueError, EOFError, SyntaxError, zipfile.BadZipFile, zlib.error, RuntimeError)
 
 
@@ -26,10 +28,12 @@ class Steps:
         is_first = np.lib.format.read_magic(file) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
         self.shape, is_transposed, self._dtype = header(file)
-        if self._dtype.kind not in "biuf" or not self.shape or self.shape[0] < 1:
+        if self._dtype.kind not in "biuf" or not self.shape or min(self.shape) < 1:
             cause = f"holds {name} as {self._dtype} {list(self.shape)}, not as numbers in [step, ...]"
             raise UserError(cause, path)
         self._start, self._size = file.tell(), math.prod(self.shape[1:]) * self._dtype.itemsize
+        if (self._size * len(self) if is_transposed else self._size) > MAX_BYTES:
+            raise UserError(f"has over {MAX_BYTES:,} bytes of {name} that must be read at once", path)
         if self._start + self._size * len(self) > size:
             raise ValueError("it is cut short")
         self._whole = None

@@ -12,9 +12,10 @@ import numpy as np
 
 from ferry.graph import draws, paths
 from ferry.graph.editing import attribute, constant, make
+from ferry.graph.options import Data
 from ferry.run import buckets
 from ferry_core import events
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError
 from ferry_graph import Graph, Input, Node, Step, blocks, check_safe, definition, opsets
 from ferry_graph.graph import needed, node_name
 from ferry_graph.protos import STRING, Attributes, decode_tensor
@@ -106,48 +107,40 @@ def _set_up(graph: Graph, resource: Node) -> str | None:
     return next((node.name for node in graph.consumers[resource.name] if _SETS_UP.fullmatch(node.op)), None)
 
 
-def to_definition(
-    pipeline: Pipeline, moves: Mapping[str, str], seed: int, sloppy: bool, emit: events.Emit
-) -> bytes:
-    """With its files found, and unless `sloppy` in an order that `seed` decides."""
-    graph = pipeline.graph
+def to_definition(pipeline: Pipeline, data: Data, seed: int, run: str, emit: events.Emit) -> bytes:
+    """With its files found and, unless `--sloppy`, in an order that `seed` decides."""
     moves = {
-        _folder(old): _folder(new if paths.is_remote(new) else os.path.abspath(os.path.expanduser(new)))
-        for old, new in moves.items()
+        _folder(old): _folder(new if paths.is_remote(new) else _absolute(new))
+        for old, new in data.moves().items()
     }
-    fed = [_as_constant(graph, name, value) for name, value in pipeline.feeds.items()]
-    graph = replace(graph, nodes={**graph.nodes, **{node.name: node for node in fed}})
+    fed = [_as_constant(pipeline.graph, name, value) for name, value in pipeline.feeds.items()]
+    graph = replace(pipeline.graph, nodes={**pipeline.graph.nodes, **{node.name: node for node in fed}})
     named = paths.constants(graph, graph.nodes.values())
-    given = paths.named_by(named)
-    local = {path: _local(graph, path, moves, emit) for path in given}
-    if idle := [
-        old for old in moves if given and all(paths.moved(path, {old: ""}) == path for path in given)
-    ]:
-        emit(events.Note(f"The graph names no file at {idle[0]}; it names {given[0]}", warning=True))
-    result = definition(graph, graph.nodes.values())
-    called = {
-        name
-        for node in graph.with_functions(graph.nodes.values())
-        for name in (node.op, *node.attrs.functions())
-    }
-    kept = [function for function in result.library.function if function.signature.name in called]
-    names, slowed = {node.name for node in named}, []
-    for scope, nodes in [("", result.node), *((each.signature.name, each.node_def) for each in kept)]:
+    local = {path: _local(graph, path, moves, run, emit) for path in paths.named_by(named)}
+    for old in moves:
+        if local and all(paths.moved(path, {old: ""}) == path for path in local):
+            emit(events.Note(f"the graph names no file at {old}, but {next(iter(local))}", warning=True))
+
+    result, names = definition(graph, graph.nodes.values()), {node.name for node in named}
+    bodies = [(function.signature.name, function.node_def) for function in result.library.function]
+    slowed = []
+    for scope, nodes in [("", result.node), *bodies]:
         for node in list(nodes):
             if node.name in names and node.op == "Const" and node.attr["dtype"] == attribute(STRING):
                 value = decode_tensor(node.attr["value"].tensor)
                 texts = [os.fsencode(local.get(os.fsdecode(text), text)) for text in value.flat]
                 node.attr["value"].CopyFrom(attribute(np.array(texts, object).reshape(value.shape)))
-            if not sloppy and _make_repeatable(graph, nodes, node, scope, seed):
+            if not data.sloppy and _make_repeatable(graph, nodes, node, scope, seed):
                 slowed.append(node.name)
     if slowed:
-        emit(
-            events.Note(
-                f"{slowed[0]} draws random numbers, so for exact resumes it runs in one thread; see --sloppy"
-            )
-        )
+        text = f"{slowed[0]} draws random numbers, so for exact resumes it runs in one thread; see --sloppy"
+        emit(events.Note(text))
     on_disk = {old: new for old, new in moves.items() if not paths.is_remote(new)}
     return paths.guarded(graph, result, on_disk).SerializeToString()
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _folder(path: str) -> str:
@@ -166,16 +159,14 @@ def _as_constant(graph: Graph, name: str, value: Any) -> Node:
         raise UserError(f"cannot take {value!r} for {name}", graph.path) from None
 
 
-def _local(graph: Graph, given: str, moves: Mapping[str, str], emit: events.Emit) -> str:
+def _local(graph: Graph, given: str, moves: Mapping[str, str], run: str, emit: events.Emit) -> str:
     """A bucket is contacted only if the user has named it: in `moves`, or as the place of the run."""
     path = paths.moved(given, moves).removeprefix("file://")
     if not paths.is_remote(path):
         paths.check_exists(graph, given, path)
         return path
     bucket = "/".join(path.split("/")[:3])
-    if buckets.is_url(path) and any(
-        f"{each}/".startswith(f"{bucket}/") for each in (*moves.values(), as_given(graph.path))
-    ):
+    if buckets.is_url(path) and any(f"{each}/".startswith(f"{bucket}/") for each in (*moves.values(), run)):
         copy = buckets.local_dataset(path, emit)
         paths.check_exists(graph, given, copy)
         return copy
@@ -187,6 +178,7 @@ def _local(graph: Graph, given: str, moves: Mapping[str, str], emit: events.Emit
 def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: int) -> bool:
     """Seed what has no seed, and keep elements in order. Returns whether that cost the node its threads."""
     op, own = node.op.removeprefix("Experimental"), draws.number_for(seed, scope, node.name)
+    nodes = graph.functions[scope].nodes if scope else graph.nodes
 
     def give(place: int, value: np.ndarray) -> None:
         at = place + sum(not name.startswith("^") for name in node.input)
@@ -198,7 +190,6 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
     if draws.is_random(op) and not any(Attributes(node.attr).get(key) for key in ("seed", "seed2")):
         node.attr["seed"].i = own
     if op in _SEEDS:
-        nodes = graph.functions[scope].nodes if scope else graph.nodes
         inputs = nodes[node.name].inputs[_SEEDS[op] :][:2]
         if not any(_is_set(nodes, name) for name in inputs):
             give(_SEEDS[op], np.array(own, np.int64))
@@ -207,7 +198,8 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
     if "sloppy" in node.attr:
         node.attr["sloppy"].b = False
     if op == "OptimizeDataset":  # which may be told to make the others sloppy, or parallel
-        give(-1, np.array([b"noop_elimination"], object))
+        asked = nodes[node_name(nodes[node.name].inputs[1])].attrs.get("value", np.zeros(0))
+        give(-1, np.array([each for each in asked.flat if not re.search(b"sloppy|parallel", each)], object))
     called = (
         each for name in Attributes(node.attr).functions() for each in graph.functions[name].nodes.values()
     )

@@ -48,16 +48,25 @@ class Source:
 
 
 def open_source(
-    step: Step, data: Data, feeds: Mapping[str, Any], at: Positions, number: int, emit: events.Emit
+    step: Step,
+    data: Data,
+    feeds: Mapping[str, Any],
+    at: Positions,
+    number: int,
+    emit: events.Emit,
+    run: str = "",
 ) -> contextlib.AbstractContextManager[Source]:
-    """For the steps after the first `number`. Whatever can be refused is, before this gives a source."""
+    """For the steps after the first `number`. Whatever can be refused is, before this gives a source.
+
+    The pipeline may read from the bucket of `run`, which is by default the graph's own place.
+    """
     if data.batches:
         return _from_file(step, Path(buckets.local_dataset(data.batches, emit)).expanduser(), at, emit)
     if data.dataset:
         return contextlib.nullcontext(_from_tokens(step, data, data.dataset, at, emit))
     if not step.inputs:
         return contextlib.nullcontext(Source(itertools.repeat(({}, {}))))
-    return _from_pipeline(step, data, feeds, at, number, emit)
+    return _from_pipeline(step, data, feeds, at, number, run or as_given(step.graph.path), emit)
 
 
 def ahead(items: Iterator[T], depth: int = AHEAD) -> Iterator[T]:
@@ -113,6 +122,7 @@ def _from_file(step: Step, path: Path, at: Positions, emit: events.Emit) -> Iter
                     f"does not fit the graph, which {error.cause}", path, hint=error.hint
                 ) from None
             sums.append(zlib.crc32(b"".join(each.tobytes() for each in batch.values()), sums[-1]))
+            emit(events.Progress("checking the batches", index + 1, count, "steps"))
         # The run goes on in a file that begins with the batches that it has had. Any other file is new to it.
         done, had = at.get("batches", np.zeros(2, int)).tolist()
         if sums[done : done + 1] != [had]:
@@ -190,14 +200,12 @@ def _table_size(step: Step, tokens: Input) -> int:
 
 @contextlib.contextmanager
 def _from_pipeline(
-    step: Step, data: Data, feeds: Mapping[str, Any], at: Positions, number: int, emit: events.Emit
+    step: Step, data: Data, feeds: Mapping[str, Any], at: Positions, number: int, run: str, emit: events.Emit
 ) -> Iterator[Source]:
     """TensorFlow cannot save every iterator, so a resume draws again what the run has had."""
     pipeline = find_pipeline(step, feeds)
     done = 0 if data.sloppy else int(at.get("pipeline", np.zeros(1, int))[0])
-    definition = to_definition(
-        pipeline, data.moves(), draws.number_for(data.seed, number - done), data.sloppy, emit
-    )
+    definition = to_definition(pipeline, data, draws.number_for(data.seed, number - done), run, emit)
     # Each call of a step that reads the pipeline gets a batch of its own.
     draws_a_step = max(_readers(step, each) for each in step.inputs)
     tensors = list(dict.fromkeys(name for each in pipeline.tensors.values() for name in each))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import glob
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -73,7 +72,9 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> None:
                 )
             emit(events.Note(f"{as_given(folder)} is already at step {start.step}; raise --steps to go on"))
             return
-        source = stack.enter_context(open_source(step, job.data, feeds, start.data, start.step, emit))
+        source = stack.enter_context(
+            open_source(step, job.data, feeds, start.data, start.step, emit, job.run)
+        )
         if source.remaining == 0:
             emit(events.Note(f"{as_given(folder)} is at step {start.step}, where its data ends"))
             return
@@ -108,14 +109,9 @@ def _check_apart(run: str, folder: Path) -> None:
         is_same = as_given(folder) in (run.rstrip("/"), run.rpartition("/")[0])
     else:
         given = Path(run).expanduser()
-        home = (
-            given
-            if given.is_dir()
-            else given.parent
-            if any(given.parent.glob(f"{glob.escape(given.name)}*"))
-            else None
-        )
-        is_same = home is not None and folder.exists() and folder.samefile(home)
+        home = given if given.is_dir() else given.parent
+        exists = given.exists() or Path(f"{given}.index").exists()
+        is_same = exists and folder.exists() and folder.samefile(home)
     if is_same:
         raise UserError("holds the old run, which is only read", folder, hint="choose another --out")
 

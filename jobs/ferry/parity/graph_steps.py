@@ -26,6 +26,7 @@ from ferry_parity.comparison import AGREES, DIFFERS, Row, row_of
 from ferry_parity.floors import FEW, MARGIN
 
 MAX_RUNS = 8  # of one step, in search of a node
+_HANDED_ON = 2.0  # a square doubles its input's error
 
 
 @dataclass(frozen=True)
@@ -250,7 +251,7 @@ class PinnedStep:
             if name in self._magnified:
                 floor, note = (
                     max(floor, error),
-                    "it magnifies its inputs' rounding, and agrees on the same inputs",
+                    "it only magnifies its inputs' rounding",
                 )
             has_differed |= not error <= MARGIN * floor
             rows[name] = row_of(ours, error, floor, AGREES if error <= MARGIN * floor else DIFFERS, note)
@@ -284,23 +285,28 @@ class PinnedStep:
     def _only_magnifies(self, name: str, floor: float) -> bool:
         """A ReLU's gradient or a comparison turns rounding into a whole difference, whose size is luck.
 
-        That is all if the engine's op, by itself, gives each side's result from that side's inputs.
+        That is all if the engine's op, by itself, gives each side's result from that side's inputs. A node that cannot
+        be run so may only hand on what its inputs differ by.
         """
-        if len(nodes := self._nodes(name)) > 1 or self._lacks(name):
-            return False
-        given = {**self._step.constants, **self._step.feeds(self.batch)[-1]}
         measured = self._measured[name]
-        for values, expected in zip(self._values, (measured.ours, measured.theirs), strict=True):
-            if (
-                results := graph_nodes.run_alone(self._graph, nodes[0], {**self.state, **given, **values})
-            ) is None:
-                return False
-            is_tensor = name in self._watchable
-            index = output_index(name) if is_tensor else sources(self._graph, nodes[0]).index(f"{name}:0")
-            alone = self._entry(name, results[index], self.state)
-            if alone.shape != expected.shape or not distance(expected, alone) <= MARGIN * floor:
-                return False
-        return True
+        if self._lacks(name):
+            return False
+        if self._reproduces(name, self._values[1], measured.theirs, floor):
+            return self._reproduces(name, self._values[0], measured.ours, floor)
+        inputs = [self._measured[each] for each in self._inputs(name) if each in self._measured]
+        gaps = [(distance(each.ours, each.theirs), floors.size(each.ours)) for each in inputs]
+        handed = [max(gap, gap / size * floors.size(measured.ours)) for gap, size in gaps if size]
+        return distance(measured.ours, measured.theirs) <= _HANDED_ON * sum(handed)
+
+    def _reproduces(self, name: str, values: Tensors, expected: Entry, floor: float) -> bool:
+        node, *others = self._nodes(name)
+        given = {**self.state, **self._step.constants, **self._step.feeds(self.batch)[-1], **values}
+        if others or (results := graph_nodes.run_alone(self._graph, node, given)) is None:
+            return False
+        is_tensor = name in self._watchable
+        index = output_index(name) if is_tensor else sources(self._graph, node).index(f"{name}:0")
+        alone = self._entry(name, results[index], self.state)
+        return alone.shape == expected.shape and distance(expected, alone) <= MARGIN * floor
 
 
 def _norm(value: np.ndarray) -> float:
