@@ -264,6 +264,9 @@ class PinnedStep:
             node_name(name): share for name, share in self._magnified.items() if name in self._watchable
         }
         for node in self._step.nodes if shares else ():
+            if node.op == "ReadVariableOp":  # only the writes that come before it have their shares by now
+                writers = self._writers.get(node_name(sources(self._graph, node)[0]), ())
+                shares[node.name] = max((shares.get(each.name, 0.0) for each in writers), default=0.0)
             shares[node.name] = max(
                 shares.get(name, 0.0) for name in (node.name, *map(node_name, node.inputs))
             )
