@@ -14,7 +14,6 @@ from ferry.graph.saves import Position
 from ferry.graph.sources import Source
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.gpt2.batches import DatasetChanged
 from ferry_core.stopping import stop_request
 from ferry_graph import Step
 
@@ -47,12 +46,16 @@ class Loop:
 
         with stop_request() as stop:
             while not stop.is_set():
+                item = None
                 try:
                     if (item := next(batches, None)) is None:
                         break
                     result = self.runner.train(item[0], position.step)
-                except (UserError, DatasetChanged):  # the fault of the data, so the steps before it are kept
-                    save()
+                except (UserError, JobFailed) as error:
+                    if item is None or isinstance(
+                        error, UserError
+                    ):  # no variable has changed since the last step
+                        save()
                     raise
                 if position.step == first:
                     self.begin()

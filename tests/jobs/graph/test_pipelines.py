@@ -75,6 +75,15 @@ def test_paths_move_when_they_are_read_from_a_file_or_fed(cli, old_run):
     assert len(losses("listed")) == len(losses("fed")) == 6
 
 
+def test_the_steps_before_a_damaged_record_are_saved(cli, old_run):
+    shutil.copytree(old_run("with_pipeline", "listed") / "data", "data")
+    records = Path("data/train.tfrecord")
+    records.write_bytes(records.read_bytes()[: records.stat().st_size * 3 // 5])
+    run = old_run("with_pipeline", "fed names") / "run"
+    said = cli("graph", "train", run, f"--feed=names={records}", "--out=new", status=2).stderr
+    assert "step 3: saved" in said and "truncated record" in said
+
+
 @pytest.mark.servers
 def test_the_run_its_data_and_the_output_may_be_in_a_bucket(cli, old_run, monkeypatch, workdir):
     old = old_run("with_pipeline", "bucket")
