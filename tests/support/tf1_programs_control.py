@@ -41,6 +41,13 @@ def loop_without_a_counter(g):
     return tf.while_loop(lambda level, _: level > 0.05, body, [tf.reduce_max(tf.abs(g.x)), g.x[0]])
 
 
+def loop_with_a_far_limit(g):
+    """Room for all the iterations that it may take would be 12 GB."""
+    body = lambda level, h: (level * 0.9, tf.tanh(h * level + g.w[0, 0]))
+    start = tf.reduce_max(tf.abs(g.x)), tf.ones([3000])
+    return tf.while_loop(lambda level, _: level > 0.05, body, start, maximum_iterations=10**6)[1][:2]
+
+
 def loop_that_never_runs(g):
     return tf.while_loop(
         lambda i, _: i < 0, lambda i, h: (i + 1, tf.matmul(h, g.w)), [0, tf.matmul(g.x[0], g.w)]

@@ -24,6 +24,7 @@ from ferry_graph.values import NotStatic, Tensor, is_static
 MAX_UNROLLED = 1024
 _MAX_COUNTED = 1 << 20
 _MAX_ATTEMPTS = 5
+_MAX_SLACK = 8  # a bound further above the guess is a mere safeguard, and too costly to keep room for
 _HANDED_ON = ("Identity", "RefIdentity", "NextIteration", "RefNextIteration")
 
 RunBlock = Callable[[Block, Site, Sequence[Any]], list[Any]]
@@ -117,13 +118,13 @@ class _Loop:
         return [values.get(index, value) for index, value in enumerate(self.inputs)]
 
     def _inside(self, number: Tensor) -> tuple[Iteration, ...]:
-        if self.most is not None:
-            return (*self.site.loops, Iteration(number, max(self.most, 1), True))
         # A loop that ends with its data seldom outlasts the longest TensorArray that it is given.
         held = (self.site.memory.read(each) if isinstance(each, Handle) else each for each in self.inputs)
         longest = max((each.capacity for each in held if isinstance(each, merging.Items)), default=0)
-        guess = longest if longest > 1 else self.site.trace.guess
-        return (*self.site.loops, Iteration(number, guess * self.site.trace.room, False))
+        guess = (longest if longest > 1 else self.site.trace.guess) * self.site.trace.room
+        if self.most is not None and (self.exact or self.most <= _MAX_SLACK * guess):
+            return (*self.site.loops, Iteration(number, max(self.most, 1), True))
+        return (*self.site.loops, Iteration(number, guess, False))
 
     def rolled(self, first: Tensor) -> list[Any]:
         """What the body writes, and in which shapes, is only known once it has been traced. So that is tried first."""
