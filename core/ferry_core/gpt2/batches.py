@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence, Union
@@ -16,6 +18,7 @@ from ferry_core.files import check_not_a_pointer
 
 DRAWN_AHEAD = 200  # the original drew this many windows at a time, and used them from the last backwards
 RAREST_WINDOW = 1e-4  # below this share of usable starts, drawing again until one fits would stall the run
+MAX_ZIPPED = 1 << 30  # bytes of batches in an .npz, which is read whole
 _KEY_WORDS = 624  # in the state of NumPy's Mersenne Twister
 
 
@@ -182,13 +185,27 @@ class FixedBatches:
 def open_fixed(path: Path) -> np.ndarray:
     check_not_a_pointer(path)
     try:
-        batches = np.lib.format.open_memmap(str(path), mode="r")
-    except (OSError, ValueError, EOFError) as error:
+        batches = (
+            _only_array(path) if zipfile.is_zipfile(path) else np.lib.format.open_memmap(str(path), mode="r")
+        )
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
             f"cannot be read as a .npy array ({getattr(error, 'strerror', error)})", path
         ) from None
+    if batches.ndim == 4 and batches.size:  # [step, accumulated batch, row, token]
+        batches = batches.reshape(len(batches), -1, batches.shape[-1])
     if batches.ndim != 3 or batches.dtype.kind not in "iu" or not batches.size or batches.shape[2] < 2:
         raise UserError(
             f"holds {batches.dtype} {list(batches.shape)}, not whole numbers as [step, row, token]", path
         )
     return batches
+
+
+def _only_array(path: Path) -> np.ndarray:
+    """An .npz as `ferry graph train` takes it, so that a file of batches serves either trainer."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        if len(members) != 1 or members[0].file_size > MAX_ZIPPED:
+            raise ValueError(f"an .npz must hold one array, of at most {MAX_ZIPPED:,} bytes")
+        with archive.open(members[0]) as file:
+            return np.lib.format.read_array(file)

@@ -47,7 +47,7 @@ class Data:
         None, "Text or token files: a file, folder, glob, comma list or hf://datasets/OWNER/NAME."
     )
     batches: str | None = option(
-        None, "Train on exactly the [step, row, token] batches of this .npy instead."
+        None, "Train on exactly the [step, row, token] batches of this .npy or .npz instead."
     )
     combine: int = option(
         50000, "Join small text files into chunks of at least this many characters.", minimum=0

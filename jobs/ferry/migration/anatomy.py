@@ -87,9 +87,9 @@ class Anatomy:
 
     def check_weights(self, weights: Mapping[str, Shape]) -> None:
         used = {name: self.graph.variables[name] for name in self.step.variables}
-        if extra := [
-            name for name in used if used[name].trainable and used[name].shape and name not in weights
-        ]:
+        # graph.pbtxt does not tell weights from slots. There, `check_updates` finds an extra one.
+        declared = [name for name in used if used[name].trainable and self.graph.meta.collection_def]
+        if extra := [name for name in declared if used[name].shape and name not in weights]:
             raise Differs(f"it has weights that ferry's model lacks: {some(extra)}")
         if absent := [name for name in weights if name not in used]:
             raise Differs(f"it does not use {some(absent)}")

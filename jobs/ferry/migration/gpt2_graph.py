@@ -35,7 +35,11 @@ _LAST_LAYER = "model/ln_f"
 
 def settings(anatomy: Anatomy, checkpoint: Checkpoint) -> dict[str, Any]:
     """The flags that the graph records. Raises `Differs` where no flags would do."""
-    step, sizes = anatomy.step, families.GPT2.measure(checkpoint.shapes)
+    step, variables = anatomy.step, anatomy.graph.variables
+    built: dict[str, Any] = {
+        name: each.shape for name, each in variables.items() if each.trainable and each.shape
+    }
+    sizes = families.GPT2.measure(built | checkpoint.shapes)  # a save may lack frozen weights
     hparams = Hparams(**sizes, n_head=1)
     anatomy.check_weights(hparams.weight_shapes())
     found = _optimizer(anatomy) | _batch(anatomy, hparams.n_ctx)

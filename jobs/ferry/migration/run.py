@@ -163,7 +163,7 @@ def _about_the_graph(old: OldRun, new: NewRun, difference: Differs | None, name:
         f"\nReport: {name}/{TRAINER_REPORT}/{reports.PAGE_FILE}",
     )
     if new.agreement:
-        what = f"{len(new.agreement.judged):,} activations, losses, gradients, rates and weight updates"
+        what = f"{len(new.agreement.judged):,} tensors, from activations to weight updates"
         agree = f"{graph} and ferry's {_MODELS[old.kind]} trainer agree on all {what}."
         return f"{agree}\n{new.agreement.detail()}{report}"
     if difference:

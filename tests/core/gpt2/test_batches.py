@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ferry_core.errors import UserError
-from ferry_core.gpt2.batches import Corpus, RandomBatches, Shape
+from ferry_core.gpt2.batches import Corpus, RandomBatches, Shape, open_fixed
 
 RECORDED = Path(__file__).parents[2] / "reference" / "gpt2"
 
@@ -71,3 +71,12 @@ def test_one_chunk_that_holds_a_window_is_enough(lengths):
     corpus = Corpus([np.arange(length) for length in lengths])
     corpus.check_holds(32, "corpus.npz")
     assert (np.diff(np.asarray(RandomBatches(corpus, Shape(1, 4, 32, 32), 0).next(0))) == 1).all()
+
+
+def test_fixed_batches_may_be_one_array_of_an_npz_with_an_axis_for_accumulation(tmp_path):
+    batches, path = np.arange(48).reshape(2, 2, 3, 4), tmp_path / "batches.npz"
+    np.savez(str(path), **{"Placeholder:0": batches})
+    assert open_fixed(path).tolist() == batches.reshape(2, 6, 4).tolist()
+    np.savez(str(path), batches, batches)
+    with pytest.raises(UserError, match="must hold one array"):
+        open_fixed(path)

@@ -31,7 +31,7 @@ QUICK = (
 
 
 def build(folder, *edits):
-    program = Path(gpt2.__file__).with_name("old_trainers.py")
+    program = Path(gpt2.__file__).with_name("tf1_old_trainers.py")
     subprocess.run([tf1_runtime.ensure(), "-I", program, folder, *edits], check=True, capture_output=True)
     return folder
 
@@ -195,3 +195,15 @@ def test_a_fork_of_gpt2_simples_model_goes_on_with_tensorflows_losses(graphs, mi
     # still needs. Without Grappler, TF gives ferry's losses.
     tolerance = 3e-4 if fork == "fork_relu_lneps" else 2e-5
     assert continued("--batches=batches.npy") == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags", "kind"),
+    [("gpt2_accumulate", ["--accumulate_gradients=2"], "gpt2"), ("bert_classifier", [], "graph")],
+)
+def test_another_programs_run_goes_on_with_tensorflows_losses(graphs, migrate, continued, name, flags, kind):
+    shutil.copytree(graphs / name, ".", dirs_exist_ok=True)
+    assert migrate("run", *flags)["kind"] == kind
+    shutil.rmtree("run")
+    assert continued("--batches=batches.npz") == pytest.approx(np.load("expected.npz")["loss"], abs=2e-5)

@@ -1,11 +1,9 @@
 """Small trainers of GPT-2 and SWAG as people wrote them, each with one edit. TF 1.15 runs this file.
 
-    python old_trainers.py FOLDER EDIT...
+    python tf1_old_trainers.py FOLDER EDIT...
 
 It leaves FOLDER/EDIT/run1 for each edit, with a save and its graph. `expected.npz` there has batches, and TF's losses.
 """
-
-# ruff: noqa: B905 (Python 3.7 has no strict zip)
 
 import gc
 import sys
