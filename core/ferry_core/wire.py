@@ -10,7 +10,7 @@ import io
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Sequence
 
 import numpy as np
 
@@ -47,6 +47,13 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    only: Sequence[type] | None = None
+
+    def find_class(self, module: str, name: str) -> Any:
+        if self.only is not None and (module, name) not in [(x.__module__, x.__name__) for x in self.only]:
+            raise pickle.UnpicklingError(f"a message may not name {module}.{name}")
+        return super().find_class(module, name)
+
     def persistent_load(self, plain: Any) -> Any:
         if isinstance(plain, str):
             return Path(plain)
@@ -62,10 +69,15 @@ def send(pipe: IO[bytes], message: Any) -> None:
     pipe.flush()
 
 
-def receive(pipe: IO[bytes]) -> Any:
-    """The next message. Raises EOFError once the other side is gone."""
+def receive(pipe: IO[bytes], only: Sequence[type] | None = None) -> Any:
+    """The next message. Raises EOFError once the other side is gone.
+
+    One that has crossed a network may hold `only` the given classes, so that it cannot run code.
+    """
     size = int.from_bytes(pipe.read(8), "little")
     data = pipe.read(size)
     if not size or len(data) < size:
         raise EOFError
-    return _Unpickler(io.BytesIO(data)).load()
+    reader = _Unpickler(io.BytesIO(data))
+    reader.only = only
+    return reader.load()

@@ -114,9 +114,7 @@ def describe_products(device: jax.Device, dtype: str, precision: str) -> str:
     if dtype != "float32":
         return f"products in {dtype}"
     operands = _OPERANDS.get((device.platform, precision), "float32")
-    hint = "; --precision=default or --dtype=bfloat16 is faster" * (
-        precision == "highest" and device.platform != "cpu"
-    )
+    hint = "; --precision=default is faster" * (precision == "highest" and device.platform != "cpu")
     return f"products in {operands} (--precision={precision}{hint})"
 
 

@@ -19,6 +19,7 @@ from ferry_jax.layout import Layout
 COORDINATOR, NUM_HOSTS, HOST_ID = "FERRY_COORDINATOR", "FERRY_NUM_HOSTS", "FERRY_HOST_ID"
 PATIENCE = "FERRY_HOST_TIMEOUT"  # seconds of silence after which a host counts as dead, and the others exit
 DEFAULT_PATIENCE = 60
+_SMALLEST_PIECE, _LARGEST_PIECE = 1 << 16, 1 << 24  # bytes
 
 
 def join(placement: Placement, max_cores: int | None) -> tuple[int, int]:
@@ -36,6 +37,17 @@ def gather(value: int) -> list[int]:
     if jax.process_count() == 1:
         return [value]
     return multihost_utils.process_allgather(np.uint32(value)).tolist()
+
+
+def broadcast(message: bytes) -> bytes:
+    """The first host's message. Every host must ask. It goes in pieces of a few sizes, since each is compiled."""
+    size = int(
+        multihost_utils.broadcast_one_to_all(np.array(divmod(len(message), 1 << 30), np.int32)) @ [1 << 30, 1]
+    )
+    length = min(max(1 << size.bit_length(), _SMALLEST_PIECE), _LARGEST_PIECE)
+    pieces = (message[first : first + length].ljust(length, b"\0") for first in range(0, size, length))
+    shared = (multihost_utils.broadcast_one_to_all(np.frombuffer(piece, np.uint32)) for piece in pieces)
+    return b"".join(piece.astype(np.uint32).tobytes() for piece in shared)[:size]
 
 
 def _initialize(max_cores: int | None) -> None:

@@ -92,7 +92,10 @@ class Uploads:
         if not self._host.is_first:
             self._bucket.write(f"{receipts}{self._host.number}", b"")
             return
-        wanted = {f"{receipts}{number}": number for number in range(1, self._host.count)}
+        writers = (
+            self._host.count if checkpoint.endswith(".orbax") else 1
+        )  # a bundle is the first host's alone
+        wanted = {f"{receipts}{number}": number for number in range(1, writers)}
         if wanted.keys() - done:
             self._await(receipts, wanted)
             done.update(wanted)

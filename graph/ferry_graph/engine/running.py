@@ -124,10 +124,12 @@ class Session:
         variables: Mapping[str, Tensor],
         seed: int = 0,
         devices: Sequence[Any] | None = None,
+        precision: str = "highest",
     ) -> None:
-        self.graph, self.seed = graph, seed
+        self.graph, self.seed, self._precision = graph, seed, precision
         devices = list(devices or jax.local_devices()[:1])
-        self.devices = devices[: math.gcd(len(devices), graph.shards)] if graph.shards > 1 else devices
+        used = math.gcd(len(devices), graph.shards) if graph.shards > 1 else len(devices)
+        self.devices = devices[:: len(devices) // used]  # evenly, so that a pod's hosts have a share each
         self._mesh = Mesh(np.array(self.devices), ("rows",))
         self._compiled: dict[Any, tuple[Callable[..., Any], list[str]]] = {}
         self._room = 1
@@ -137,9 +139,7 @@ class Session:
     def assign(self, variables: Mapping[str, Tensor]) -> None:
         with jax.enable_x64(True):
             for name, value in variables.items():
-                self.variables[name] = jax.device_put(
-                    value, self._sharding(), may_alias=False
-                ).block_until_ready()
+                self.variables[name] = _put(value, self._sharding(), may_alias=False).block_until_ready()
 
     def train(self, step: Step, batch: Mapping[str, Any], number: int, fetches: Sequence[str] = ()) -> Result:
         """One step, which `Step.feeds` checks `batch` for. `number` and the seed decide its random draws.
@@ -182,8 +182,8 @@ class Session:
         everything: bool,
     ) -> Result:
         fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
-        with jax.enable_x64(True):
-            placed = jax.tree.map(lambda value: jax.device_put(value, self._sharding(value.shape)), feeds)
+        with jax.enable_x64(True), jax.default_matmul_precision(self._precision):
+            placed = jax.tree.map(lambda value: _put(value, self._sharding(value.shape)), feeds)
             while self._room <= MAX_ROOM:
                 if (key := (calls, fixed, everything, self._room)) not in self._compiled:
                     self._compiled[key] = self._compile(calls, constants, everything)
@@ -217,3 +217,12 @@ class Session:
 
         function = jax.jit(step, donate_argnums=(0,) if writes else (), out_shardings=self._sharding())
         return function, [node.name for node in nodes if node.op in opsets.VARIABLES]
+
+
+def _put(value: Tensor, sharding: NamedSharding, may_alias: bool | None = None) -> jax.Array:
+    if sharding.is_fully_addressable:
+        return jax.device_put(value, sharding, may_alias=may_alias)
+    whole = np.asarray(
+        value
+    )  # on a pod each host takes its own part, where `device_put` would compare them all
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: np.array(whole[index]))

@@ -132,7 +132,7 @@ def run_calls(
 
     feeds = [{name: _as_fed(graph, name, value) for name, value in fed.items()} for fed in feeds]
     try:
-        with jax.default_matmul_precision("float32"):
+        with jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "float32"):
             return on_one_shard(feeds) if shards == 1 else _on_each_shard(graph, on_one_shard, feeds)
     except Unsupported as error:
         raise UserError(f"cannot be run: {error}", graph.path) from error

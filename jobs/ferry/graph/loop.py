@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ferry.graph.options import Saving
@@ -24,9 +24,10 @@ class Loop:
     runner: Runner
     source: Source
     saving: Saving
-    save: Callable[[Position], object]  # returns the save's path
+    save: Callable[[Position], object] | None  # returns the save's path. Of a pod only the first host saves
     emit: events.Emit
     begin: Callable[[], None] = lambda: None  # called once the first step has proved to run
+    any_host: Callable[..., Sequence[bool]] = lambda *flags: flags  # a pod's hosts must stop at the same step
 
     def run(self, position: Position, last: int | None) -> tuple[int, bool]:
         """Train to step `last`, to the end of the data, or until a signal. Saves.
@@ -40,12 +41,12 @@ class Loop:
         def save() -> None:
             nonlocal saved, saved_at
             reporter.flush()
-            if position.step != saved:
+            if self.save and position.step != saved:
                 self.emit(events.Saved(position.step, str(self.save(position))))
                 saved, saved_at = position.step, time.monotonic()
 
         with stop_request() as stop:
-            while not stop.is_set():
+            while not (is_stopping := self.any_host(stop.is_set())[0]):
                 item = None
                 try:
                     if (item := next(batches, None)) is None:
@@ -67,7 +68,7 @@ class Loop:
                 ) or 0 < minutes * 60 <= time.monotonic() - saved_at:
                     save()
             save()
-            return position.step, stop.is_set() and position.step != last
+            return position.step, is_stopping and position.step != last
 
 
 class _Reporter:

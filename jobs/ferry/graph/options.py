@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ferry_core import options
 from ferry_core.errors import UserError
+from ferry_core.hardware import Placement, precision_for, precision_option
 from ferry_core.options import REQUIRED, group, option
 
 T = TypeVar("T")
@@ -81,6 +82,18 @@ class Devices:
 
 
 @dataclass(frozen=True)
+class TrainingDevices(Devices):
+    """JAX devices and pods."""
+
+    precision: str | None = precision_option()
+    pod: bool = option(False, "Spread a step over all hosts of a pod. Give every host the same command.")
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.platform, precision_for(self.precision), self.pod)
+
+
+@dataclass(frozen=True)
 class Saving:
     """Saving."""
 
@@ -102,7 +115,7 @@ class Job:
     )
     choices: Choices = group(Choices)
     data: Data = group(Data)
-    devices: Devices = group(Devices)
+    devices: TrainingDevices = group(TrainingDevices)
     saving: Saving = group(Saving)
 
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from ferry import backends
 from ferry.graph import draws, lowering, paths
-from ferry.graph.options import Devices
+from ferry.graph.options import TrainingDevices
 from ferry_convert.checkpoint import Checkpoint, Tensors, without_bfloat16
 from ferry_core import events, network
 from ferry_core.errors import UserError
 from ferry_core.gpt2.member import in_parts
+from ferry_core.hardware import precision_for
 from ferry_graph import Call, Graph, Step, check_runnable, check_safe, definition
 
 Batch = Mapping[str, np.ndarray]
@@ -49,7 +50,7 @@ def check(backend: str, step: Step) -> None:
 
 @contextlib.contextmanager
 def start(
-    backend: str, step: Step, restored: Checkpoint, seed: int, devices: Devices, emit: events.Emit
+    backend: str, step: Step, restored: Checkpoint, seed: int, devices: TrainingDevices, emit: events.Emit
 ) -> Iterator[Runner]:
     """The step's variables that `restored` lacks start from their initializers."""
     check(backend, step)
@@ -62,7 +63,7 @@ def start(
         return
     with backends.start("jax", emit) as ours, ours.find("devices:explaining_exhaustion")():
         chosen = ours.find("devices:choose")(devices.max_cores, devices.platform)
-        yield JaxRunner(step, restored, seed, chosen)
+        yield JaxRunner(step, restored, seed, chosen, precision_for(devices.precision))
 
 
 def sealed_tf1(emit: events.Emit) -> contextlib.AbstractContextManager[backends.Backend]:
@@ -71,14 +72,22 @@ def sealed_tf1(emit: events.Emit) -> contextlib.AbstractContextManager[backends.
 
 
 class JaxRunner:
-    def __init__(self, step: Step, restored: Tensors, seed: int, devices: Sequence[Any]) -> None:
+    def __init__(
+        self, step: Step, restored: Tensors, seed: int, devices: Sequence[Any], precision: str = "highest"
+    ) -> None:
         from ferry_graph import engine
-        from ferry_jax.devices import describe
+        from ferry_jax.devices import describe, describe_products
 
-        self._step, self._session = step, engine.Session(step.graph, restored, seed, devices)
+        self._step, self._session = step, engine.Session(step.graph, restored, seed, devices, precision)
+        hosts, used = ({each.process_index for each in some} for some in (devices, self._session.devices))
+        if used != hosts:
+            cause = f"has {step.graph.shards} shards, which do not divide among {len(hosts)} hosts"
+            raise UserError(cause, step.graph.path, hint="use a smaller TPU")
         fresh = [name for name in step.variables if name not in restored]
         self.assign(engine.initialize(step.graph, fresh, seed, restored))
-        self.description = describe(self._session.devices)
+        self.description = (
+            f"{describe(self._session.devices)}, {describe_products(devices[0], 'float32', precision)}"
+        )
 
     def assign(self, values: Tensors) -> None:
         self._session.assign(values)

@@ -13,8 +13,7 @@ from ferry.graph import prepare, runners, saves
 from ferry.graph.loop import Loop
 from ferry.graph.options import Job, build
 from ferry.graph.sources import Source, open_source
-from ferry.run import buckets, resuming, runs
-from ferry.run.hosts import Host
+from ferry.run import buckets, hosts, resuming, runs
 from ferry.run.recording import recording
 from ferry_core import events, files, options
 from ferry_core.errors import JobFailed, UserError, as_given
@@ -36,7 +35,8 @@ def train(job: Job, emit: events.Emit) -> Path | str:
     if not buckets.is_url(job.out):
         _train_in(Path(job.out).expanduser(), job, emit)
         return Path(job.out).expanduser()
-    with buckets.working_folder(job.out, Host(), emit) as (folder, mirroring):
+    host = hosts.join(job.backend or "jax", job.devices.placement, job.devices.max_cores)
+    with buckets.working_folder(job.out, host, emit) as (folder, mirroring):
         _train_in(folder, job, mirroring)
     return job.out
 
@@ -50,9 +50,12 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> None:
     emit(announcement)
     if backend == "tf1" and (idle := options.changed(job.devices)):
         emit(events.Note("Without effect on tf1: " + " ".join(f"--{name}" for name in idle)))
+    host = hosts.join(backend, job.devices.placement, job.devices.max_cores)
+    if host.count > 1 and job.data.sloppy:
+        raise UserError("--sloppy would give each host of a pod other batches", hint="leave it out")
 
     with contextlib.ExitStack() as stack:
-        claim = functools.cache(lambda: stack.enter_context(runs.claim(folder)))
+        claim = functools.cache(lambda: host.is_first and stack.enter_context(runs.claim(folder)))
         if folder.exists():  # a new run's folder is made only once its first step has run
             claim()
         graph, resumed = prepare.graph_to_train(job, folder, emit)
@@ -81,9 +84,14 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> None:
         prepare.note_start(step, restored, start.step, emit)
         runner = stack.enter_context(runners.start(backend, step, restored, job.data.seed, job.devices, emit))
         emit(events.Note(f"Training on {runner.description}"))
+        if host.count > 1:
+            claim()
+            host.check_shared(folder)
         others, relay = saves.other_tensors(graph), events.Relay(emit)
 
         def begin() -> None:
+            if not host.is_first:
+                return
             claim()
             resuming.take_over(folder, start.step, emit)
             saves.copy_side_files(graph, folder, start.step)
@@ -95,7 +103,10 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> None:
 
         ends = [job.steps, None if source.remaining is None else start.step + source.remaining]
         last = min((end for end in ends if end is not None), default=None)
-        reached, was_stopped = Loop(step, runner, source, job.saving, save, relay, begin).run(start, last)
+        any_host = host.voting(job.devices.placement, job.devices.max_cores)
+        loop = Loop(step, runner, source, job.saving, save if host.is_first else None, relay, begin, any_host)
+        reached, was_stopped = loop.run(start, last)
+        host.gather(0)  # a host that left now would end the first in the middle of its save
     if was_stopped and last is not None:
         raise JobFailed(
             f"stopped at step {reached} of {last}, and saved; the same command goes on from there"
@@ -125,7 +136,7 @@ def _write_job(
     resumed: runs.SavedJob | None,
     emit: events.Emit,
 ) -> None:
-    flags = options.flatten(job) | {"backend": backend}
+    flags = options.flatten(job) | {"backend": backend, "precision": job.devices.placement.precision}
     runs.note_changes(resumed, flags, _PASSING, emit)
     if resumed and Path(job.run) not in (Path(str(resumed.flags.get("run", job.run))), Path(job.out)):
         text = f"RUN changed to {job.run}, but {job.out} keeps its own weights"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ferry.graph.options import TrainingDevices
 from ferry.graph.runners import Batch
 from ferry.parity.graph import compare_step
 from ferry.parity.options import DEFAULT_STEPS, ScriptSteps
@@ -24,8 +25,9 @@ from ferry_parity.comparison import Result
 def check_script(job: ScriptSteps, report: Path, emit: events.Emit) -> Result | int:
     """The result or, if the script failed before it trained, its exit status."""
     files.check_writable(report)
+    devices = TrainingDevices(job.devices.max_cores, job.devices.platform, "highest")
     try:
-        with _Taking(Job(program=job.program, devices=job.devices), emit) as server:
+        with _Taking(Job(program=job.program, devices=devices), emit) as server:
             status = server.run(job.length.steps or DEFAULT_STEPS)
     except _Taken as taken:
         step, state, batches, first = taken.step, taken.state, taken.batches, taken.first

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +33,14 @@ class Host:
 
     def first_hosts(self, value: int) -> int:
         return self.gather(value)[0]
+
+    def voting(self, placement: Placement, max_cores: int | None) -> Callable[..., Sequence[bool]]:
+        """Whether each flag is set on any host. All get the answer at the same call, and none waits for it."""
+        if self.count == 1:
+            return lambda *flags: flags
+        from ferry_jax import devices, layout, pod
+
+        return pod.Vote(layout.Layout(devices.choose(max_cores, placement.platform)))
 
     def rows_for_all_devices(self, platform: str | None) -> int:
         """The smallest batch. Every device of a pod must take part, and a lone host may leave some idle."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ferry.graph.options import Devices
+from ferry.graph.options import TrainingDevices
 from ferry_core.errors import UserError
 from ferry_core.options import REQUIRED, group, option
 
@@ -44,4 +44,4 @@ class Job:
         None, "End training at this global step, and go on with the script.", minimum=1
     )
     program: Script = group(Script)
-    devices: Devices = group(Devices)
+    devices: TrainingDevices = group(TrainingDevices)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ferry import backends
 from ferry.graph import runners
-from ferry.run import buckets, runs
+from ferry.run import buckets, hosts, runs
 from ferry.run.recording import Recorder
 from ferry.scripts import layers
 from ferry.scripts.device import Device
@@ -22,6 +22,7 @@ from ferry_cloud.storage.overlay import Overlay
 from ferry_convert.checkpoint import Tensors
 from ferry_core import events, options, stopping
 from ferry_core.errors import JobFailed, UserError
+from ferry_core.hardware import precision_for
 from ferry_core.scripts import Program, Setup
 from ferry_graph import Step
 
@@ -33,11 +34,21 @@ def run_script(job: Job, emit: events.Emit) -> int:
     emit(events.Note(f"--backend={job.backend}"))
     if job.backend == "tf1" and (idle := options.changed(job.devices)):
         emit(events.Note("Without effect on tf1: " + " ".join(f"--{name}" for name in idle)))
-    with Server(job, emit) as server:
+    with _server_for(job)(job, emit) as server:
         status = server.run()
     if status == 0 and not server.has_run:
         emit(events.Note("The script ran no Estimator, so all of it ran on TF 1.15's CPU", warning=True))
     return status
+
+
+def _server_for(job: Job) -> type[Server]:
+    _name(job.program)  # refuses a missing script before the hosts wait for one another
+    host = hosts.join(job.backend, job.devices.placement, job.devices.max_cores)
+    if host.count == 1:
+        return Server
+    from ferry.scripts import pod
+
+    return pod.Leader if host.is_first else pod.Follower
 
 
 class Server(contextlib.ExitStack):
@@ -64,12 +75,15 @@ class Server(contextlib.ExitStack):
         )
         self.enter_context(stopping.on_stop(self._stop))
         if job.backend == "jax":
-            ours = self.enter_context(backends.start("jax", self._emit))
-            self.enter_context(ours.find("devices:explaining_exhaustion")())
-            self._jax_devices = ours.find("devices:choose")(job.devices.max_cores, job.devices.platform)
+            self._choose_devices()
         # Parity's standard output is its result.
         with backends.tf1_child(self._emit, stdout=2 if compared_steps else 1) as child:
             return child.serve(self, child.find("scripts.main:run"), setup)
+
+    def _choose_devices(self) -> None:
+        ours, asked = self.enter_context(backends.start("jax", self._emit)), self._job.devices
+        self.enter_context(ours.find("devices:explaining_exhaustion")())
+        self._jax_devices = ours.find("devices:choose")(asked.max_cores, asked.platform)
 
     def _stop(self) -> None:
         if self._training is None or self._training.step is None:
@@ -93,7 +107,8 @@ class Server(contextlib.ExitStack):
             seed = self._job.program.seed
             runner: runners.Runner
             if self._job.backend == "jax":
-                runner = runners.JaxRunner(step, values, seed, self._jax_devices)
+                precision = precision_for(self._job.devices.precision)
+                runner = runners.JaxRunner(step, values, seed, self._jax_devices, precision)
             else:
                 runner = runners.Tf1Runner(
                     stack.enter_context(runners.sealed_tf1(self._emit)), step, values, seed

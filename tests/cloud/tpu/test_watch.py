@@ -240,6 +240,9 @@ def test_ctrl_c_leaves_the_job_and_the_tpu_alone(tpu, zone, meanwhile):
         ("gpt2 train --dataset=t.npz --run_name=/mnt/disks/data/../run", "/mnt/disks/data/../run"),
         ("gpt2 train --config shakespeare", "out-shakespeare"),
         ("swag run --output_dir=out", "out"),
+        ("graph train /mnt/disks/data/old --out new", "new"),
+        ("run --steps 9 --with=six train.py --data_dir=/mnt/disks/data --output_dir=out --help", "out"),
+        ("run -m trainer.task --job-dir out", "out"),
     ],
 )
 def test_a_run_folder_on_a_spot_boot_disk_is_refused(tpu, zone, command, folder):
@@ -249,12 +252,20 @@ def test_a_run_folder_on_a_spot_boot_disk_is_refused(tpu, zone, command, folder)
     assert not (zone.vm("box") / "commands").exists()
 
 
+@pytest.mark.parametrize("command", ["graph train old --out=gs://runs/a --stpes=9", "run --stpes=9 train.py"])
+def test_a_trainers_mistyped_flag_is_refused_before_any_call(tpu, quick, command):
+    assert "did you mean --steps" in tpu("run", "box", "--", "ferry", *command.split(), status=2).stderr
+    assert quick.lines == []
+
+
 def test_a_run_folder_that_outlives_the_tpu_is_accepted_and_delete_needs_one(tpu, zone, quick):
     zone.add("box", dataDisks=[{"sourceDisk": "disks/data", "mode": "READ_WRITE"}])
     quick.buckets["runs"] = "europe-west4"
     train = ["watch", "box", "--delete", "--dry_run", "--", "ferry", "gpt2", "train"]
     tpu(*train, "--run_name=gs://runs/a")
     tpu(*train, "--run_name=/mnt/disks/data/a")
+    assert "must save to" not in tpu(*train[:-2], "run", "train.py", "--model_dir", "gs://runs/a").stderr
+    assert "must save to" in tpu(*train[:-2], "run", "train.py", "--config=a.yaml").stderr
     assert "when --delete deletes it" in tpu(*train, status=2).stderr
 
 

@@ -1,0 +1,65 @@
+"""`ferry run` on a pod. The first host alone runs the script, as one machine drove a TPU pod in TF1.
+
+It passes on each call that concerns the devices, and the other hosts make the same calls in the same order. So no
+script need be deterministic, and its hooks, which may go by the clock, cannot make the hosts disagree.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from typing import Any
+
+from ferry.scripts.running import Server
+from ferry_core import stopping, wire
+from ferry_core.errors import JobFailed, UserError
+from ferry_core.scripts import Program
+from ferry_jax import pod
+
+_END = "end"
+_LOOKS = ("read", "uses")  # they change nothing, and every host has all the variables
+
+
+class Leader(Server):
+    def run(self, compared_steps: int = 0) -> int:
+        self.callback(_tell, _END)  # after all else, or the others would leave while a save is uploaded
+        return super().run(compared_steps)
+
+    def open(self, program: Program, is_split: bool) -> tuple[int, str | None]:
+        _tell("open", program, is_split)
+        return super().open(program, is_split)
+
+    def device(self, session: int, method: str, *args: Any) -> Any:
+        if method not in _LOOKS:
+            _tell("device", session, method, *args)
+        return super().device(session, method, *args)
+
+    def close_session(self, session: int) -> None:
+        _tell("close_session", session)
+        super().close_session(session)
+
+
+class Follower(Server):
+    def run(self, compared_steps: int = 0) -> int:
+        """The first host decides when to stop, and reports the failures, which it meets at the same call."""
+        self.enter_context(stopping.on_stop(lambda: None))
+        self._choose_devices()
+        self.has_run = True
+        calls: dict[str, Any] = {
+            "open": self.open,
+            "device": self.device,
+            "close_session": self.close_session,
+        }
+        while (message := wire.receive(io.BytesIO(pod.broadcast(b"")), only=[Program]))[0] != _END:
+            with contextlib.suppress(UserError, JobFailed):
+                calls[message[0]](*message[1:])
+        return 0
+
+    def claim(self, session: int, model_dir: str) -> None:
+        """The run's folder is the first host's."""
+
+
+def _tell(*message: Any) -> None:
+    buffer = io.BytesIO()
+    wire.send(buffer, message)
+    pod.broadcast(buffer.getvalue())
