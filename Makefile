@@ -10,7 +10,7 @@ TF1_PYTHON = $(shell $(BIN)/python -c "from ferry.backends import tf1_runtime; p
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: setup demo test test-all lint test-py37 test-newest bench bench-gpu lock
+.PHONY: setup demo test test-all lint test-py37 test-newest test-lowest bench bench-gpu lock
 
 setup: .venv/dev-installed .venv/libtpu.log
 	$(BIN)/ferry doctor --install
@@ -63,6 +63,14 @@ test-newest: setup
 	$(BIN)/uv pip install --quiet --upgrade --python .venv/newest/bin/python -e ".[swarm,gcs]" --group dev
 	.venv/newest/bin/python -c "import jax; print('JAX', jax.__version__)"
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(ISOLATED) .venv/newest/bin/pytest $(IN_PARALLEL) -m "not tf1" tests/jax_port tests/jobs
+
+# The demo on a tiny model, and the tests of files and services, with each dependency at the lowest version allowed.
+test-lowest: setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/lowest
+	$(BIN)/uv pip install --quiet --python .venv/lowest/bin/python --resolution lowest-direct -e ".[swarm,gcs]"
+	$(BIN)/uv pip install --quiet --python .venv/lowest/bin/python pytest hypothesis gcp-storage-emulator
+	$(ISOLATED) .venv/lowest/bin/ferry demo --model_name=tests/reference/gpt2/models/tiny --out=.venv/lowest/demo
+	$(ISOLATED) .venv/lowest/bin/pytest -q -m "not slow" tests/convert tests/cloud/storage tests/graph/test_step.py
 
 # The peers get environments of their own. TEXTS is a folder of text to tokenize, SWAG one with train.csv.
 TEXTS ?= docs

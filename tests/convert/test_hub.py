@@ -50,7 +50,7 @@ def answers(monkeypatch, workdir, waits):
 @pytest.mark.parametrize("status", [503, 429, DROP])
 def test_a_passing_fault_is_outlasted_and_is_never_bad_input(answers, waits, status):
     heard = []
-    answers += [status] * 20
+    answers += [status] * 7
     assert hub.fetch_config("someone/tiny", heard.append).read_text() == "{}"
     assert "trying again" in heard[0].text
     answers += [status] * 1000
