@@ -21,11 +21,13 @@ WARM_UP = 2
 
 def train_on_jax(folder):
     """What `ferry graph train` runs, without its logs and saves."""
-    from ferry.graph import draws, runners
+    import jax
+
+    from ferry.graph import runners
     from ferry_graph import find_step, read_graph, restore
 
-    step = draws.seeded(find_step(read_graph(folder)))
-    runner = runners.JaxRunner(step, restore(step.graph), 0, ())
+    step = find_step(read_graph(folder))
+    runner = runners.JaxRunner(step, restore(step.graph), 0, jax.local_devices()[:1])
     times, losses = [], []
     for number, tokens in enumerate(np.load(f"{folder}/batches.npy")):
         losses.append(runner.train({"tokens": tokens}, number).scalar(step.loss))
