@@ -42,7 +42,7 @@ def run(command: Command, env: Mapping[str, str] | None = None) -> Run:
         words = [sys.executable, "-S", "-c", _MEASURE, report.name, *map(str, command)]
         result = subprocess.run(words, env={**os.environ, **(env or {})}, capture_output=True, text=True)
         if result.returncode:
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr[-4000:]}")
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{(result.stderr or result.stdout)[-4000:]}")
         seconds, cpu_seconds, peak = report.read().split()
     return Run(float(seconds), float(cpu_seconds), int(peak) * _MAXRSS_UNIT, result.stdout)
 

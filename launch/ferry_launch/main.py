@@ -43,6 +43,8 @@ def _dispatch(words: list[str]) -> int:
 
         print(f"ferry {metadata.version(DISTRIBUTION)}")
         return 0
+    if words[:1] == ["run"] or words[:2] == ["parity", "run"]:
+        _leave_python_path_to_the_script()
     load_commands(words[0] if words else "")
     path: tuple[str, ...] = ()
     while words and any(known[: len(path) + 1] == (*path, words[0]) for known in REGISTRY):
@@ -68,6 +70,14 @@ def _dispatch(words: list[str]) -> int:
     # fire reads each value as a Python literal, so the repr of a string reaches the command unchanged.
     literals = [f"--{name}={value!r}" for name, value in flags.items()]
     return int(fire.Fire(fire_tree(), [*path, *literals], name="ferry", serialize=lambda status: None))
+
+
+def _leave_python_path_to_the_script() -> None:
+    """Its packages are built for Python 3.7, and must not hide ours."""
+    theirs = {
+        os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder
+    }
+    sys.path.sort(key=lambda folder: folder in theirs)
 
 
 def _restart_in_utf8() -> None:

@@ -63,7 +63,11 @@ class Splitter:
 
         def is_computed(tensor: str) -> bool:
             name = node_name(tensor)
-            return name in device and tensor not in fed and name not in self._graph.variables
+            # A ref variable's `read` shares its buffer, so the host takes the variable as the step leaves it.
+            variable = self._graph.variables.get(name) or self._graph.variables.get(
+                name.removesuffix("/read")
+            )
+            return name in device and tensor not in fed and not variable
 
         ordered = [name for x in run.nodes.values() if x.name in device for name in x.controls]
         wanted = [name for name in (*fetches, *ordered) if ":" not in name and name in late | early]

@@ -132,8 +132,7 @@ class Session(tf.Session):
             computed = self._device("step", split.number, batch, self._count, split.outputs)
         self._count += 1
         for name, value in computed.items():
-            is_replicated = "_tpu_replicate" in self._element(name).op.node_def.attr
-            known[name] = self._typed(name, value[0] if is_replicated else value)
+            known[name] = self._typed(name, value[0] if self._is_replicated(name) else value)
         for shard, outfeed in enumerate(self._outfeeds):
             for tensor, name in zip(outfeed.outputs, self._enqueued):
                 if name in computed:
@@ -203,13 +202,16 @@ class Session(tf.Session):
         feeds = {
             self._element(name): np.asarray(value, self._element(name).dtype.as_numpy_dtype)
             for name, value in fed.items()
-            if "_tpu_replicate" not in self._element(name).op.node_def.attr
+            if not self._is_replicated(name)
         }
         values = super()._do_run(None, targets, tensors, feeds, options, metadata)
         return {**{op.name: None for op in targets}, **{x.name: value for x, value in zip(tensors, values)}}
 
     def _element(self, name: str) -> Any:
         return self.graph.as_graph_element(name)
+
+    def _is_replicated(self, tensor: str) -> bool:
+        return self._tpu is not None and "_tpu_replicate" in self._element(tensor).op.node_def.attr
 
     def _typed(self, name: str, value: Any) -> Any:
         return np.asarray(value, self._element(name).dtype.as_numpy_dtype)[()]
@@ -244,6 +246,11 @@ def _train_op(call: Call) -> str:
     return getattr(call.spec.train_op, "op", call.spec.train_op).name
 
 
+def _is_nested(op: tf.Operation) -> bool:
+    """A cond's pivots, and the switches of its gradient, are in no context and yet may have no value."""
+    return op._control_flow_context is not None or op.type.endswith("Switch") or not op.graph.is_fetchable(op)
+
+
 def _describe(call: Call, graph: tf.Graph) -> Program:
     operations, spec = graph.get_operations(), call.spec
     return Program(
@@ -253,7 +260,7 @@ def _describe(call: Call, graph: tf.Graph) -> Program:
             graph=graph, graph_def=graph.as_graph_def(add_shapes=True)
         ).SerializeToString(),
         {op.name: [x.dtype.base_dtype.name for x in op.outputs] for op in operations},
-        frozenset(op.name for op in operations if op._control_flow_context is not None),
+        frozenset(op.name for op in operations if _is_nested(op)),
         frozenset(call.host_calls),
         _train_op(call) if call.mode == tf.estimator.ModeKeys.TRAIN else None,
         None if spec.loss is None else spec.loss.name,
