@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ferry import parity
+from ferry.graph.runners import JaxRunner
 from ferry.parity import graph_nodes
 from ferry_graph.ops import OPS
 from support import graph_runs
@@ -82,3 +83,21 @@ def test_a_step_of_several_calls_passes_and_a_wrong_op_in_its_loop_is_named(old_
     plant("Tanh", lambda y: y * 1.001)
     result = parity.check_graph(old_run("language_model") / "run", **flags)
     assert result.first_divergence.name == "rnn/while/basic_rnn_cell/Tanh"
+
+
+@pytest.mark.parametrize("is_luck", [True, False])
+def test_free_runs_that_part_pass_only_if_that_step_agrees_from_tensorflows_state(
+    plain, monkeypatch, is_luck
+):
+    numbers, train = [], JaxRunner.train
+
+    def disturbed(runner, batch, number, *calls):
+        result = train(runner, batch, number, *calls)
+        numbers.append(number)
+        if number == numbers[0] + 2 and (numbers.count(number) == 1 or not is_luck):
+            runner.assign({"hidden/kernel": np.asarray(runner.variables()["hidden/kernel"]) * 1.01})
+        return result
+
+    monkeypatch.setattr(JaxRunner, "train", disturbed)
+    result = parity.check_graph(plain, batches="batches.npz", steps=4)
+    assert result.passed == is_luck and "The free runs part at step 4" in " ".join(result.notes)

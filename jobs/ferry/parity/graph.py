@@ -101,9 +101,22 @@ def compare_step(
             at = pinned.after
         del at, pinned
         losses = _run_freely(sides, state, batches, first, emit)
+        tokens = max((value.size for value in batches[0].values()), default=1)
+        free = _judge_losses(losses, rows, tokens)
+        parted = next((at for at, row in enumerate(free) if row.status == DIFFERS), 0)
+        if (
+            parted > 1
+            and all(row.status != DIFFERS for row in rows)
+            and all(math.isfinite(x.error) for x in free)
+        ):
+            free[parted:] = _judge_guided(sides, state, batches, first, free, emit)[parted - 1 :]
+            notes.append(
+                f"The free runs part at step {parted + 1}, as one ReLU's rounding can make them. "
+                "From there, each loss is compared one update after a state of TF's."
+            )
+        rows += free
         versions = child.call(child.find("versions:versions")), ours.find("versions:versions")()
 
-    rows += _judge_losses(losses, rows, max((value.size for value in batches[0].values()), default=1))
     reference, candidate = (
         Trace(LABELS[name], entries, about={**about, "device": runner.description, **ran}, complete=True)
         for name, entries, runner, ran in zip(
@@ -169,6 +182,34 @@ def _run_freely(
     ours, twins = losses(sides.reference, state), losses(sides.reference, nudged(state))
     noisy = [replace(entry, noise=distance(entry, twin)) for entry, twin in zip(ours, twins, strict=True)]
     return noisy, losses(sides.candidate, state)
+
+
+def _judge_guided(
+    sides: Sides, state: Tensors, batches: Sequence[Batch], first: int, free: Sequence[Row], emit: events.Emit
+) -> list[Row]:
+    """The loss of each step from the second on, where both sides began the step before from the reference's state.
+
+    A wrong update still shows in the next loss, but a difference that is luck can no longer grow.
+    """
+    measured = []
+    for index, pair in enumerate(itertools.pairwise(batches)):
+        entries = []
+        starts = (sides.candidate, state), (sides.reference, nudged(state)), (sides.reference, state)
+        for runner, start in starts:
+            runner.assign(start)
+            runner.train(pair[0], first + index)
+            if len(entries) == 2:
+                state = {name: np.array(value) for name, value in runner.variables().items()}
+            loss = runner.train(pair[1], first + index + 1).scalar(sides.step.loss)
+            entries.append(Entry.of(Key("free", index + 2, "loss", "loss"), loss))
+        theirs, twin, ours = entries
+        measured.append((ours, distance(ours, theirs), distance(ours, twin)))
+        emit(events.Progress("running from TF's states", index + 1, len(batches) - 1, "steps"))
+    floor = max(free[0].floor, *(noise for _, _, noise in measured))
+    return [
+        row_of(ours, error, floor, AGREES if error <= floors.MARGIN * floor else DIFFERS, "from TF's state")
+        for ours, error, _ in measured
+    ]
 
 
 def _judge_losses(losses: tuple[list[Entry], list[Entry]], pinned: Sequence[Row], tokens: int) -> list[Row]:

@@ -12,7 +12,7 @@ from ferry.graph.runners import Batch, Runner
 from ferry.scripts.splitting import Parts, Splitter, written_by
 from ferry_convert.checkpoint import Tensors, without_bfloat16
 from ferry_core import events
-from ferry_core.errors import JobFailed
+from ferry_core.errors import JobFailed, UserError
 from ferry_core.scripts import Program, Split
 from ferry_graph import Step, opsets, parse_graph
 from ferry_graph.settings import find_optimizers
@@ -27,6 +27,7 @@ class Device:
         self._backend, self._start, self._emit = backend, start, emit
         self.parts: list[Parts] = []
         self.arrived: dict[str, np.ndarray] = {}  # from the host, since the last step
+        self._left_to_host: set[int] = set()
         self._runners: dict[int, Runner] = {}
         self._holder: dict[str, Runner] = {}  # of each variable's newest value
 
@@ -96,8 +97,12 @@ class Device:
                 raise JobFailed(f"{name} is not finite; the run stops without saving it")
         return values
 
-    def step(self, part: int, batch: Batch, number: int, outputs: Sequence[str]) -> Mapping[str, np.ndarray]:
-        """Values from inside a TPU's computation have a leading axis for the shards."""
+    def step(
+        self, part: int, batch: Batch, number: int, outputs: Sequence[str]
+    ) -> Mapping[str, np.ndarray] | None:
+        """Values from inside a TPU's computation have a leading axis for the shards. None: the host must run it."""
+        if part in self._left_to_host:
+            return None
         step, runner = self.parts[part].step, self._runners.get(part)
         names = self.parts[part].variables
         moved = [x for x in names if x not in self.arrived and self._holder[x] is not runner]
@@ -108,7 +113,16 @@ class Device:
             runner.assign(values)
         self._holder |= dict.fromkeys(values, runner)
         del values
-        result = runner.train(batch, number)
+        try:
+            result = runner.train(batch, number)
+        except UserError as error:  # what only tracing finds, such as a shape that depends on the data
+            if any(node.replicated for node in step.nodes):
+                raise
+            if self._program.mode == "train":
+                raise UserError(error.cause, error.path, hint="--backend=tf1 runs it on TF 1.15") from None
+            self._emit(events.Note(f"TF 1.15 takes this over, since in JAX it {error.cause}", warning=True))
+            self._left_to_host.add(part)
+            return None
         is_alone = self.graph.shards == 1
         return {
             name: without_bfloat16(

@@ -131,6 +131,9 @@ class Session(tf.Session):
                 self._compare(split, fed, batch)
             computed = self._device("step", split.number, batch, self._count, split.outputs)
         self._count += 1
+        if computed is None:
+            with self._variables.used_by(wanted, known):
+                return self._in_tensorflow(wanted, known)
         for name, value in computed.items():
             known[name] = self._typed(name, value[0] if self._is_replicated(name) else value)
         for shard, outfeed in enumerate(self._outfeeds):
