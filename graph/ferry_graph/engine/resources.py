@@ -109,6 +109,27 @@ def cross_replica_sum(site: Site, value: Tensor, assignment: Tensor) -> list[Any
     return [_of_each_shard(site, value)[jnp.asarray(groups)[_shard(site)]].sum(0, value.dtype)]
 
 
+@special("Conv2DBackpropFilter", "Conv3DBackpropFilterV2")
+def filter_gradient(site: Site, x: Any, shape: Any, dy: Any) -> list[Any]:
+    """Under `vmap` this is one grouped convolution, which takes a CPU five times as long as one for each shard."""
+    is_plain = isinstance(x, jax.Array) and isinstance(dy, jax.Array)
+    if site.trace.shards == 1 or site.trace.differentiable or jax.default_backend() != "cpu" or not is_plain:
+        return compute(site, [x, shape, dy])
+
+    @jax.custom_batching.custom_vmap
+    def gradient(x: Tensor, dy: Tensor) -> Tensor:
+        return site.call([x, shape, dy])[0]
+
+    @gradient.def_vmap
+    def shard_by_shard(count: int, batched: list[bool], *inputs: Tensor) -> tuple[Tensor, bool]:
+        shards = (
+            [x[at] if own else x for x, own in zip(inputs, batched, strict=True)] for at in range(count)
+        )
+        return jnp.stack([gradient(*each) for each in shards]), True
+
+    return [gradient(x, dy)]
+
+
 @special("AllToAll")
 def all_to_all(site: Site, value: Tensor, assignment: Tensor) -> list[Any]:
     groups, shard = _groups(site, assignment), _shard(site)

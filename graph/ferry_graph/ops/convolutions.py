@@ -82,26 +82,7 @@ def filter_grad(x: Tensor, shape: Tensor, dy: Tensor, window: Window, layout: st
     ):
         equation = f"{layout},{layout.replace('C', 'O')}->CO"
         return jnp.einsum(equation, *window.slices(x), dy).reshape(ints(shape))
-    sizes = ints(shape)
-
-    def gradient(x: Tensor, dy: Tensor) -> Tensor:
-        return _transposed(lambda filters: convolve(x, filters, window, layout), sizes, dy)
-
-    return (_shard_by_shard(gradient) if jax.default_backend() == "cpu" else gradient)(x, dy)
-
-
-def _shard_by_shard(function: Convolution) -> Convolution:
-    """Under `vmap` this would be one grouped convolution, which takes a CPU several times as long."""
-    wrapped = jax.custom_batching.custom_vmap(function)
-
-    @wrapped.def_vmap
-    def unrolled(count: int, batched: Sequence[bool], *inputs: Tensor) -> tuple[Tensor, bool]:
-        shards = (
-            [x[at] if own else x for x, own in zip(inputs, batched, strict=True)] for at in range(count)
-        )
-        return jnp.stack([function(*each) for each in shards]), True
-
-    return wrapped
+    return _transposed(lambda filters: convolve(x, filters, window, layout), ints(shape), dy)
 
 
 # A depthwise filter is [height, width, channels, multiplier]. Channel c makes the outputs from c * multiplier on.

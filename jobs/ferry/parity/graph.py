@@ -193,7 +193,7 @@ def _judge_guided(
     """
     measured = []
     for index, pair in enumerate(itertools.pairwise(batches)):
-        entries = []
+        entries: list[Entry] = []
         starts = (sides.candidate, state), (sides.reference, nudged(state)), (sides.reference, state)
         for runner, start in starts:
             runner.assign(start)

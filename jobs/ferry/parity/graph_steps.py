@@ -26,6 +26,7 @@ from ferry_parity.comparison import AGREES, DIFFERS, Row, row_of
 from ferry_parity.floors import FEW, MARGIN
 
 MAX_RUNS = 8  # of one step, in search of a node
+_FLUSHED = float(np.finfo(np.float32).tiny)  # a kernel may take any smaller number for 0
 _HANDED_ON = 2.0  # a square doubles its input's error
 
 
@@ -283,7 +284,7 @@ class PinnedStep:
             least = max(
                 [least, *(measured.rounding * floors.size(x) for x in inputs if math.prod(x.shape) > count)]
             )
-        return max(measured.ours.noise or 0.0, least, share * size)
+        return max(measured.ours.noise or 0.0, least, share * size, _FLUSHED * math.sqrt(count))
 
     def _only_magnifies(self, name: str, floor: float) -> bool:
         """A ReLU's gradient or a comparison turns rounding into a whole difference, whose size is luck.

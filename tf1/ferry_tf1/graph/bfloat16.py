@@ -10,7 +10,10 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels, op_def_registry
 
 _HALF, _FULL = tf.bfloat16.as_datatype_enum, tf.float32.as_datatype_enum
-_SUMS = re.compile(r"Sum|Mean|AddN|BiasAddGrad|(Batch)?MatMul(V2)?|.*SegmentSum|L2Loss|.*Softmax.*")
+# Sums, and what Grappler would rewrite into an op without a kernel.
+_ALWAYS = re.compile(
+    r"Sum|Mean|BiasAddGrad|(Batch)?MatMul(V2)?|.*SegmentSum|L2Loss|.*Softmax.*|Add(N|V2)?|Sub|Mul|(Real)?Div|Pow"
+)
 
 
 def widen(definition: tf.GraphDef) -> None:
@@ -21,7 +24,7 @@ def widen(definition: tf.GraphDef) -> None:
         if (
             types
             and node.op in ops
-            and (_SUMS.fullmatch(node.op) or not _has_kernel(node.op, frozenset(types)))
+            and (_ALWAYS.fullmatch(node.op) or not _has_kernel(node.op, frozenset(types)))
         ):
             _widen(definition, node, ops[node.op], types)
 
