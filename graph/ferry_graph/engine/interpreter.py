@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from ferry_graph import opsets
@@ -78,7 +79,10 @@ def flows_of(block: Block, site: Site, arguments: Sequence[Any] = ()) -> Flows:
         flows[name] = flows[node_name(name)] = Flow(value, site.guard, site.after)
     for item in block.items:
         try:
-            outputs = _run_loop(item, site, flows) if isinstance(item, Loop) else _run_node(item, site, flows)
+            with jax.named_scope(item.name):  # so that a jaxpr or a profile names the graph's nodes
+                outputs = (
+                    _run_loop(item, site, flows) if isinstance(item, Loop) else _run_node(item, site, flows)
+                )
         except AtNode:
             raise
         except (Unsupported, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
