@@ -74,7 +74,8 @@ def test_the_api_example_runs(tiny_world, capsys):
 def test_the_porting_guide_quotes_the_source():
     files = [*ROOT.glob("*/ferry_*/*/model.py"), ROOT / "jax_port" / "ferry_jax" / "weights.py"]
     source = {line.strip() for file in files for line in file.read_text("utf-8").splitlines()}
-    quoted = {line.strip() for line in "".join(blocks(ROOT / "docs" / "porting.md", "python")).splitlines()}
+    _, *quotes = blocks(ROOT / "docs" / "porting.md", "python")  # the first is a user's port, which is run
+    quoted = {line.strip() for line in "".join(quotes).splitlines()}
     assert quoted - source == {"..."}
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ferry.graph.loading import load_graph
     from ferry.graph.train import train_graph
     from ferry.migration.run import migrate
+    from ferry.port.check import check_port
     from ferry.swag.run import run_swag
     from ferry.weights.conversion import convert
     from ferry.weights.models import download
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "JobFailed",
     "UserError",
+    "check_port",
     "convert",
     "download",
     "eval_gpt2",
@@ -46,6 +48,7 @@ __all__ = [
 
 # Imported on first use, because `ferry --help` imports this package and must not wait for NumPy or JAX.
 _HOMES = {
+    "check_port": "ferry.port.check",
     "convert": "ferry.weights.conversion",
     "download": "ferry.weights.models",
     "eval_gpt2": "ferry.gpt2.evaluation",

@@ -136,6 +136,42 @@ def on_two_shards():
     _save()
 
 
+def encoder():
+    """The model of docs/porting.md, after two steps of Adam."""
+    tokens, labels = tf.placeholder(tf.int32, [ROWS, 6], "tokens"), tf.placeholder(tf.int32, [ROWS], "labels")
+    tf.set_random_seed(0)
+
+    def norm(x):
+        with tf.variable_scope("norm"):
+            gamma = tf.get_variable("gamma", [8], initializer=tf.ones_initializer())
+            beta = tf.get_variable("beta", [8], initializer=tf.zeros_initializer())
+            return tf.nn.batch_normalization(x, *tf.nn.moments(x, [1], keep_dims=True), beta, gamma, 1e-3)
+
+    def heads(x, name):
+        return tf.transpose(tf.reshape(tf.layers.dense(x, 8, name=name), [ROWS, 6, 2, 4]), [0, 2, 1, 3])
+
+    x = tf.gather(tf.get_variable("table", [WORDS, 8]), tf.reshape(tokens, [-1]))
+    for index in range(2):
+        with tf.variable_scope(f"block_{index}"):
+            q, k, v = (heads(x, name) for name in ("query", "key", "value"))
+            mixed = tf.matmul(tf.nn.softmax(tf.matmul(q, k, transpose_b=True) * 0.5), v)
+            mixed = tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, 8])
+            x = norm(x + tf.nn.dropout(tf.layers.dense(mixed, 8, name="output"), rate=0.1))
+    logits = tf.layers.dense(tf.reduce_mean(tf.reshape(x, [ROWS, 6, 8]), 1), 3, name="head")
+    with tf.name_scope("objective"):
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits))
+    step = tf.train.get_or_create_global_step()
+    update = tf.train.AdamOptimizer(0.01, epsilon=1e-6).minimize(loss, step)
+    random = np.random.RandomState(0)
+    batches = {"tokens": random.randint(WORDS, size=(2, ROWS, 6)), "labels": random.randint(3, size=(2, ROWS))}
+    np.savez("batches.npz", **batches)
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        for rows, answers in zip(*batches.values()):
+            session.run(update, {tokens: rows, labels: answers})
+        tf.train.Saver().save(session, "run/model", step)
+
+
 def with_threshold():
     """It has no input, and one number lies right on a threshold."""
     weights = tf.get_variable("weights", initializer=np.arange(200, dtype=np.float32) / 100)

@@ -39,7 +39,7 @@ def summarize(file: Path) -> GraphSummary:
     try:
         graph = read_graph(file)
         summary = replace(summary, nodes=len(graph.nodes), shards=graph.shards)
-        step, choices = _some_step(graph)
+        step, choices = some_step(graph)
         summary = _with_step(summary, step, choices)
         check_runnable(graph, step.nodes)
     except UserError as error:
@@ -49,7 +49,7 @@ def summarize(file: Path) -> GraphSummary:
     return replace(summary, runnable=True)
 
 
-def _some_step(graph: Graph) -> tuple[Step, dict[str, tuple[str, ...]]]:
+def some_step(graph: Graph) -> tuple[Step, dict[str, tuple[str, ...]]]:
     """Where the user has a choice of train ops, a step that runs them all."""
     choices: dict[str, tuple[str, ...]] = {}
     while True:

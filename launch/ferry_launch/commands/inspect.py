@@ -23,6 +23,7 @@ _UNKNOWN_SHOWN = 10
 class Inspect:
     path: str = option(REQUIRED, "A checkpoint: its folder, its prefix or any of its files.", positional=True)
     tensors: bool = option(False, "List every tensor.")
+    outline: bool = option(False, "Print the model in its graph, scope by scope, to port from.")
     verify: bool = option(True, "Read every tensor, to check its checksum and look for NaN.")
     model_name: str | None = option(None, "The model it was trained from, which supplies the head count.")
     n_head: int | None = option(None, "The number of attention heads, which no tensor records.", minimum=1)
@@ -38,6 +39,8 @@ def inspect(options: Inspect) -> int:
     from ferry.weights import inspection
     from ferry_launch import console
 
+    if options.outline:
+        return _outline(options)
     with console.showing() as emit:
         found = inspection.inspect(
             options.path,
@@ -56,6 +59,19 @@ def inspect(options: Inspect) -> int:
     for problem in found.problems:
         print(f"ferry: {_printable(problem)}", file=sys.stderr)
     return 1 if found.problems else 0
+
+
+def _outline(options: Inspect) -> int:
+    from ferry.port import outline
+    from ferry_launch import console
+
+    with console.showing() as emit:
+        found = outline.outline(options.path, emit)
+    if options.json:
+        console.print_json(dataclasses.asdict(found))
+    else:
+        print("\n".join(map(_printable, found.lines())))
+    return 0
 
 
 def _summary(found: Inspection) -> Iterator[tuple[str, str]]:

@@ -1,12 +1,17 @@
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import ferry
 from ferry import parity
+from ferry.graph.options import RUN_HELP
 from ferry.parity.options import GraphSteps, Length, ScriptSteps
+from ferry.port.options import Comparing
 from ferry_core import options
 from ferry_core.gpt2.job import Job
 from ferry_core.options import REQUIRED, group, option
@@ -56,6 +61,17 @@ class Compare:
 class SwagSteps:
     length: Length = group(Length)
     job: SwagJob = group(SwagJob)
+
+
+@dataclass(frozen=True)
+class Port:
+    run: str = option(REQUIRED, RUN_HELP, positional=True)
+    port: str = option(
+        REQUIRED,
+        "FILE.py:FUNCTION, which returns (model, function) or (model, function, loss_fn, optimizer).",
+        positional=True,
+    )
+    reporting: Reporting = group(Reporting)
 
 
 @dataclass(frozen=True)
@@ -163,6 +179,27 @@ def run(given: Given) -> int:
     with console.showing() as emit:
         result = check_script(options.build(ScriptSteps, given.flags), Path(given.own.report), emit)
     return result if isinstance(result, int) else _show(result, given.own)
+
+
+@_training_command(
+    "parity port", Port, Comparing, "ferry parity port old/run my_port.py:build --report=report"
+)
+def port(given: Given) -> int:
+    """Check your own JAX port against a saved graph, and name the first layer that differs.
+
+    Maps the checkpoint's variables to the port's parameters, and writes that map to weights.json in the report.
+    Activations are matched by value and held to a measured noise floor; with a loss and an optimizer, so are
+    gradients and updates. Exits with 1 if they differ. Runs the file that you name, and changes no run.
+    """
+    from ferry.port import building
+    from ferry_launch import console
+
+    own = given.own
+    options.build(Comparing, given.flags)
+    with contextlib.redirect_stdout(sys.stderr), console.showing() as emit:  # a port may print
+        built = building.build(own.port)
+        result = ferry.check_port(own.run, **built, report=own.reporting.report, on_event=emit, **given.flags)
+    return _show(result, own.reporting)
 
 
 @command("parity compare", Compare, example="ferry parity compare tf1.trace tpu.trace --report=report")

@@ -1,0 +1,155 @@
+"""Other maps to try, where shapes and names leave a choice. A move gives new sources to a few parameters."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from ferry.port import layouts, places
+from ferry.port.proposal import Proposer, Side
+from ferry.port.weightmap import Piece, Source, Sources
+
+Move = tuple[Hashable, Sources]  # with its kind, which the same change in another layer shares
+Lane = tuple[Piece, ...]  # the columns of a kernel and its bias that make one result: a query, or a gate
+
+_RIVALS = 4
+_MAX_LANES = 4  # of which every order is tried
+_MAX_HEADS = 128
+
+
+def moves(proposer: Proposer, sources: Sources, suspects: Sequence[str]) -> Iterator[Move]:
+    graph, port = proposer.graph, proposer.port
+    variables = [each for name in suspects if (source := sources[name]) for each in source.variables]
+    for lanes in dict.fromkeys(filter(None, (_lanes(graph, name, sources) for name in variables))):
+        yield from _reordered(proposer, sources, lanes)
+        yield from _interleaved(port, sources, lanes)
+    for variable in dict.fromkeys(variables):
+        yield "rows", _other_rows(graph, sources, variable)
+    for name in suspects:
+        if source := sources[name]:
+            for other in layouts.arranged(source.pieces, port.shapes[name]):
+                yield other.transpose, {name: other}
+    for name in suspects:
+        rivals = [
+            x for x in proposer.ranked(name, sources, {}) if x.pieces != getattr(sources[name], "pieces", ())
+        ]
+        for place, rival in enumerate(rivals[:_RIVALS]):
+            yield ("rival", place), _swapped(proposer, sources, name, rival)
+
+
+def _swapped(proposer: Proposer, sources: Sources, name: str, rival: Source) -> Sources:
+    """Whoever had the rival's pieces is proposed anew, and so are the vectors of the layers that change."""
+    port, changed = proposer.port, {name}
+    for other, source in sources.items():
+        if source and any(a.overlaps(b) for a in source.pieces for b in rival.pieces):
+            changed.add(other)
+    kernels: dict[str, str | None] = {}
+    for other, use in port.flow.uses.items():
+        kernels[other] = (
+            other
+            if port.is_matrix(other)
+            else next(
+                (each for each in reversed(kernels) if each in use.upstream and kernels[each] == each), None
+            )
+        )
+    kept = {x: source for x, source in sources.items() if x not in changed and kernels.get(x) not in changed}
+    return proposer.propose(kept | {name: rival})
+
+
+def _lanes(graph: Side, kernel: str, sources: Sources) -> tuple[Lane, ...]:
+    if kernel not in graph.flow.uses or graph.flow.uses[kernel].role != "product":
+        return ()
+
+    def layer(name: str) -> Lane:
+        return tuple(map(graph.whole, filter(None, (name, graph.biases.get(name)))))
+
+    width = graph.shapes[kernel][-1]
+    used = [
+        x.shape[-1] for source in sources.values() if source for x in source.pieces if x.variable == kernel
+    ]
+    if (count := len(_split(graph, kernel)) or width // min(used)) > 1 and width % count == 0:
+        edges = itertools.pairwise(range(0, width + 1, width // count))
+        return tuple(tuple(piece.cut(-1, *span) for piece in layer(kernel)) for span in edges)
+    lanes = tuple(layer(name) for group in graph.siblings if kernel in group for name in group)
+    return lanes if len(set(map(len, lanes))) < 2 else tuple(lane[:1] for lane in lanes)
+
+
+def _split(graph: Side, kernel: str) -> list[float]:
+    """If the graph splits this layer's result: for each part, the constant that it then adds."""
+    tape = graph.flow.tape
+    slot = tape.ops[graph.flow.uses[graph.biases.get(kernel, kernel)].at].outputs[0]
+    while len(readers := tape.readers[slot]) == 1 and readers[0].name == "reshape":
+        slot = readers[0].outputs[0]
+    return [
+        sum(tape.scalar(x) or 0.0 for op in tape.readers[part] if op.name == "add" for x in op.inputs)
+        for op in readers
+        if op.name in ("split", "slice")
+        for part in op.outputs
+    ]
+
+
+def _reordered(proposer: Proposer, sources: Sources, lanes: Sequence[Lane]) -> Iterator[Move]:
+    """Flax's own LSTM cells have no forget bias to set, so for them it is folded into the weights."""
+    if len(lanes) > _MAX_LANES:
+        return
+    port, variables = proposer.port, {piece.variable for lane in lanes for piece in lane}
+    users = {name: x for name, x in sources.items() if x and variables.intersection(x.variables)}
+    ops = [port.flow.tape.ops[port.flow.uses[name].at] for name in users if name in port.flow.uses]
+    offsets = _split(proposer.graph, lanes[0][0].variable) if any(map(places.is_in_flax_cell, ops)) else []
+    if len(offsets) != len(lanes):
+        offsets = [0.0] * len(lanes)
+
+    def moved(piece: Piece, order: Sequence[int]) -> Iterator[Piece]:
+        if piece.variable not in variables:
+            yield piece
+        for lane, to in zip(lanes, order, strict=True):
+            for is_bias, (old, new) in enumerate(zip(lane, lanes[to], strict=True)):
+                if piece.overlaps(old):
+                    (low, high), shift = old.spans[-1], new.spans[-1][0] - old.spans[-1][0]
+                    start, stop = max(piece.spans[-1][0], low), min(piece.spans[-1][1], high)
+                    cut = piece.cut(-1, start + shift, stop + shift)
+                    yield replace(cut, variable=new.variable, offset=offsets[to] * is_bias)
+
+    for order in itertools.permutations(range(len(lanes))):
+        yield (
+            order,
+            {
+                name: replace(
+                    source, pieces=layouts.merged([x for y in source.pieces for x in moved(y, order)])
+                )
+                for name, source in users.items()
+            },
+        )
+
+
+def _interleaved(port: Side, sources: Sources, lanes: Sequence[Lane]) -> Iterator[Move]:
+    """A fused projection may hold each head's query, key and value together."""
+    count, width = len(lanes), lanes[0][0].shape[-1]
+    variables = {piece.variable for lane in lanes for piece in lane}
+    fused = {
+        name: source
+        for name, source in sources.items()
+        if source and variables.issuperset(source.variables) and source.joined_shape[-1] == count * width
+    }
+    seen = {size for each in port.flow.tape.types if len(each.shape) > 3 for size in each.shape}
+    for heads in sorted(size for size in seen if 1 < size <= _MAX_HEADS and width % size == 0):
+        move: Sources = {}
+        for name, source in fused.items():
+            rows = math.prod(source.joined_shape[:-1])
+            order = (2, 1, 3, 0) if port.flow.uses[name].sums_last_axis else (0, 2, 1, 3)
+            move[name] = Source(source.pieces, (rows, count, heads, width // heads), order)
+        yield ("heads", heads), move
+
+
+def _other_rows(graph: Side, sources: Sources, variable: str) -> Sources:
+    """Of a kernel for [input, state], the two bands of rows change places."""
+    shape = graph.shapes[variable]
+
+    def mirrored(piece: Piece) -> Piece:
+        if piece.variable != variable or len(shape) < 2:
+            return piece
+        return piece.cut(-2, shape[-2] - piece.spans[-2][1], shape[-2] - piece.spans[-2][0])
+
+    return {name: replace(x, pieces=tuple(map(mirrored, x.pieces))) for name, x in sources.items() if x}

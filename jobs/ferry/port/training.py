@@ -1,0 +1,201 @@
+"""Gradients, slots and updates. Each step starts from the graph's own state, which is loaded into the port."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ferry.port import models, slots
+from ferry.port.candidate import Candidate, place
+from ferry.port.flow import Flow
+from ferry.port.models import Arrays
+from ferry.port.reference import Reference, narrowed, nudged
+from ferry.port.result import Divergence
+from ferry.port.weightmap import Source, Sources
+from ferry_core.traces import Entry, Key, distance
+from ferry_graph import engine
+from ferry_parity import comparison
+from ferry_parity.comparison import DIFFERS, Row
+from ferry_parity.trace import Trace
+
+Tensors = Iterator[tuple[str, str, np.ndarray]]  # each with its kind and its name
+
+
+def slot_arrays(
+    reference: Reference, candidate: Candidate, sources: Sources, state: Arrays
+) -> dict[str, dict[str, np.ndarray]]:
+    """Each kind of slot in the port's layout. It is zero for a parameter that has none."""
+    found: dict[str, dict[str, np.ndarray]] = {}
+    trained = set(candidate.model.trained)
+    for kind, held in reference.slots.items():
+        values = {weight: state[name] for weight, name in held.items() if name in state}
+        parts = {
+            name: candidate.load(name, source, values, offsets=False)
+            if (source := sources.get(name)) and values.keys() >= set(source.variables)
+            else np.zeros_like(candidate.load(name, None, {}))
+            for name in candidate.shapes
+            if values and candidate.array_of(name) in trained
+        }
+        found |= {kind: candidate.joined(parts)} if parts else {}
+    return found
+
+
+class Training:
+    def __init__(self, reference: Reference, candidate: Candidate, sources: Sources, optimizer: Any) -> None:
+        self._reference, self._candidate, self._sources = reference, candidate, sources
+        self._optimizer, model, graph = optimizer, candidate.model, reference.graph
+        # Gradients come last layer first, since an error spreads backwards.
+        self._compared: dict[str, Source] = {
+            name: source
+            for name, source in reversed(sources.items())
+            if source
+            and candidate.array_of(name) in model.trained
+            and all(graph.variables[each].trainable for each in source.variables)
+        }
+        self._names = dict(zip(models.named(model.parameters({})), model.trained, strict=True))
+        self.compares_updates = (
+            optimizer is not None and reference.shards == 1 and len(reference.step.calls) == 1
+        )
+        self.notes: list[str] = []
+        self._session = engine.Session(graph, {})
+        loss = reference.step.loss
+        self._our_gradients = jax.jit(
+            jax.grad(lambda weights, feeds: reference.run([loss], weights, feeds, True)[0].sum())
+        )
+        self._their_gradients = jax.jit(
+            jax.grad(lambda *given: candidate.result(candidate.functions[-1], *given).sum())
+        )
+
+    def opt_state(self, state: Arrays, number: int) -> Any:
+        reference, candidate = self._reference, self._candidate
+        held = slot_arrays(reference, candidate, self._sources, state)
+
+        def fill(field: str, value: Any, _: Any) -> Any:
+            kind = slots.kind_of(field, held)
+            return models.filled(value, {x: held[kind][y] for x, y in self._names.items()}) if kind else value
+
+        fresh = self._optimizer.init(candidate.model.parameters(candidate.arrays(self._sources, state)))
+        counted = slots.with_counts(fresh, slots.adam_count(reference.step, state, number), number)
+        return slots.visit(counted, fill)
+
+    def rows(self, batches: Sequence[Arrays], first: int, port: Flow) -> list[Row]:
+        reference, state = self._reference, dict(self._reference.state)
+        found: list[Row] = []
+        for label, batch in enumerate(batches, 1):
+            number, feeds = first + label - 1, reference.feeds(batch)
+
+            def entries(tensors: Tensors, label: int = label) -> dict[Key, Entry]:
+                keyed = ((Key("pinned", label, kind, name), tensor) for kind, name, tensor in tensors)
+                return {key: Entry.of(key, tensor) for key, tensor in keyed}
+
+            twins = entries(self._ours(nudged(state), batch, number))
+            theirs = entries(self._theirs(state, reference.named(feeds), number))
+            # A floor also follows from the size of the batch, and from that of the weights.
+            known = entries(("input", name, value) for name, value in feeds.items())
+            for name, weight in self._laid_out(state):
+                known[Key("start", 0, "weight", name)] = Entry.of(Key("start", 0, "weight", name), weight)
+            ours = entries(self._ours(state, batch, number))
+            noisy = [replace(entry, noise=distance(entry, twins[key])) for key, entry in ours.items()]
+            rows = comparison.compare(Trace("", [*known.values(), *noisy]), Trace("", theirs.values())).rows
+            found += rows
+            if any(row.status == DIFFERS for row in rows):
+                break
+            state |= {name: np.array(value) for name, value in self._session.variables.items()}
+        updates = [row for row in found if row.kind == "update"]
+        if updates and not any(row.size for row in updates):
+            self.compares_updates = False
+            self.notes.append(
+                "The graph's rate is 0, so no weight moves. To check updates, give --learning_rate."
+            )
+        return [self._placed(row, port) if row.status == DIFFERS else row for row in found]
+
+    def _laid_out(self, values: Arrays) -> Iterator[tuple[str, np.ndarray]]:
+        for name, source in self._compared.items():
+            if all(variable in values for variable in source.variables):
+                yield (
+                    source.name(self._reference.shapes),
+                    source.make(values, self._candidate.shapes[name], False),
+                )
+
+    def _ours(self, state: Arrays, batch: Arrays, number: int) -> Tensors:
+        reference = self._reference
+        weights = {name: state[name] for name in reference.weights}
+        feeds = {name: narrowed(value) for name, value in reference.feeds(batch).items()}
+        yield from (("gradient", *each) for each in self._laid_out(self._our_gradients(weights, feeds)))
+        if not self.compares_updates:
+            return
+        self._session.assign({name: state[name] for name in reference.step.variables})
+        self._session.train(reference.step, batch, number).scalar(reference.step.loss)
+        after = self._session.variables
+        for kind, held in reference.slots.items():
+            values = {weight: after[name] for weight, name in held.items() if name in after}
+            yield from (("slot", f"{name}/{kind}", x) for name, x in self._laid_out(values))
+        changes = {name: np.asarray(after.get(name, value)) - value for name, value in weights.items()}
+        yield from (("update", *each) for each in self._laid_out(changes))
+
+    def _theirs(self, state: Arrays, batch: Arrays, number: int) -> Tensors:
+        candidate, shapes = self._candidate, self._reference.shapes
+        arrays = candidate.arrays(self._sources, state)
+
+        def parts(kind: str, values: Mapping[str, Any], suffix: str = "") -> Tensors:
+            for name, source in self._compared.items():
+                if candidate.array_of(name) in values:
+                    yield kind, source.name(shapes) + suffix, candidate.part(values, name)
+
+        def by_name(tree: Any) -> dict[str, Any]:
+            return {self._names[name]: x for name, x in models.named(tree).items() if name in self._names}
+
+        with jax.default_matmul_precision("float32"):
+            gradients = self._their_gradients(arrays, batch)
+        yield from parts("gradient", gradients)
+        if not self.compares_updates:
+            return
+        given = (
+            candidate.model.parameters(gradients),
+            self.opt_state(state, number),
+            candidate.model.parameters(arrays),
+        )
+        updates, after = jax.jit(self._optimizer.update)(*given)
+        fields: list[tuple[str, Any]] = []
+        slots.visit(after, lambda field, value, _: fields.append((field, value)))
+        for field, value in fields:
+            if kind := slots.kind_of(field, self._reference.slots):
+                held = self._reference.slots[kind]
+                names = {
+                    x.name(shapes) + f"/{kind}"
+                    for x in self._compared.values()
+                    if held.keys() >= {*x.variables}
+                }
+                yield from (each for each in parts("slot", by_name(value), f"/{kind}") if each[1] in names)
+        yield from parts(
+            "update", {x: (arrays[x] + np.asarray(y)) - arrays[x] for x, y in by_name(updates).items()}
+        )
+
+    def _placed(self, row: Row, port: Flow) -> Row:
+        weight = row.name.rpartition("/")[0] if row.kind == "slot" else row.name
+        name = next(
+            x for x, source in self._compared.items() if source.name(self._reference.shapes) == weight
+        )
+        where = {**(place(port, port.uses[name].at) if name in port.uses else {}), "module": name}
+        scope = self._compared[name].variables[0].rpartition("/")[0]
+        return Divergence(**dataclasses.asdict(row), scope=scope, **where, traps=tuple(self._traps(row)))
+
+    def _traps(self, row: Row) -> Iterator[str]:
+        step = self._reference.step
+        if row.kind == "gradient":
+            yield "The losses agree, so look for a stop_gradient or a custom gradient after this layer."
+            return
+        for each in step.optimizers:
+            settings = ", ".join(f"{name} {value}" for name, value in each.settings.items())
+            yield f"The graph's optimizer is {each.name}" + f", with {settings}" * bool(settings) + "."
+            if row.kind == "update" and each.name == "Adam":
+                yield "TensorFlow adds Adam's epsilon before the bias correction, and optax.adam after it."
+            elif row.kind == "update" and each.name.endswith(" Adam"):
+                yield "BERT's Adam has no bias correction, and does not decay biases and norms."
+        if row.kind == "slot" and any("clip_by_global_norm" in node.name for node in step.nodes):
+            yield "It clips by a global norm, to which an embedding adds its rows before duplicates are summed."
