@@ -84,6 +84,7 @@ bench: setup .venv/peers-models/installed .venv/peers-tokenizer/installed
 	FERRY_PEERS_PYTHON=.venv/peers-models/bin/python $(BIN)/python benchmarks/models.py $(if $(SWAG),--swag "$(SWAG)")
 	FERRY_PEERS_PYTHON=.venv/peers-tokenizer/bin/python $(BIN)/python benchmarks/tokenizer.py --texts "$(TEXTS)"
 	$(BIN)/python benchmarks/graphs.py
+	$(BIN)/python benchmarks/port.py
 	$(BIN)/python benchmarks/start_up.py
 
 bench-gpu: setup .venv/peers-models/installed

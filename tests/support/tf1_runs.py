@@ -163,7 +163,10 @@ def encoder():
     step = tf.train.get_or_create_global_step()
     update = tf.train.AdamOptimizer(0.01, epsilon=1e-6).minimize(loss, step)
     random = np.random.RandomState(0)
-    batches = {"tokens": random.randint(WORDS, size=(2, ROWS, 6)), "labels": random.randint(3, size=(2, ROWS))}
+    batches = {
+        "tokens": random.randint(WORDS, size=(2, ROWS, 6)),
+        "labels": random.randint(3, size=(2, ROWS)),
+    }
     np.savez("batches.npz", **batches)
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())

@@ -82,12 +82,12 @@ def check_port(
     )
     compared = f"{names}, for {len(batches)} batch{'es' * (len(batches) > 1)}"
     training = Training(reference, candidate, mapped.sources, optimizer)
-    if trains and not any(row.status == DIFFERS for row in rows):
+    if trains := trains and not any(row.status == DIFFERS for row in rows):
         emit(events.Note("Comparing gradients" + " and updates" * training.compares_updates))
         rows += training.rows(batches[:PINNED_STEPS], number, mapped.port.flow)
         compared += ", and on gradients" + " and updates" * training.compares_updates
         notes += training.notes
-    notes += _limits(reference, trains, training.compares_updates)
+    notes += _limits(reference, trains, trains and training.compares_updates)
 
     held = slot_arrays(reference, candidate, mapped.sources, reference.state)
     result = PortResult(

@@ -163,7 +163,9 @@ class Describer:
         if "MatMul" in op:
             if self._weight(node):
                 return "dense" + " (kernel transposed)" * bool(attrs.get("transpose_b") or attrs.get("adj_y"))
-            return f"matrix product {list(node.output_shape() or ())}".replace("None", "?")  # which shows the heads
+            return f"matrix product {list(node.output_shape() or ())}".replace(
+                "None", "?"
+            )  # which shows the heads
         if "Gather" in op and self._weight(node):
             return "embedding"
         if op in _SUMS and self._weight(node):
