@@ -6,6 +6,8 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+PIECE = 1 << 18
+
 
 class Link:
     """`refuse` sees every request. The rest touches only the bodies that carry an object's bytes."""
@@ -19,15 +21,16 @@ class Link:
         self.carried = []  # the length of each body, as far as it went
 
     def carry(self, body):
-        """What arrives of a body."""
+        """What arrives of a body, a piece at a time."""
         if self.cuts:
             body = body[: self.cuts.pop(0)]
         elif self.garbles:
             self.garbles -= 1
             body = body[:-1] + bytes([body[-1] ^ 1])
         self.carried.append(len(body))
-        time.sleep(len(body) / self.bytes_a_second)
-        return body
+        for first in range(0, len(body), PIECE):
+            time.sleep(PIECE / self.bytes_a_second)
+            yield body[first : first + PIECE]
 
 
 @contextlib.contextmanager
@@ -40,7 +43,7 @@ def serving(behind):
             sent = self.rfile.read(length)
             if status := link.refuse(self.command, self.path):
                 return self.send_error(status)
-            if self.command == "PUT" and sent and len(sent := link.carry(sent)) < length:
+            if self.command == "PUT" and sent and len(sent := b"".join(link.carry(sent))) < length:
                 return None
             with contextlib.closing(http.client.HTTPConnection(behind.removeprefix("http://"))) as emulator:
                 emulator.request(self.command, self.path, sent, dict(self.headers))
@@ -50,7 +53,7 @@ def serving(behind):
             for header in answer.getheaders():
                 self.send_header(*header)
             self.end_headers()
-            return self.wfile.write(link.carry(body) if "alt=media" in self.path and body else body)
+            return self.wfile.writelines(link.carry(body) if "alt=media" in self.path and body else [body])
 
         do_GET = do_POST = do_PUT = do_DELETE = relay
 

@@ -97,7 +97,7 @@ def command_lines():
 
 
 @pytest.mark.slow
-def test_a_preempted_member_returns_to_its_swarm_and_all_is_deleted_at_the_end(
+def test_a_swarm_outlives_a_member_and_its_coordinator_and_all_is_deleted_at_the_end(
     cli, spawn, zone, monkeypatch, workdir
 ):
     zone.instances["127.0.0.1"] = ZONE
@@ -121,6 +121,10 @@ def test_a_preempted_member_returns_to_its_swarm_and_all_is_deleted_at_the_end(
             yield
         until(lambda: steps("t1") > 0)
         assert not any(token in line for line in command_lines())
+        [coordinator] = (each for each in psutil.Process(swarm.pid).children() if "train" in each.cmdline())
+        first = json.loads(status_file.read_text())["pid"]
+        coordinator.kill()
+        until(lambda: json.loads(status_file.read_text())["pid"] != first and steps("t0") and steps("t1"))
         swarm.send_signal(signal.SIGINT)
         swarm.wait(600)
         logs = [log, *Path.home().rglob("*.log"), *zone.machines.root.glob("vms/*/home/.ferry/jobs/*/*")]

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from gcp_storage_emulator import server
 
 from support.fake_tpu_api import ACCOUNT, PROJECT, ZONE
 
@@ -96,10 +97,12 @@ def test_a_disk_is_created_attached_and_mounted(cli, zone):
     assert (zone.vm("box") / "mnt/disks/data").is_symlink()
 
 
-def test_a_bucket_is_opened_to_the_tpus_account(cli, storage):
+def test_a_bucket_is_made_without_soft_delete_and_opened_to_the_tpus_account(cli, storage, monkeypatch):
+    sent, read = [], server._read_data
+    monkeypatch.setattr(server, "_read_data", lambda *given: sent.append(read(*given)) or sent[-1])
     cli("tpu", "bucket", "create", "gs://mine")
-    assert int(storage._storage.buckets["mine"]["softDeletePolicy"]["retentionDurationSeconds"]) == 0
-    storage._storage.buckets["mine"]["softDeletePolicy"]["retentionDurationSeconds"] = "604800"
+    assert int(sent[0]["softDeletePolicy"]["retentionDurationSeconds"]) == 0
+    # The emulator gives every bucket Google's default all the same.
     assert "7 more days" in cli("tpu", "bucket", "create", "gs://mine", "--allow_cross_region").stderr
     bindings = storage._storage.get_bucket_iam_policy("mine")["bindings"]
     assert {"role": "roles/storage.objectAdmin", "members": [f"serviceAccount:{ACCOUNT}"]} in bindings
