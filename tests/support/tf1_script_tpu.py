@@ -66,7 +66,7 @@ estimator = tpu.TPUEstimator(
     model_fn, config=config, train_batch_size=32, eval_batch_size=16, predict_batch_size=16
 )
 estimator.train(input_fn, max_steps=STEPS)
-seen["error"] = float(estimator.evaluate(input_fn, steps=2)["error"])
+seen.update({name: float(value) for name, value in estimator.evaluate(input_fn, steps=2).items()})
 seen["outputs"] = [float(each["output"]) for each in estimator.predict(input_fn)]
 events = tf.train.summary_iterator(max(tf.gfile.Glob(f"{FOLDER}/host/events*")))
 seen["spreads"] = [value.simple_value for event in events for value in event.summary.value]

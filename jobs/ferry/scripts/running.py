@@ -14,7 +14,7 @@ from typing import Any
 from ferry import backends
 from ferry.graph import runners
 from ferry.run import buckets, hosts, runs
-from ferry.run.recording import Recorder
+from ferry.run.recording import METRICS_FILE, Recorder
 from ferry.scripts import layers
 from ferry.scripts.device import Device
 from ferry.scripts.options import Job, Script
@@ -126,8 +126,10 @@ class Server(contextlib.ExitStack):
         return number, device.learning_rate()
 
     def claim(self, session: int, model_dir: str) -> None:
-        stack = self._stacks[session]
-        folder = self._overlay().claim(model_dir) if buckets.is_url(model_dir) else Path(model_dir)
+        stack, folder = self._stacks[session], Path(model_dir)
+        if buckets.is_url(model_dir):
+            folder = self._overlay().claim(model_dir)
+            self.local([f"{model_dir}/{METRICS_FILE}"], "change")
         stack.enter_context(runs.claim(folder))
         self._training = stack.enter_context(contextlib.closing(_Training(folder, self._emit)))
         stack.callback(setattr, self, "_training", None)

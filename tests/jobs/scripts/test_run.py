@@ -114,6 +114,7 @@ def test_shards_compute_what_a_tpu_did(ferry, flags, shards, mode, rows):
     assert (seen["input"], seen["shard"]) == ([rows, shards], 32 // shards)
     assert seen["outputs"] == pytest.approx(outputs[:21], abs=1e-5)
     assert seen["error"] == pytest.approx(np.abs(outputs - ROWS[:, 3])[:32].mean(), rel=1e-5)
+    assert seen["loss"] == pytest.approx(np.square(outputs - ROWS[:, 3])[:32].mean(), rel=1e-5)
     assert seen["spreads"][:3] == pytest.approx(ROWS[:, :3].reshape(3, shards, -1).max(2).sum(1), rel=1e-6)
 
 

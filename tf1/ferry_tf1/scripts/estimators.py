@@ -52,7 +52,8 @@ def install(ferry: Any, setup: Setup) -> None:
     @around(estimator_lib.Estimator, "_call_model_fn")
     def build(original: Any, self: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
         graph = tf.get_default_graph()
-        call = graph.ferry_call = Call(mode, self.model_dir)
+        our_seed = graph.seed if self._config.tf_random_seed is None else None
+        call = graph.ferry_call = Call(mode, self.model_dir, our_seed)
         call.spec = original(self, features, labels, mode, config)
         graph.ferry_call = call  # a model_fn may call another Estimator's
         return call.spec

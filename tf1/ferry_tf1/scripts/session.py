@@ -27,6 +27,7 @@ class Call:
 
     mode: str
     model_dir: str
+    seed: int | None  # of the graph, if it is ferry's
     spec: Any = None
     hooks: Sequence[Any] = ()
     host_calls: set[str] = field(default_factory=set)
@@ -256,12 +257,15 @@ def _is_nested(op: tf.Operation) -> bool:
 
 def _describe(call: Call, graph: tf.Graph) -> Program:
     operations, spec = graph.get_operations(), call.spec
+    definition = graph.as_graph_def(add_shapes=True)
+    for node in definition.node:
+        # The device draws by the step. With one seed for all starts, a resume draws alike and need not compile again.
+        if "seed2" in node.attr and node.attr["seed"].i == call.seed:
+            node.attr["seed"].i = 1
     return Program(
         call.mode,
         call.model_dir,
-        tf.train.export_meta_graph(
-            graph=graph, graph_def=graph.as_graph_def(add_shapes=True)
-        ).SerializeToString(),
+        tf.train.export_meta_graph(graph=graph, graph_def=definition).SerializeToString(),
         {op.name: [x.dtype.base_dtype.name for x in op.outputs] for op in operations},
         frozenset(op.name for op in operations if _is_nested(op)),
         frozenset(call.host_calls),

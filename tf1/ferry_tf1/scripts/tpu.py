@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import tpu_strategy
 from tensorflow.python.distribute.cluster_resolver import tpu_cluster_resolver
-from tensorflow.python.tpu import tpu_system_metadata
+from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 from tensorflow.python.tpu.ops import tpu_ops
 from tensorflow_estimator.python.estimator.tpu import tpu_context, tpu_estimator, util
 
@@ -21,6 +21,7 @@ DEFAULT_SHARDS = 8  # one Cloud TPU
 def install(ferry: Any, setup: Setup) -> None:
     _ask_no_cloud()
     _run_one_step_a_call()
+    _evaluate_every_shard()
     _refuse_other_apis(ferry)
 
     @around(tpu_estimator.TPUEstimator, "__init__")
@@ -77,6 +78,17 @@ def _run_one_step_a_call() -> None:
     # These keep a remote worker alive, and take Ctrl-C.
     module.session_support.GracefulShutdownHook = lambda **_: tf.train.SessionRunHook()
     module.InstallSignalHandlerHook = tf.train.SessionRunHook
+
+
+def _evaluate_every_shard() -> None:
+    """A TPU reported the first shard's loss, and so left most of the evaluation set out of it."""
+
+    @around(tpu_estimator._ModelFnWrapper, "_call_model_fn")
+    def build(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        spec, shards = original(self, *args, **kwargs), tpu_function.get_tpu_context().number_of_shards
+        if shards and self._ctx.mode == tf.estimator.ModeKeys.EVAL:
+            return spec._replace(loss=tpu_ops.cross_replica_sum(spec.loss) / shards)
+        return spec
 
 
 class _HostCallHook(tpu_estimator._OutfeedHostCallHook):
