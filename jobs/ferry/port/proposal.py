@@ -90,7 +90,6 @@ class Proposer:
         """A source for each parameter that the output needs. No two share a number, unless `fixed` says so."""
         sources = dict(fixed)
         taken = _by_variable(sources)
-        # A vector that the graph lacks must not take another layer's, so at first each is held to its own layer.
         for is_strict in (True, False):
             for name in self.port.flow.uses:
                 if name not in sources and (best := self.ranked(name, sources, taken, is_strict)):
@@ -121,9 +120,7 @@ class Proposer:
             first = graph.flow.uses[variables[0]]
             apart = expected ^ frozenset().union(*(graph.flow.uses[each].upstream for each in variables))
             matrices = len(apart.difference(variables) & self._matrices)
-            if is_strict and not self.port.is_matrix(name) and (matrices or first.role != use.role):
-                continue
-            if name in self.port.statistics and variables[0] not in graph.statistics and is_strict:
+            if is_strict and self._is_foreign(name, variables[0], matrices):
                 continue
             cost = matrices + 0.1 * len(apart) + 1e-4 * self._order[variables[0]]
             cost += 0.8 * (first.role != use.role) - likeness(name, variables[0]) * (len(pieces) == 1)
@@ -136,6 +133,15 @@ class Proposer:
             )
             costs.append((cost, choices[-1] if is_turned else choices[0]))
         return [source for _, source in sorted(costs, key=lambda pair: pair[0])]
+
+    def _is_foreign(self, name: str, variable: str, layers_apart: int) -> bool:
+        """A bias that the graph lacks, or a table such as a mask, must not take what belongs to another."""
+        ours, theirs = self.graph.flow.uses[variable], self.port.flow.uses[name]
+        if name in self.port.statistics and variable not in self.graph.statistics:
+            return True
+        if not self.port.is_matrix(name):
+            return layers_apart > 0 or ours.role != theirs.role
+        return ours.role == "product" != theirs.role and bool(ours.upstream)
 
     def _misfit(
         self, name: str, part: Piece, before: list[Source], taken: Mapping[str, list[tuple[str, Piece]]]

@@ -109,7 +109,7 @@ class Tape:
 
     def scalar(self, slot: int) -> float | None:
         value = self.given.get(self.source(slot))
-        is_number = value is not None and value.size == 1 and value.dtype.kind in "fi"
+        is_number = value is not None and value.size == 1 and getattr(value.dtype, "kind", "") in ("f", "i")
         return float(np.asarray(value).item()) if is_number else None
 
     def above(self, slots: Iterable[int]) -> set[int]:

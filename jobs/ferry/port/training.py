@@ -17,6 +17,7 @@ from ferry.port.models import Arrays
 from ferry.port.reference import Reference, narrowed, nudged
 from ferry.port.result import Divergence
 from ferry.port.weightmap import Source, Sources
+from ferry_core.errors import UserError
 from ferry_core.traces import Entry, Key, distance
 from ferry_graph import engine
 from ferry_parity import comparison
@@ -126,7 +127,13 @@ class Training:
         reference = self._reference
         weights = {name: state[name] for name in reference.weights}
         feeds = {name: narrowed(value) for name, value in reference.feeds(batch).items()}
-        yield from (("gradient", *each) for each in self._laid_out(self._our_gradients(weights, feeds)))
+        try:
+            gradients = self._our_gradients(weights, feeds)
+        except (ValueError, NotImplementedError) as error:  # as for a loop whose length nothing bounds
+            cause = f"has a loss that JAX cannot differentiate: {str(error).splitlines()[0]}"
+            raise UserError(cause, reference.graph.path, hint="leave out loss_fn and optimizer") from error
+        yield from (("gradient", *each) for each in self._laid_out(gradients))
+        del gradients
         if not self.compares_updates:
             return
         self._session.assign({name: state[name] for name in reference.step.variables})

@@ -87,7 +87,7 @@ class Spot:
         slots = [slot for op in sums for slot in op.inputs if not self.flow.weights(slot)]
         slots += [slot for at in tape.above(slots) for slot in tape.ops[at].inputs]
         constants = (tape.given[x] for x in slots if x in tape.given and x not in tape.batch)
-        return any(x.dtype.kind == "f" and (abs(as_numbers(x)) >= _MASKING).any() for x in constants)
+        return any(x.dtype == np.float32 and (abs(as_numbers(x)) >= _MASKING).any() for x in constants)
 
     def window(self) -> dict[str, object] | None:
         op = next((op for op in self.ahead[:3] if op.name in _WINDOWS), None)

@@ -130,6 +130,19 @@ def test_a_linen_module_that_lacks_a_bias_fails_there_and_the_bias_is_named(chec
     assert result.model(np.zeros((1, 6), int)).shape == (1, 3)
 
 
+def test_a_table_of_the_ports_own_is_left_alone_and_dropout_is_named(check):
+    def scaled(params, batch):
+        return nameless_logits(params, batch, lambda x: x * params["ones"][:6])
+
+    result = check(nameless() | {"ones": np.ones((8, 8), np.float32)}, scaled)
+    assert result.passed and result.unmapped_parameters == ["ones"], result.summary()
+
+    def drop(x):
+        return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), 2 * x, 0)
+
+    assert "Turn its dropout off" in check(nameless(), lambda *given: nameless_logits(*given, drop)).detail()
+
+
 def test_a_stopped_gradient_and_another_adam_are_found(check):
     stopped = with_loss(lambda *given: nameless_logits(*given, jax.lax.stop_gradient))
     found = check(nameless(), stopped, loss_fn=stopped).first_divergence

@@ -124,7 +124,7 @@ def test_twenty_seeds_of_batches_raise_no_false_alarm(check, graphs, tmp_path, n
         rows = rows[random.integers(len(rows), size=array.shape[1])]
         if array.dtype.kind == "f":
             return rows + random.normal(0, 0.3, rows.shape).astype(rows.dtype)
-        return np.where(rows > 4, random.integers(1, array.max() + 1, rows.shape), rows)
+        return np.where(rows > 4, random.integers(1, max(array.max(), 1) + 1, rows.shape), rows)
 
     np.savez(
         tmp_path / "batches.npz",
