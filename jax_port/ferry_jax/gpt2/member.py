@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from ferry_core.hardware import precision_for
 from ferry_jax import devices, pod, weights
 from ferry_jax.gpt2 import sampling
 from ferry_jax.gpt2.model import GPT2Config
-from ferry_jax.gpt2.step import Inputs, TrainStep, fast_model, token_scores
+from ferry_jax.gpt2.step import Inputs, TrainStep, branch_scores, fast_model, token_scores
 from ferry_jax.layout import Layout
 
 
@@ -91,7 +91,8 @@ class Member:
             donate_argnums=0,
         )
         self._score = jax.jit(
-            lambda named, *inputs: token_scores(weights.fill(model, weights.GPT2, named), *inputs),
+            lambda scores, named, *inputs: scores(weights.fill(model, weights.GPT2, named), *inputs),
+            static_argnums=0,
             out_shardings=replicated,
         )
         self._generator = sampling.Generator(model)
@@ -133,14 +134,21 @@ class Member:
     def score(self, tokens: np.ndarray, positions: np.ndarray | None = None) -> Scores:
         if positions is None:
             positions = np.tile(np.arange(1, tokens.shape[1]), (len(tokens), 1))
-        filler = [(0, -len(tokens) % len(self.layout.devices)), (0, 0)]
+        return self._by_rows(token_scores, tokens, positions)
+
+    def score_branches(
+        self, tokens: np.ndarray, branches: np.ndarray, sources: np.ndarray, labels: np.ndarray
+    ) -> Scores:
+        """Only this back end has it: see `fast/branches.py`."""
+        return self._by_rows(branch_scores, tokens, branches, sources, labels)
+
+    def _by_rows(self, scores: Callable[..., Any], *arrays: np.ndarray) -> Scores:
+        rows = len(arrays[0])
+        filler = [(0, -rows % len(self.layout.devices)), (0, 0)]
         inputs = [
-            self.layout.put(np.pad(x, filler, "edge").astype(np.int32), self.layout.rows())
-            for x in (tokens, positions)
+            self.layout.put(np.pad(x, filler, "edge").astype(np.int32), self.layout.rows()) for x in arrays
         ]
-        return Scores(
-            *(np.asarray(result)[: len(tokens)] for result in self._score(self._weights(), *inputs))
-        )
+        return Scores(*(np.asarray(each)[:rows] for each in self._score(scores, self._weights(), *inputs)))
 
     def generate(
         self, prompts: np.ndarray, length: int, options: Sampling, seed: int

@@ -14,7 +14,7 @@ from flax import nnx
 from ferry_core.gpt2.job import Optimizer, Schedule
 from ferry_core.gpt2.member import FLOAT16_LOSS_SCALE, StepInfo
 from ferry_jax import weights
-from ferry_jax.fast import kernels, linear
+from ferry_jax.fast import branches, kernels, linear
 from ferry_jax.fast.cross_entropy import summed_cross_entropy
 from ferry_jax.fast.dropout import site_key
 from ferry_jax.fast.layers import speed_up
@@ -82,8 +82,18 @@ def training_loss(
 def token_scores(model: GPT2, tokens_BT: jax.Array, positions_BK: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The cross-entropy of the tokens at `positions_BK`, and whether each was the likeliest."""
     x_BTE = model.hidden(tokens_BT[:, : model.config.n_ctx])
-    logits_BKV = model.logits(jnp.take_along_axis(x_BTE, positions_BK[..., None] - 1, axis=1))
-    labels_BK = jnp.take_along_axis(tokens_BT, positions_BK, axis=1)
+    return _scores(model, x_BTE, positions_BK - 1, jnp.take_along_axis(tokens_BT, positions_BK, axis=1))
+
+
+def branch_scores(
+    model: GPT2, tokens_BT: jax.Array, branches_BT: jax.Array, sources_BK: jax.Array, labels_BK: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The same for `labels_BK`, each as the token after the one at `sources_BK`, in rows with branches."""
+    return _scores(model, branches.hidden(model, tokens_BT, branches_BT), sources_BK, labels_BK)
+
+
+def _scores(model: GPT2, x_BTE: jax.Array, sources_BK: Any, labels_BK: Any) -> tuple[jax.Array, jax.Array]:
+    logits_BKV = model.logits(jnp.take_along_axis(x_BTE, sources_BK[..., None], axis=1))
     losses_BK = optax.softmax_cross_entropy_with_integer_labels(logits_BKV, labels_BK)
     return losses_BK, logits_BKV.argmax(-1) == labels_BK
 

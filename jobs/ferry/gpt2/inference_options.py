@@ -78,7 +78,9 @@ class SampleJob:
 @dataclass(frozen=True)
 class EvalJob:
     dataset: str = option(
-        REQUIRED, "For perplexity, text or token files as in training. For the other tasks, a JSONL file."
+        REQUIRED,
+        "For perplexity, text or token files as in training. For the other tasks, a JSONL file; "
+        "for hellaswag also llama.cpp's .txt.",
     )
     task: str = option("perplexity", "The protocol.", choices=("perplexity", "lambada", "hellaswag"))
     limit: int | None = option(None, "Score only this many rows or, for perplexity, tokens.", minimum=1)

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ferry import backends
 from ferry.gpt2 import start
 from ferry.gpt2.evaluation import eval_gpt2, perplexity, scoring
 from ferry_core import events
@@ -45,7 +46,16 @@ class DigitLover:
         self.seen += [
             BPE.decode(row[: chosen.max() + 1]) for row, chosen in zip(tokens, positions, strict=True)
         ]
-        texts = np.vectorize(lambda token: BPE.decode([token]))(np.take_along_axis(tokens, positions, 1))
+        return self.marks(np.take_along_axis(tokens, positions, 1))
+
+    def score_branches(self, tokens, branches, sources, labels):
+        for ids, branch, last, after in zip(tokens, branches, sources, labels, strict=True):
+            end = (branch == 1).nonzero()[0].max(initial=(branch > 0).argmax() - 1)
+            self.seen.append(BPE.decode([*ids[: end + 1], after[last == end][0]]))
+        return self.marks(labels)
+
+    def marks(self, labels):
+        texts = np.vectorize(lambda token: BPE.decode([token]))(labels)
         digit, space = np.char.isdigit(texts), np.char.isspace(texts)
         return Scores(np.select([digit, space], [1.0, 2.0], 3.0), digit | space)
 
@@ -76,6 +86,18 @@ def test_padding_and_batching_change_no_score(backend):
     np.testing.assert_allclose(scored.loss, wanted, rtol=1e-5)
 
 
+def test_endings_that_share_a_row_score_as_they_do_alone():
+    ids, others = RECORDED["tokens"]
+    cuts = [(9, 0, 4), (9, 3, 4), (9, 0, 4), (9, 5, 28)]  # context, and the ending's start and end
+    cuts += [(1, 0, 1), (1, 1, 2), (1, 2, 9), (2, 0, 3)] + [(20, start, start + 12) for start in range(4)]
+    passages = [scoring.Passage(np.append(ids[:n], others[a:b]), b - a) for n, a, b in cuts]
+    with backends.start("jax") as backend:
+        member = gpt2.member(backend, batch_size=1)
+        alone, shared = (scoring.score(member, passages, 128, events.ignore, endings) for endings in (1, 4))
+    np.testing.assert_allclose(shared.loss, alone.loss, rtol=1e-5)
+    assert shared.loss[0] == shared.loss[2]
+
+
 @given(st.integers(2, 100), st.integers(1, 20), st.data())
 def test_windows_score_every_token_once_with_the_context_promised(length, context, data):
     stride = data.draw(st.integers(1, context))
@@ -87,7 +109,7 @@ def test_windows_score_every_token_once_with_the_context_promised(length, contex
 
 def test_a_thousand_lengths_take_few_shapes_and_little_padding():
     passages = [scoring.Passage(np.ones(length, int), 1) for length in range(2, 1026)]
-    batches = [tokens for _, tokens, _ in scoring.batches(passages, 1024)]
+    batches = [tokens for _, (tokens, _) in scoring.batches(scoring.plain_rows(passages), 1024)]
     assert len({tokens.shape for tokens in batches}) <= 21
     assert sum(tokens.size for tokens in batches) < 1.15 * sum(tokens.sum() for tokens in batches)
 
@@ -115,6 +137,16 @@ def test_a_long_passage_loses_its_start(model):
 def test_hellaswag_is_worded_as_the_harness_words_it(model):
     evaluate("hellaswag", [{**QUESTION, "endings": ["1 [step] 5", "2", "3", "4"]}])
     assert model.seen[0] == "A: x. y He 1 5"
+
+
+def test_hellaswag_as_llama_cpp_keeps_it_is_worded_alike(model, workdir):
+    (workdir / "val.txt").write_text("A: x. he\r\n1\r\n##\r\n12\r\n###\r\n#\r\n\r\n")
+    result = eval_gpt2(model_name=gpt2.MODEL, task="hellaswag", dataset="val.txt")
+    assert model.seen == ["A: x. He ##"] and result.figures["accuracy"] == 1
+    assert "tags are already gone" in result.protocol
+    (workdir / "val.txt").write_text("A: x. he\n1\na\nb\nc\nd\nB: y\n2\na\n")
+    with pytest.raises(UserError, match=r"val.txt.*7.*does not begin a question"):
+        eval_gpt2(model_name=gpt2.MODEL, task="hellaswag", dataset="val.txt")
 
 
 @pytest.mark.parametrize(
@@ -168,6 +200,6 @@ def test_impossible_windows_are_refused(model, flags, message):
 
 
 def test_a_model_that_gives_nan_fails_instead_of_scoring(model):
-    model.score = lambda tokens, positions: Scores(np.full(positions.shape, np.nan), positions > 0)
+    model.marks = lambda labels: Scores(np.full(labels.shape, np.nan), labels > 0)
     with pytest.raises(JobFailed, match="not finite"):
         evaluate("hellaswag", [QUESTION])

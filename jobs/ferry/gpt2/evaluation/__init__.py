@@ -39,8 +39,9 @@ def evaluate(job: EvalJob, trained: start.Trained, emit: events.Emit) -> Evaluat
         raise UserError(f"--context {job.context} is more than the model's n_ctx, {n_ctx}")
     local = dataclasses.replace(job, dataset=buckets.local_dataset(job.dataset, emit))
     eval_set = TASKS[job.task](local, trained, job.context or trained.context, emit)
+    endings = eval_set.endings if trained.backend == "jax" else 1  # TF1 computes a context for each ending
     with start.loaded(trained, emit) as member:
-        scores = scoring.score(member, eval_set.passages, job.batch_tokens, emit)
+        scores = scoring.score(member, eval_set.passages, job.batch_tokens, emit, endings)
     checkpoint = as_given(str(trained.source.start.checkpoint))
     return Evaluation(
         job.task,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ferry.gpt2.evaluation import questions
 from ferry.gpt2.evaluation.scoring import EvalSet, Passage, Scored
 from ferry.gpt2.inference_options import EvalJob
 from ferry.gpt2.start import Trained
-from ferry_core import events
+from ferry_core import events, textfiles
 from ferry_core.errors import UserError
 
 ENDINGS = 4
@@ -21,6 +22,12 @@ PROTOCOL = (
     "to {context:,} tokens, without WikiHow's [tags]. Accuracy picks the ending with the least summed loss; "
     "normalized accuracy divides that loss by the ending's length in characters. A tie counts as wrong."
 )
+TEXT_PROTOCOL = (
+    " This file's tags are already gone, and with them the space that the harness leaves where a tag began an "
+    "ending, so the harness's figures can differ."
+)
+_TEXT_SUFFIXES = (".txt", ".txt.gz")
+_LAST_CLAUSE = re.compile(r"(.*[.!?] |[^:]*: )([^.!?]*)", re.DOTALL)
 _LABELS = {spelling: label for label in range(ENDINGS) for spelling in (f"{label}", f"{label}.0")}
 
 
@@ -34,16 +41,44 @@ def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Eva
     bpe = trained.tokenizer()
 
     def parse(row: dict[str, Any]) -> Question:
-        activity, first, second = (
-            questions.text_of(row.get(name), name) for name in ("activity_label", "ctx_a", "ctx_b")
-        )
-        before, endings = _plain(f"{activity}: {first} {second.capitalize()}"), _endings(row)
+        before, endings = _plain(row["context"] if is_text else _context(row)), _endings(row)
         passages = [questions.passage(bpe, before, " " + ending, context) for ending in endings]
         return Question(passages, [max(1, len(ending)) for ending in endings], _label(row))
 
-    asked = questions.read_rows(job, parse)
+    is_text = job.dataset.lower().endswith(_TEXT_SUFFIXES) and not _starts_with_an_object(job)
+    asked = questions.read_rows(job, parse, _text_rows(job) if is_text else None)
     passages = [passage for question in asked for passage in question.passages]
-    return EvalSet(passages, PROTOCOL.format(context=context), functools.partial(_mark, asked))
+    protocol = PROTOCOL.format(context=context) + TEXT_PROTOCOL * is_text
+    return EvalSet(passages, protocol, functools.partial(_mark, asked), ENDINGS)
+
+
+def _context(row: dict[str, Any]) -> str:
+    activity, first, second = (
+        questions.text_of(row.get(name), name) for name in ("activity_label", "ctx_a", "ctx_b")
+    )
+    return f"{activity}: {first} {second.capitalize()}"
+
+
+def _starts_with_an_object(job: EvalJob) -> bool:
+    return next(textfiles.blocks(job.dataset, job.encoding), "").lstrip().startswith("{")
+
+
+def _text_rows(job: EvalJob) -> questions.Rows:
+    """llama.cpp's layout: 'activity_label: ctx', the label and the endings, each on a line."""
+    lines = ((number, line.strip()) for number, line in textfiles.lines(job.dataset, job.encoding))
+    for number, first in lines:
+        if not first:
+            continue
+        rest = [line for _, line in itertools.islice(lines, 1 + ENDINGS)]
+        if len(rest) <= ENDINGS or rest[0] not in _LABELS or len(first) > questions.MAX_TEXT_CHARACTERS:
+            cause = (
+                f"does not begin a question, which is a context, a label from 0 to 3 and {ENDINGS} endings"
+            )
+            raise UserError(cause, job.dataset, number, hint="put each on a line, or give the authors' JSONL")
+        # What follows the last whole sentence was ctx_b, which the harness capitalizes.
+        clauses = _LAST_CLAUSE.fullmatch(first)
+        before = clauses[1] + clauses[2].capitalize() if clauses and clauses[2][:1].islower() else first
+        yield number, {"context": before, "label": rest[0], "endings": rest[1:]}
 
 
 def _plain(text: str) -> str:

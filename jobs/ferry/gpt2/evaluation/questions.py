@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,15 +16,16 @@ from ferry_core.errors import UserError
 from ferry_tokenize.bpe import Bpe
 
 T = TypeVar("T")
+Rows = Iterator[tuple[int, dict[str, Any]]]  # each with the number of its line
 
 MAX_ROWS = 1_000_000
 MAX_TEXT_CHARACTERS = 100_000
 
 
-def read_rows(job: EvalJob, parse: Callable[[dict[str, Any]], T]) -> list[T]:
-    """`parse` of each row. Its refusals are given the file and the line."""
+def read_rows(job: EvalJob, parse: Callable[[dict[str, Any]], T], rows: Rows | None = None) -> list[T]:
+    """`parse` of each row, by default of the dataset as JSONL. Its refusals are given the file and the line."""
     parsed: list[T] = []
-    for line, row in itertools.islice(textfiles.json_lines(job.dataset, job.encoding), job.limit):
+    for line, row in itertools.islice(rows or textfiles.json_lines(job.dataset, job.encoding), job.limit):
         if len(parsed) == MAX_ROWS:
             raise UserError(f"has more than {MAX_ROWS:,} rows", job.dataset, hint="set --limit")
         try:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ferry_core import events
 from ferry_core.errors import JobFailed
-from ferry_core.gpt2.member import Member
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
+_MANY = 256  # rows of one length
 
 
 class Passage(NamedTuple):
@@ -34,50 +35,94 @@ class EvalSet(NamedTuple):
     passages: Sequence[Passage]
     protocol: str
     mark: Callable[[Scored], dict[str, float]]
+    endings: int = 1  # this many passages in a row begin with the same context
 
 
-def score(member: Member, passages: Sequence[Passage], batch_tokens: int, emit: events.Emit) -> Scored:
+class Row(NamedTuple):
+    """What the member's method takes for one row, and where each passage's scores are in its answer."""
+
+    by_token: Sequence[np.ndarray]
+    by_score: Sequence[np.ndarray]
+    spans: dict[int, slice]  # by index of passage
+
+
+def score(
+    member: Any, passages: Sequence[Passage], batch_tokens: int, emit: events.Emit, endings: int = 1
+) -> Scored:
+    """With several `endings`, the member must have `score_branches`."""
     count = len(passages)
     scored = Scored(np.zeros(count), np.zeros(count, bool), np.zeros(count, bool))
-    done, total = 0, sum(len(passage.tokens) for passage in passages)
-    for indices, tokens, positions in batches(passages, batch_tokens):
-        losses, greedy = member.score(tokens, positions)
-        for row, index in enumerate(indices):
-            real = passages[index].scored
-            scored.loss[index] = losses[row, :real].sum(dtype=np.float64)
-            scored.all_greedy[index] = greedy[row, :real].all()
-            scored.last_greedy[index] = greedy[row, real - 1]
-            done += len(passages[index].tokens)
-        if not np.isfinite(scored.loss[indices]).all():
-            raise JobFailed(
-                "the model's loss is not finite: its weights are damaged, or overflow this --dtype"
-            )
+    if endings == 1:
+        method, rows = member.score, plain_rows(passages)
+    else:
+        method = member.score_branches
+        rows = [_branched_row(passages, range(first, first + endings)) for first in range(0, count, endings)]
+    done, total = 0, sum(len(row.by_token[0]) for row in rows)
+    for batch, arrays in batches(rows, batch_tokens):
+        for row, losses, greedy in zip(batch, *method(*arrays), strict=False):
+            for index, span in row.spans.items():
+                scored.loss[index] = losses[span].sum(dtype=np.float64)
+                scored.all_greedy[index], scored.last_greedy[index] = greedy[span].all(), greedy[span][-1]
+            if not np.isfinite(scored.loss[list(row.spans)]).all():
+                raise JobFailed(
+                    "the model's loss is not finite: its weights are damaged, or overflow this --dtype"
+                )
+            done += len(row.by_token[0])
         emit(events.Progress("scoring", done, total, "tokens"))
     return scored
 
 
-def batches(
-    passages: Sequence[Passage], batch_tokens: int
-) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
-    """Indices of passages, their [row, token] ids, and the positions to score in each row.
+def plain_rows(passages: Sequence[Passage]) -> list[Row]:
+    return [
+        Row([tokens], [np.arange(len(tokens) - scored, len(tokens))], {index: slice(scored)})
+        for index, (tokens, scored) in enumerate(passages)
+    ]
 
-    Padding follows the text, so a causal model never sees it.
-    """
-    longest = max(len(passage.tokens) for passage in passages)
+
+def _branched_row(passages: Sequence[Passage], indices: Sequence[int]) -> Row:
+    """The tokens that the passages share, and then the rest of each. Equal passages get equal scores."""
+    keys = {index: (tuple(passages[index].tokens.tolist()), passages[index].scored) for index in indices}
+    columns = zip(*(ids[:-1] for ids, _ in keys.values()), strict=False)
+    shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+    tokens, branches = list(keys[indices[0]][0][:shared]), [0] * shared
+    sources: list[int] = []
+    labels: list[int] = []
+    spans = {}
+    for branch, (ids, scored) in enumerate(dict.fromkeys(keys.values()), 1):
+        own = ids[shared:-1]
+        sources += [*range(shared), *range(len(tokens), len(tokens) + len(own))][-scored:]
+        labels += ids[-scored:]
+        spans[ids, scored] = slice(len(labels) - scored, len(labels))
+        tokens += own
+        branches += [branch] * len(own)
+    by_token, by_score = np.array([tokens, branches], np.int32), np.array([sources, labels], np.int32)
+    return Row(list(by_token), list(by_score), {index: spans[key] for index, key in keys.items()})
+
+
+def batches(rows: Sequence[Row], batch_tokens: int) -> Iterator[tuple[list[Row], list[np.ndarray]]]:
+    """Some rows, and their arrays stacked. Padding follows the text, so a causal model never sees it."""
+    longest = max(len(row.by_token[0]) for row in rows)
     buckets = collections.defaultdict(list)
-    for index, passage in enumerate(passages):
-        buckets[min(padded_length(len(passage.tokens)), longest)].append(index)
+    for row in rows:
+        buckets[min(padded_length(len(row.by_token[0])), longest)].append(row)
     # The longest come first, so that memory runs out at the start if it is going to.
     for length, members in sorted(buckets.items(), reverse=True):
-        rows = min(max(1, batch_tokens // length), len(members))
-        width = max(passages[index].scored for index in members)
-        for first in range(0, len(members), rows):
-            indices = members[first : first + rows]
-            tokens, positions = np.zeros((rows, length), np.int32), np.ones((rows, width), np.int32)
-            for row, (ids, real) in enumerate(passages[index] for index in indices):
-                tokens[row, : len(ids)] = ids
-                positions[row, :real] = np.arange(len(ids) - real, len(ids))
-            yield indices, tokens, positions
+        count = min(max(1, batch_tokens // length), len(members))
+        members.sort(key=lambda row: len(row.by_score[0]))
+        widest = len(members[-1].by_score[0])
+        for first in range(0, len(members), count):
+            batch = members[first : first + count]
+            # The logits are a quarter of the work, so a long task is worth a few widths for each length.
+            width = min(padded_length(len(batch[-1].by_score[0])), widest) if len(members) > _MANY else widest
+            by_token = _stacked([row.by_token for row in batch], count, length, filler=0)
+            yield batch, by_token + _stacked([row.by_score for row in batch], count, width, filler=1)
+
+
+def _stacked(rows: Sequence[Sequence[np.ndarray]], count: int, width: int, filler: int) -> list[np.ndarray]:
+    arrays = np.full((len(rows[0]), count, width), filler, np.int32)
+    for number, row in enumerate(rows):
+        arrays[:, number, : len(row[0])] = row
+    return list(arrays)
 
 
 def padded_length(length: int) -> int:
