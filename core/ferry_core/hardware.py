@@ -1,4 +1,4 @@
-"""The flags that place a JAX job on its devices, for GPT-2 and SWAG alike."""
+"""The flags on devices and their arithmetic, for GPT-2 and SWAG alike."""
 
 from __future__ import annotations
 
@@ -21,6 +21,14 @@ def precision_option() -> Any:
         "Of float32 products on JAX. highest is float32 on every device; the others are faster on an "
         f"accelerator, and round. Default: {PRECISION_VARIABLE}, else highest.",
         choices=PRECISIONS,
+    )
+
+
+def masks_option() -> Any:
+    return option(
+        None,
+        "Whose random numbers TF1 takes for dropout and noise. Default: jax, unless the run began with tf1's.",
+        choices=("jax", "tf1"),
     )
 
 

@@ -9,7 +9,8 @@ from flax import nnx
 from ferry.swag.start import fresh_weights
 from ferry_convert import open_checkpoint
 from ferry_core.swag.features import Features
-from ferry_jax.fast.packing import MAX_BUCKETS, Bucket, Packer, choose_buckets, packed_logits
+from ferry_core.swag.pieces import MAX_BUCKETS, Bucket, choose_buckets
+from ferry_jax.fast.packing import Packer, packed_logits
 from ferry_jax.layout import Layout
 from ferry_jax.swag import optimizers, step
 from ferry_jax.swag.model import BERT, BERTMultipleChoice

@@ -188,7 +188,7 @@ def test_a_signal_saves_and_the_resumed_run_draws_the_same_dropout(backend_name,
     flags = {**one_layer, "input_data": data, "train_batch_size": 1, "dropout": 0.1, "shuffle": True}
     flags |= {"backend": backend_name, "save_every": 1}
     with pytest.raises(JobFailed, match=r"stopped at step \d+ of 39, and saved") as stopped:
-        run_swag(on_event=interrupt, **flags, output_dir=tmp_path / "first")
+        run_swag(on_event=interrupt, **flags, dropout_masks=backend_name, output_dir=tmp_path / "first")
     step = checkpoints.stored(tmp_path / "first")[-1].step
     assert f"step {step} " in str(stopped.value) and 2 <= step < 39
     released = {
@@ -198,9 +198,32 @@ def test_a_signal_saves_and_the_resumed_run_draws_the_same_dropout(backend_name,
     assert column(tmp_path / "first")[:2] == pytest.approx(released[backend_name], abs=5e-5)
 
     folder = cut_back(tmp_path / "first", tmp_path / "second", step - 1)
+    record = json.loads((tmp_path / "first" / "job.json").read_text())
+    del record["flags"]["dropout_masks"]  # as 0.1.0 wrote it
+    (folder / "job.json").write_text(json.dumps(record))
     run_swag(**{**flags, "save_every": 100}, output_dir=folder)
     assert column(folder)[:step] == column(tmp_path / "first")
     assert len(column(folder)) > step
+
+
+@pytest.mark.tf1
+@pytest.mark.parametrize(
+    "flags",
+    [{"shards": 2, "accumulate_gradients": 2}, {"max_cores": 3, "optimizer": "adamw"}],
+    ids=["shards", "devices and adamw"],
+)
+def test_the_back_ends_train_alike_with_dropout_on(flags, tmp_path):
+    flags = {
+        **swag.TRAINING,
+        "dropout": 0.1,
+        "num_train": 24,
+        "num_train_epochs": 1,
+        "learning_rate": 1e-4,
+        **flags,
+    }
+    for name in ("tf1", "jax"):
+        run_swag(**flags, backend=name, output_dir=tmp_path / name)
+    assert column(tmp_path / "tf1") == pytest.approx(column(tmp_path / "jax"), abs=5e-5)
 
 
 def test_a_diverged_run_fails_and_saves_nothing_broken(backend_name, one_layer, tmp_path):

@@ -24,8 +24,8 @@ def test_a_run_is_checked_from_its_checkpoint_on_the_steps_that_it_would_take(cl
 
     cli("gpt2", "train", *TINY, "--steps=2")
     before = state()
-    done = cli("parity", "gpt2", *TINY, "--steps=2", "--dropout=0.1", "--report=out")
-    assert "PASSED" in done.stdout and "not with --dropout=0.1" in done.stderr
+    done = cli("parity", "gpt2", *TINY, "--steps=2", "--dropout=0.1", "--dtype=bfloat16", "--report=out")
+    assert "PASSED" in done.stdout and "not with --dtype=bfloat16" in done.stderr
     assert state() == before
 
     report = json.loads((workdir / "out" / "parity.json").read_text())
@@ -33,8 +33,16 @@ def test_a_run_is_checked_from_its_checkpoint_on_the_steps_that_it_would_take(cl
     assert report["reference"]["about"]["tensorflow"] == "1.15.5"
     assert report["candidate"]["about"]["matrix precision"] == "highest"
     assert report["command"] in (workdir / "out" / "parity.html").read_text()
-    cli("gpt2", "train", *TINY, "--steps=4")
+    assert report["reference"]["about"]["dropout and noise"].startswith("on")
+    cli("gpt2", "train", *TINY, "--steps=4", "--dropout=0.1")
     np.testing.assert_allclose(report["reference"]["losses"], gpt2.losses("checkpoint/run1")[2:], rtol=1e-6)
+
+
+def test_a_recorded_trace_has_dropout_only_if_asked_and_is_not_compared_with_the_other_kind(cli):
+    record = ("parity", "record", "gpt2", *TINY, "--backend=jax", "--steps=1", "--dropout=0.1")
+    assert "--keep_dropout keeps" in cli(*record, "--out=off").stderr
+    cli(*record, "--out=on", "--keep_dropout")
+    assert "only one of the traces has dropout on" in cli("parity", "compare", "off", "on", status=2).stderr
 
 
 @pytest.mark.tf1

@@ -21,7 +21,7 @@ GPT2_FLAGS = {
     "learning_rate_warmup": 8,
     "steps": 3,
 }
-SWAG_FLAGS = {**TRAINING, "shuffle": True, "shards": 2, "steps": 3}
+SWAG_FLAGS = {**TRAINING, "shuffle": True, "dropout": 0.1, "shards": 2, "steps": 3}
 
 
 class Gpt2:

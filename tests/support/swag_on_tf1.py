@@ -52,7 +52,7 @@ def tpu_graph(mode, cores, **flags):
     try:
         with metadata, session:
             if mode == "train":
-                built.train(records.training_input(RECORDS, plan, 0, 2), max_steps=2)
+                built.train(records.training_input(RECORDS, plan, TRAIN.lengths(), 0, 2), max_steps=2)
             else:
                 next(built.predict(records.scoring_input(RECORDS, plan, len(TRAIN))))
     except Built as stopped:
@@ -77,10 +77,10 @@ def host_batches():
     for host in range(2):
         params = {"batch_size": 2, "context": mock.Mock(current_host=host, num_hosts=2)}
         with tf.Graph().as_default(), tf.Session() as session:
-            dataset = records.training_input(RECORDS, plan, 4, 6)(params).batch(100)
+            dataset = records.training_input(RECORDS, plan, TRAIN.lengths(), 4, 6)(params).batch(100)
             got = session.run(dataset.make_one_shot_iterator().get_next())
         rows = [row_of[ids.tobytes()] for ids in got["input_ids"].reshape(8, 4, 40)]
-        fed.append({"rows": rows, "places": got["place"].ravel().tolist()})
+        fed.append({"rows": rows, "places": got[records.KEY][..., 2].ravel().tolist()})
     return fed
 
 
@@ -97,7 +97,7 @@ def weights(plan):
 def xla_run():
     """The TPU's model function, compiled by XLA, on one core, where a cross-replica sum changes nothing."""
     plan = swag.plan(use_tpu=True, num_tpu_cores=1, accumulate_gradients=2, train_batch_size=2)
-    shapes = {**dict.fromkeys(records.SEQUENCES, (4, 4, 40)), records.LABEL: (4,), records.PLACE: (4,)}
+    shapes = {**dict.fromkeys(records.SEQUENCES, (4, 4, 40)), records.LABEL: (4,), records.KEY: (4, 5)}
     specs = []
 
     def one_step(features):
@@ -115,7 +115,7 @@ def xla_run():
             for rows in plan.batches(0, 20):
                 batch = TRAIN[rows]
                 feed = {fed[name]: getattr(batch, name) for name in records.SEQUENCES}
-                feed.update({fed[records.LABEL]: batch.labels, fed[records.PLACE]: range(4)})
+                feed.update({fed[records.LABEL]: batch.labels, fed[records.KEY]: np.zeros((4, 5))})
                 losses.append(float(session.run(loss, feed)))
             ring = session.run(graph.get_collection(estimator.HISTORY)[0])
             final = session.run({variable.op.name: variable for variable in tf.trainable_variables()})
@@ -128,7 +128,7 @@ def shared_shard():
     plan = swag.plan(layers=1, shards=1)
     doubled = mock.patch.object(tpu_ops.gen_tpu_ops, "cross_replica_sum", lambda x, *_, **__: 2 * x)
     with tf.Graph().as_default(), tf.Session() as session, doubled:
-        arguments = weights(plan), as_inputs(TRAIN[:4]), step.dropout_key(plan, 0), plan
+        arguments = weights(plan), as_inputs(TRAIN[:4]), tf.zeros([4, 5], tf.int32), plan
         alone, half = session.run([step.gradients(*arguments), step.gradients(*arguments, replicas=2)])
     twice = {name: 2 * part for name, part in half[2].items()}
     return {"norms": [float(alone[1]), float(2 * half[1])], "gap": float(swag.largest_gap(twice, alone[2]))}

@@ -40,7 +40,7 @@ def test_the_training_graph_is_replicated_fed_by_each_host_and_summed_across_cor
     assert graph["replicas"] == 16
     assert len(graph["feeding_hosts"]) == 2
     assert graph["sums"] == len(weights) + 1  # the other is of the loss and norm
-    assert {"InfeedDequeueTuple", "OneHot", "StatelessRandomUniform"} <= set(graph["on_tpu"])
+    assert {"InfeedDequeueTuple", "OneHot", "BitwiseXor"} <= set(graph["on_tpu"])
     assert not {"UnsortedSegmentSum", "Bitcast", "PyFunc"} & set(graph["on_tpu"])
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
 from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
+
+from ferry_tf1.masks import Masks
 
 _CAPTURES = ("captures",)  # a collection whose key is no string is not saved with the graph
 
@@ -24,16 +25,11 @@ def scoped(name: str = "") -> str:
     return "/".join(filter(None, [tf.get_variable_scope().name, name]))
 
 
-def site_key(key: tf.Tensor, site: str) -> tf.Tensor:
-    """A key is two int32, since a TPU takes no other seed. The site goes into the first."""
-    return tf.bitwise.bitwise_xor(key, [zlib.crc32(site.encode()) >> 1, 0])
-
-
-def drop(x: tf.Tensor, rate: float, key: tf.Tensor | None, name: str = "") -> tf.Tensor:
-    """The mask follows from `key` and the scope. That of `tf.nn.dropout` would restart in every session."""
-    if key is None or rate == 0:
+def drop(x: tf.Tensor, rate: float, masks: Masks | None, name: str = "") -> tf.Tensor:
+    if masks is None or rate == 0:
         return x
-    keep = tf.random.stateless_uniform(tf.shape(x), site_key(key, scoped(name)), dtype=tf.float32) >= rate
+    with tf.control_dependencies([x]):  # or TF would make every layer's mask at once, and hold them
+        keep = masks.keep(x, rate, scoped(name))
     return x * tf.cast(keep, x.dtype) / (1 - rate)
 
 

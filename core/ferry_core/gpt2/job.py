@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ferry_core.errors import UserError
 from ferry_core.gpt2.swarm.options import Swarm
-from ferry_core.hardware import DTYPES, Placement
+from ferry_core.hardware import DTYPES, Placement, masks_option
 from ferry_core.options import group, option
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "ada", "adaw", "nanogpt")
@@ -200,6 +200,7 @@ class Cores:
 class Tf1:
     """TF1 sessions."""
 
+    dropout_masks: str | None = masks_option()
     init_tpu: bool = option(False, "Initialize a target's TPU system first.")
     allow_growth: bool = option(False, "Take GPU memory as it is needed.")
     allow_soft_placement: bool = option(False, "Run an op elsewhere if its core has no kernel for it.")

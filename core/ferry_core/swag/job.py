@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferry_core.errors import UserError
-from ferry_core.hardware import Placement, precision_for
+from ferry_core.hardware import Placement, masks_option, precision_for
 from ferry_core.options import REQUIRED, group, option
 
 BASE, LARGE = "uncased_L-12_H-768_A-12", "uncased_L-24_H-1024_A-16"
@@ -71,12 +71,18 @@ class Training:
 
     train_batch_size: int = option(16, "Questions in a batch, over all devices.", minimum=1)
     accumulate_gradients: int = option(1, "Batches in each update.", minimum=1)
+    optimizer: str = option(
+        "bert",
+        "BERT's Adam, which has no bias correction, or adamw, which is the same with it.",
+        choices=("bert", "adamw"),
+    )
     learning_rate: float = option(2e-5, "The rate at the end of warm-up; it then falls to 0.", minimum=0)
     num_train_epochs: int = option(3, "Passes over the training set.", minimum=1, maximum=10_000)
     warmup_proportion: float = option(0.1, "The share of steps spent warming up.", minimum=0, maximum=1)
     dropout: float | None = option(
         None, "The rate at every site. Default: the config's, and 0.1 in the head.", minimum=0, maximum=0.99
     )
+    dropout_masks: str | None = masks_option()
     shards: int | None = option(
         None,
         "Clip the gradients of N parts of a batch and sum them, as N TPU cores did. "
@@ -127,7 +133,7 @@ class Machine:
     )
     max_cores: int | None = option(
         None,
-        "On JAX, the most devices to use on a host; on a CPU, how many to make.",
+        "On JAX, the most devices to use on a host; on a CPU, how many to make. TF1 draws the masks of as many.",
         minimum=1,
         maximum=1024,
     )

@@ -52,6 +52,12 @@ class Plan:
         return plan
 
     @property
+    def has_dropout(self) -> bool:
+        return any(
+            (self.head_dropout, self.config.hidden_dropout_prob, self.config.attention_probs_dropout_prob)
+        )
+
+    @property
     def questions_per_step(self) -> int:
         return self.job.training.train_batch_size * self.job.training.accumulate_gradients
 

@@ -15,18 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ferry_core.swag import pieces
 from ferry_core.swag.features import Features
+from ferry_core.swag.pieces import Bucket
 from ferry_jax.swag.model import BERTMultipleChoice, attend
-
-MAX_BUCKETS = 4  # and so compilations
-BATCHES_PER_BUCKET = 50  # a shape must be used about this often to be worth compiling
-USUAL_SHARE = 0.95  # of batches; the rest hold a rare long sequence, and use the largest bucket
-TOKEN_MULTIPLE, LENGTH_MULTIPLE = 16, 8
-
-
-class Bucket(NamedTuple):
-    tokens: int  # N
-    length: int  # T
 
 
 class Inputs(NamedTuple):
@@ -94,26 +86,21 @@ _move.defvjp(
 
 @dataclass(frozen=True)
 class Packer:
-    """Deals a batch out to a grid of pieces, whose last axis is the devices. It runs on the host.
-
-    `seats` [..., devices, Q] holds each seat's question, as an index into the batch, or -1 for none.
-    """
+    """Deals a batch out to the `seats` of `ferry_core.swag.pieces`. It runs on the host."""
 
     seats: np.ndarray
     share: float = 1.0
 
     def need(self, lengths: np.ndarray) -> Bucket:
-        """The least that holds a batch with these `lengths` [questions, choices]."""
-        per_piece = np.append(lengths.sum(axis=-1), 0)[self.seats].sum(axis=-1)
-        return Bucket(int(per_piece.max()), int(lengths.max()))
+        return pieces.need(self.seats, lengths)
 
     def pack(self, batch: Features, buckets: Sequence[Bucket] = ()) -> Inputs:
         """Into the first of `buckets` that is large enough; without any, into the tightest shape."""
         need = self.need(batch.lengths())
-        bucket = next(b for b in buckets or [need] if b.tokens >= need.tokens and b.length >= need.length)
+        bucket = pieces.first_fit(need, buckets or [need])
         grid, seats = self.seats.shape[:-1], self.seats.shape[-1]
-        pieces = [self._piece(batch[row[row >= 0]], bucket) for row in self.seats.reshape(-1, seats)]
-        return jax.tree.map(lambda *parts: np.stack(parts).reshape(*grid, *parts[0].shape), *pieces)
+        packed = [self._piece(batch[row[row >= 0]], bucket) for row in self.seats.reshape(-1, seats)]
+        return jax.tree.map(lambda *parts: np.stack(parts).reshape(*grid, *parts[0].shape), *packed)
 
     def shapes(self, choices: int, bucket: Bucket) -> Inputs:
         """What `pack` returns, as `ShapeDtypeStruct`s."""
@@ -142,29 +129,3 @@ class Packer:
             labels_Q=filled(questions.labels, seats),
             share_Q=(np.arange(seats) < len(questions)) * np.float32(self.share),
         )
-
-
-def deal(questions: np.ndarray, devices: int) -> np.ndarray:
-    """Seats [..., devices, Q] for `questions` [..., count], in order, with -1 in those left over."""
-    spare = -questions.shape[-1] % devices
-    padded = np.pad(questions, [(0, 0)] * (questions.ndim - 1) + [(0, spare)], constant_values=-1)
-    return padded.reshape(*questions.shape[:-1], devices, -1)
-
-
-def choose_buckets(needs: Sequence[Bucket]) -> list[Bucket]:
-    """A few shapes, smallest first, that between them hold every batch with little to spare."""
-    tokens, lengths = np.array(needs).T
-    count = min(MAX_BUCKETS, 1 + len(needs) // BATCHES_PER_BUCKET)
-    # The token counts are bell-shaped, so the cuts lie closer together, in share, toward the long tail.
-    shares = [1 - (1 - index / count) ** 1.5 for index in range(1, count)]
-    usual = [(np.quantile(tokens, share), np.quantile(lengths, USUAL_SHARE)) for share in shares]
-    return sorted(
-        {
-            Bucket(_round_up(size, TOKEN_MULTIPLE), _round_up(length, LENGTH_MULTIPLE))
-            for size, length in [*usual, (tokens.max(), lengths.max())]
-        }
-    )
-
-
-def _round_up(size: float, multiple: int) -> int:
-    return int(np.ceil(size / multiple)) * multiple

@@ -14,6 +14,7 @@ from ferry_jax.adam import scale_by_adam
 Tensors = dict[str, jax.Array]
 
 MAX_NORM = 1.0
+DIALECTS = {"bert": "bert", "adamw": "optax"}  # of Adam, by --optimizer
 
 
 def learning_rate(step: jax.Array, plan: Plan) -> jax.Array:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,9 +19,10 @@ import optax
 from flax import nnx
 
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD_WEIGHTS
+from ferry_core.swag.pieces import Bucket, train_seats
 from ferry_core.swag.plan import Plan
 from ferry_jax.fast.layers import speed_up
-from ferry_jax.fast.packing import Bucket, Inputs, Packer, deal, packed_logits
+from ferry_jax.fast.packing import Inputs, Packer, packed_logits
 from ferry_jax.layout import Layout
 from ferry_jax.swag import optimizers
 from ferry_jax.swag.model import BERT, BERTConfig, BERTMultipleChoice
@@ -87,11 +87,7 @@ def loss(logits_QC: jax.Array, inputs: Inputs) -> jax.Array:
 
 
 def train_packer(plan: Plan, devices: int) -> Packer:
-    shards, abreast = plan.job.shards, math.gcd(plan.job.shards, devices)
-    batches = plan.job.training.accumulate_gradients
-    questions = np.arange(plan.questions_per_step).reshape(shards // abreast, abreast, batches, -1)
-    seats = deal(questions.swapaxes(1, 2), devices // abreast)
-    return Packer(seats.reshape(*seats.shape[:DEVICE_AXIS], devices, -1), shards / plan.questions_per_step)
+    return Packer(train_seats(plan, devices), plan.job.shards / plan.questions_per_step)
 
 
 def shard_gradients(
@@ -130,12 +126,15 @@ def gradients(
     return _sum_in_turn(one_turn, *jax.tree.map(by_shard, (inputs, jax.random.split(key, grid))))
 
 
+def step_key(plan: Plan, step: Any) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(plan.job.training.seed), step)
+
+
 def train_step(
     state: State, inputs: Inputs, plan: Plan, model: BERTMultipleChoice, adam: str
 ) -> tuple[State, Outcome]:
     step = state.slots.count
-    key = jax.random.fold_in(jax.random.key(plan.job.training.seed), step)
-    mean_loss, norm, summed = gradients(state.weights, inputs, key, model, plan.job.shards)
+    mean_loss, norm, summed = gradients(state.weights, inputs, step_key(plan, step), model, plan.job.shards)
     rate = optimizers.learning_rate(jnp.asarray(step, mean_loss.dtype), plan)
     after = optimizers.update(optimizers.bert_adam(rate, dialect=adam), *state, summed)
     return State(*after), Outcome(mean_loss, norm, rate)
@@ -175,8 +174,9 @@ def state_shapes(plan: Plan, layout: Layout) -> State:
     return State(weights, optax.ScaleByAdamState(count, weights, weights))
 
 
-def jit_train_step(plan: Plan, model: BERTMultipleChoice, layout: Layout, adam: str = "bert") -> Any:
+def jit_train_step(plan: Plan, model: BERTMultipleChoice, layout: Layout, adam: str | None = None) -> Any:
     """`(state, inputs) -> (state, outcome)`. The old state's memory becomes the new one's."""
+    adam = adam or optimizers.DIALECTS[plan.job.training.optimizer]
     state = jax.tree.map(lambda shape: shape.sharding, state_shapes(plan, layout))
     return jax.jit(
         functools.partial(train_step, plan=plan, model=model, adam=adam),

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from ferry_convert import open_model
+from ferry_core.errors import UserError
 from ferry_core.swag.features import Features
+from ferry_core.swag.pieces import choose_buckets
 from ferry_core.swag.plan import Plan
 from ferry_core.tracing import LOGITS, Tensors
 from ferry_jax import devices, weights
-from ferry_jax.fast.packing import Inputs, choose_buckets
+from ferry_jax.fast.packing import Inputs
 from ferry_jax.swag import step as steps
 from ferry_jax.swag.model import BERTMultipleChoice
 from ferry_jax.swag.trainer import choose_layout
@@ -51,9 +53,13 @@ class Tracer:
         self, plan: Plan, batches: Sequence[Features], numerics: Mapping[str, Any] | None = None
     ) -> None:
         self._plan, self._layout = plan, choose_layout(plan)
+        wanted, found = plan.job.machine.max_cores, len(self._layout.devices)
+        if plan.has_dropout and wanted != found:
+            cause = f"dropout's masks depend on the number of devices, and JAX has {found}, not {wanted}"
+            raise UserError(cause, hint=f"give --max_cores={found}")
         # By default a TPU multiplies float32 in bfloat16, and a GPU in TF32.
         chosen = {"precision": "highest", **(numerics or {})}
-        adam, self._precision = chosen.pop("adam", "bert"), chosen["precision"]
+        adam, self._precision = chosen.pop("adam", None), chosen["precision"]
         model = steps.fast_model(plan, **chosen)
         self._packer = steps.train_packer(plan, len(self._layout.devices))
         self._buckets = choose_buckets([self._packer.need(batch.lengths()) for batch in batches])
@@ -80,7 +86,9 @@ class Tracer:
         return jax.device_get(self._activations(self._state().weights, *inputs))
 
     def gradients(self, batch: Features) -> Tensors:
-        return jax.device_get(self._gradients(self._state().weights, self._put(batch), jax.random.key(0))[-1])
+        state = self._state()
+        key = steps.step_key(self._plan, state.slots.count)
+        return jax.device_get(self._gradients(state.weights, self._put(batch), key)[-1])
 
     def step(self, batch: Features) -> tuple[float, float]:
         state, outcome = self._step(self._state(), self._put(batch))

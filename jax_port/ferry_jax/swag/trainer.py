@@ -15,9 +15,10 @@ from ferry_convert import open_model
 from ferry_core import checkpoints, events, stopping
 from ferry_core.swag.config import GLOBAL_STEP
 from ferry_core.swag.features import Features
+from ferry_core.swag.pieces import choose_buckets, deal
 from ferry_core.swag.plan import CHECKPOINTS_KEPT, Plan, Reached, Start, check_finite
 from ferry_jax import devices, pod
-from ferry_jax.fast.packing import Inputs, Packer, choose_buckets, deal
+from ferry_jax.fast.packing import Inputs, Packer
 from ferry_jax.layout import Layout
 from ferry_jax.saving import Saver
 from ferry_jax.swag import step as steps

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ferry.data import datasets
 from ferry.gpt2 import start
-from ferry.run import buckets
+from ferry.run import buckets, runs
 from ferry.run.hosts import Host
 from ferry.run.recording import read_metrics
 from ferry.weights import models
@@ -36,10 +36,13 @@ def prepare(
     data, steps = _fitted_to_batches(job, batches, hparams) if batches else (job.data, job.steps)
     if data.sample_ctx > hparams.n_ctx:
         raise UserError(f"--sample_ctx {data.sample_ctx} is more than the model's n_ctx, {hparams.n_ctx}")
+    continued = source.start.checkpoint.parent if source.start.checkpoint and position.step else None
+    masks = job.tf1.dropout_masks or runs.dropout_masks(folder if source.start.resumed else continued)
     settled = replace(
         with_models_settings(job, source.model_name, emit),
         data=replace(data, seed=position.seed),
         steps=steps,
+        tf1=replace(job.tf1, dropout_masks=masks),
         samples=_fitted_samples(job, hparams),
         placement=replace(job.placement, precision=precision_for(job.placement.precision, job.model.dtype)),
     )

@@ -23,6 +23,7 @@ from ferry_parity.trace import Trace
 
 AnyPath = str | os.PathLike[str]
 LABELS = {"tf1": "TF 1.15", "jax": "JAX"}
+ON = "on, with the same draws on both sides"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,12 @@ def check(
 
 
 def record(
-    prepare: Prepare, flags: Mapping[str, Any], changes: Changes, out: AnyPath, emit: events.Emit
+    prepare: Prepare,
+    flags: Mapping[str, Any],
+    changes: Changes,
+    out: AnyPath,
+    emit: events.Emit,
+    keep_dropout: bool,
 ) -> Trace:
     backend = flags.get("backend")
     if backend not in backends.NAMES:
@@ -69,6 +75,7 @@ def record(
     side = prepare({**flags, **changes.flags}, emit)
     trace = _trace(side, backend, changes, with_noise=True, emit=emit)
     words = ["parity", "record", side.model, f"--backend={backend}", *_words(flags), *changes.words()]
+    words += ["--keep_dropout"] * keep_dropout
     trace.about["recorded by"] = _command(words)
     trace.save(out)
     return trace
@@ -80,6 +87,10 @@ def compare_traces(
     """Hold `candidate` to the noise floor that `reference` carries. Each is a trace or its file."""
     pair = (reference, candidate)
     ours, theirs = (given if isinstance(given, Trace) else Trace.load(given) for given in pair)
+    if len({ON in trace.about.values() for trace in (ours, theirs) if "ferry" in trace.about}) > 1:
+        raise UserError(
+            "only one of the traces has dropout on", hint="give --keep_dropout to both or to neither"
+        )
     result = compare(ours, theirs)
     if report is not None:
         files.check_writable(Path(report))
@@ -98,9 +109,10 @@ def turned_off(given: Mapping[str, Any], needed: Mapping[str, Any], emit: events
         name: value for name, value in given.items() if value and value != needed.get(name, value)
     }:
         words = " ".join(options.to_words(replaced))
+        hint = "; --keep_dropout keeps dropout and noise" * ("dropout" in needed)
         emit(
             events.Note(
-                f"Parity runs on this machine in float32, without dropout or noise, so not with {words}"
+                f"Parity runs on this machine, in float32 and with JAX's masks, so not with {words}{hint}"
             )
         )
 

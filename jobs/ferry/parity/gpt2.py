@@ -25,8 +25,10 @@ from ferry_core.traces import Entry
 from ferry_parity.comparison import Result
 from ferry_parity.trace import Trace
 
-# The back ends draw different dropout masks, and a narrower dtype would hide small mistakes in its rounding.
-_NEEDED = {flag.name: 0.0 for flag in options.declared(Regularization)} | {
+_UNDROPPED = {flag.name: 0.0 for flag in options.declared(Regularization)}
+# A narrower dtype would hide small mistakes in its rounding.
+_NEEDED = {
+    "dropout_masks": "jax",
     "dtype": "float32",
     "targets": (),
     "ray_address": None,
@@ -47,13 +49,19 @@ def check_gpt2(
 
 
 def record_gpt2(
-    *, out: AnyPath, jax_set: Sequence[str] = (), on_event: events.Emit = events.ignore, **flags: Any
+    *,
+    out: AnyPath,
+    jax_set: Sequence[str] = (),
+    keep_dropout: bool = False,
+    on_event: events.Emit = events.ignore,
+    **flags: Any,
 ) -> Trace:
-    """Save the trace of one `backend`, with its noise floor."""
-    return checking.record(_side, flags, Changes.read(jax_set, Job), out, on_event)
+    """Save the trace of one `backend`, with its noise floor. Dropout and noise are off, but for `keep_dropout`."""
+    side = functools.partial(_side, keep_dropout=keep_dropout)
+    return checking.record(side, flags, Changes.read(jax_set, Job), out, on_event, keep_dropout)
 
 
-def prepare(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, int]:
+def prepare(flags: Mapping[str, Any], emit: events.Emit, keep_dropout: bool = True) -> tuple[Plan, int]:
     """The plan that training would follow, less what parity cannot compare, and the number of steps."""
     asked = options.build(Length, {"steps": flags.get("steps")}).steps
     job = options.override(presets.build_job(flags), **_UNUSED)
@@ -65,13 +73,14 @@ def prepare(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, int]:
     if buckets.is_url(job.run_name) and not names_a_start:
         job, names_a_start = options.override(job, restore_from=job.run_name), True
     plan, _ = prepare_training(job, None if names_a_start else presets.run_folder(job.run_name), emit)
-    checking.turned_off(options.flatten(plan.job), _NEEDED, emit)
+    needed = _NEEDED if keep_dropout else _NEEDED | _UNDROPPED
+    checking.turned_off(options.flatten(plan.job), needed, emit)
     position = plan.start.position
     if job.data.seed < 0 and position.step == 0:  # or traces from two machines would never share a batch
         position = dataclasses.replace(position, seed=0)
     plan = dataclasses.replace(
         plan,
-        job=options.override(plan.job, **_NEEDED, seed=position.seed),
+        job=options.override(plan.job, **needed, seed=position.seed),
         start=dataclasses.replace(plan.start, position=position),
     )
     # A swarm's first losses come before any averaging, so it needs a second round.
@@ -86,15 +95,17 @@ def prepare(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, int]:
     return plan, asked or min(left, usual)
 
 
-def _side(flags: Mapping[str, Any], emit: events.Emit) -> Side:
-    plan, steps = prepare(flags, emit)
+def _side(flags: Mapping[str, Any], emit: events.Emit, keep_dropout: bool = True) -> Side:
+    plan, steps = prepare(flags, emit, keep_dropout)
+    rates = plan.job.regularization
+    is_on = any((rates.attention, rates.residual, rates.embd_dropout, rates.noise))
     size, shape, start = plan.hparams, plan.shape, plan.start
     about = {
         "model": f"GPT-2, {size.n_layer} layers of width {size.n_embd}, {size.n_head} heads",
         "start": checking.describe_start(start.checkpoint, start.position.step, start.with_optimizer),
         "batch": f"{shape.accumulated * shape.rows} x {shape.length} tokens, seed {start.position.seed}",
         "optimizer": plan.job.optimizer.optimizer,
-        "dropout and noise": "off",
+        "dropout and noise": checking.ON if is_on else "off",
     }
     if (swarm := plan.job.swarm).workers > 1:
         about["swarm"] = f"{swarm.workers} members in lock-step, --sync_every={swarm.sync_every}"

@@ -26,13 +26,14 @@ from ferry_parity.comparison import Result
 from ferry_parity.trace import Trace
 
 _NEEDED = {
-    "dropout": 0.0,
+    "dropout_masks": "jax",
     "dtype": "float32",
     "use_tpu": False,
     "master": None,
     "tpu_name": None,
     "pod": False,
 }
+_OPTIMIZERS = {"bert": "BERT's Adam", "adamw": "AdamW"}
 _TRAINING_ONLY = {"do_train": True, "predict_val": False, "predict_test": False}
 
 
@@ -47,19 +48,32 @@ def check_swag(
 
 
 def record_swag(
-    *, out: AnyPath, jax_set: Sequence[str] = (), on_event: events.Emit = events.ignore, **flags: Any
+    *,
+    out: AnyPath,
+    jax_set: Sequence[str] = (),
+    keep_dropout: bool = False,
+    on_event: events.Emit = events.ignore,
+    **flags: Any,
 ) -> Trace:
-    """Save the trace of one `backend`, with its noise floor."""
-    return checking.record(_side, flags, Changes.read(jax_set, SwagJob), out, on_event)
+    """Save the trace of one `backend`, with its noise floor. Dropout is off, but for `keep_dropout`."""
+    side = functools.partial(_side, keep_dropout=keep_dropout)
+    return checking.record(side, flags, Changes.read(jax_set, SwagJob), out, on_event, keep_dropout)
 
 
-def prepare(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, Start, list[Features]]:
+def prepare(
+    flags: Mapping[str, Any], emit: events.Emit, keep_dropout: bool = True
+) -> tuple[Plan, Start, list[Features]]:
     """The plan that training would follow, less what parity cannot compare, and the batches to compare on."""
     length, training = options.split(Length, flags)
     steps, given = length.steps or DEFAULT_STEPS, options.build(SwagJob, training)
-    checking.turned_off(options.flatten(given), _NEEDED, emit)
+    needed: dict[str, Any] = _NEEDED if keep_dropout else {**_NEEDED, "dropout": 0.0}
+    checking.turned_off(options.flatten(given), needed, emit)
+    if (
+        keep_dropout and given.training.dropout != 0
+    ):  # both sides must know how many devices the masks are for
+        needed = {**needed, "max_cores": given.machine.max_cores or 1}
     # Without --use_tpu the shards would fall back to 1, and a TPU's arithmetic must stay.
-    job = options.override(given, **_NEEDED, **_TRAINING_ONLY, shards=given.shards)
+    job = options.override(given, **needed, **_TRAINING_ONLY, shards=given.shards)
     folder = job.actions.output_dir and buckets.local_checkpoint(job.actions.output_dir, emit)
     prepared = prepare_training(job, Path(folder) if folder else None, emit)
     plan, start = prepared.plan, prepared.start
@@ -70,16 +84,16 @@ def prepare(flags: Mapping[str, Any], emit: events.Emit) -> tuple[Plan, Start, l
     )
 
 
-def _side(flags: Mapping[str, Any], emit: events.Emit) -> Side:
-    plan, start, batches = prepare(flags, emit)
+def _side(flags: Mapping[str, Any], emit: events.Emit, keep_dropout: bool = True) -> Side:
+    plan, start, batches = prepare(flags, emit, keep_dropout)
     size, job = plan.config, plan.job
     layers = f"{size.num_hidden_layers} layers of width {size.hidden_size}"
     about = {
         "model": f"BERT, {layers}, {size.num_attention_heads} heads",
         "start": checking.describe_start(start.checkpoint, start.step, with_optimizer=start.step > 0),
         "batch": f"{plan.questions_per_step} questions of {job.data.max_seq_length} pieces, seed {job.training.seed}",
-        "optimizer": "BERT's Adam" + f", {job.shards} shards" * (job.shards > 1),
-        "dropout": "off",
+        "optimizer": _OPTIMIZERS[job.training.optimizer] + f", {job.shards} shards" * (job.shards > 1),
+        "dropout": checking.ON if plan.has_dropout else "off",
     }
     return Side("swag", about, functools.partial(_trace, plan, start, batches))
 

@@ -62,6 +62,17 @@ def readable_job(folder: Path) -> SavedJob | None:
     return None
 
 
+def dropout_masks(folder: Path | None) -> str:
+    """Those that the run in `folder` draws on TF1. A `job.json` that names none is from when TF1 had only its own."""
+    saved = readable_job(folder) if folder else None
+    if folder is None or saved is None:
+        return "jax"
+    if "dropout_masks" in saved.flags:
+        return "tf1" if saved.flags["dropout_masks"] == "tf1" else "jax"
+    has_tf1_saves = any(save.backend == "tf1" for save in checkpoints.stored(folder))
+    return "tf1" if saved.backend == "tf1" or has_tf1_saves else "jax"
+
+
 def save_job(folder: Path, job: SavedJob) -> None:
     stored = dataclasses.asdict(job)
     if job.backend == "tf1" or not job.flags.get("precision"):  # only a run that JAX has trained has one

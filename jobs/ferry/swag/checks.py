@@ -10,7 +10,7 @@ from ferry_core.errors import UserError
 from ferry_core.swag.job import SwagJob
 
 _NODE_FLAGS = ("master", "tpu_name", "tpu_zone", "gcp_project", "iterations_per_loop")
-_JAX_FLAGS = ("max_cores", "platform", "precision", "pod", "fsdp")
+_JAX_FLAGS = ("platform", "precision", "pod", "fsdp")
 _READING_FLAGS = ("do_lower_case", "max_seq_length", "wikihow", "endingonly", "gelu", "precision")
 _TRAINING_FLAGS = ("input_data", "num_train")
 
@@ -32,7 +32,7 @@ def note_changes(job: SwagJob, before: dict[str, object], emit: events.Emit) -> 
     changes = [
         f"--{name} was {before[name]} and is now {now[name]}"
         for name in (*_READING_FLAGS, *training)
-        if before.get(name, now[name]) != now[name]
+        if before.get(name, now[name]) != now[name] and (name, before[name]) != ("dropout_masks", None)
     ]
     if changes:
         emit(events.Note(f"since this run was last trained, {'; '.join(changes)}", warning=True))
@@ -41,7 +41,7 @@ def note_changes(job: SwagJob, before: dict[str, object], emit: events.Emit) -> 
 def _unused(job: SwagJob, backend: str) -> list[str]:
     node = job.tpu
     if backend == "jax":
-        return [*_NODE_FLAGS, *([] if node.use_tpu else ["num_tpu_cores"])]
+        return ["dropout_masks", *_NODE_FLAGS, *([] if node.use_tpu else ["num_tpu_cores"])]
     unused = [*_JAX_FLAGS, *([] if node.use_tpu else ["num_tpu_cores", "iterations_per_loop"])]
     if not node.needs_lookup:
         unused += ["tpu_zone", "gcp_project", *(["tpu_name"] if node.master or not node.address else [])]

@@ -74,6 +74,7 @@ def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
                     "another process saved here while the inputs were read", place.folder, hint="run again"
                 )
             start, origin = _confirm_start(prepared, place, backend)
+            prepared = _with_masks_settled(prepared, place.folder if start.step else None)
             _announce(prepared.plan, start, origin, emit)
             if host.is_first:
                 if not place.bucket:
@@ -117,16 +118,20 @@ def _remember(
         runs.save_job(folder, runs.SavedJob("swag", backend, flags, resumed.origin if resumed else origin))
 
 
+def _with_masks_settled(prepared: Prepared, resumed: Path | None) -> Prepared:
+    job = prepared.plan.job
+    job = options.override(job, dropout_masks=job.training.dropout_masks or runs.dropout_masks(resumed))
+    return dataclasses.replace(prepared, plan=dataclasses.replace(prepared.plan, job=job))
+
+
 def _confirm_start(prepared: Prepared, place: Destination, backend: backends.Backend) -> tuple[Start, str]:
     """The start, now that the run is ours alone and its bucket can be asked, and its name."""
     start = prepared.start
     if place.bucket and (
         newest := backend.call(backend.find("swag.trainer:newest_checkpoint"), place.bucket)
     ):
-        place.copy_down(
-            backend,
-            [place.folder / ACCURACIES_FILE, place.folder / METRICS_FILE, place.folder / runs.INPUTS_FILE],
-        )
+        records = (ACCURACIES_FILE, METRICS_FILE, runs.INPUTS_FILE, runs.JOB_FILE)
+        place.copy_down(backend, [place.folder / name for name in records])
         return Start(None, {}, newest[1]), newest[0]
     return start, as_given(str(start.checkpoint or "random weights"))
 

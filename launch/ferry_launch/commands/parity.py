@@ -45,6 +45,7 @@ class Record:
     """The trace."""
 
     out: str = option(REQUIRED, "The new trace file.")
+    keep_dropout: bool = option(False, "Leave dropout and noise on. Give it for both traces or for neither.")
     jax_set: tuple[str, ...] = option((), _JAX_SET)
 
 
@@ -226,7 +227,7 @@ def _record(record: Callable[..., parity.Trace], given: Given) -> None:
     from ferry_launch import console
 
     with console.showing() as emit:
-        trace = record(out=given.own.out, jax_set=given.own.jax_set, on_event=emit, **given.flags)
+        trace = record(**vars(given.own), on_event=emit, **given.flags)
     print(f"wrote {len(trace.entries):,} tensors of {trace.label} to {given.own.out}")
 
 

@@ -1,9 +1,15 @@
 """Every flag that changes the arithmetic does the same on TF1 and on JAX, and does something."""
 
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from ferry import backends
+from ferry.gpt2.presets import build_job
 from ferry_core.gpt2.member import StepInfo
 from support import gpt2
 
@@ -122,14 +128,32 @@ def test_half_precision_is_off_by_its_own_rounding_and_no_more(both, plain, dtyp
         assert rounding / 4 < distance(run(backend, dtype=dtype), plain) < 16 * rounding
 
 
+RATES = {"attn_dropout": 0.1, "res_dropout": 0.2, "embd_dropout": 0.3, "noise": 0.1}
+
+
+def test_tf1_draws_the_masks_of_jax_on_any_cores_and_in_every_block_of_attention(both):
+    hparams = dataclasses.replace(gpt2.HPARAMS, n_ctx=300, n_layer=1)
+    batch = np.random.default_rng(0).integers(hparams.n_vocab, size=(2, 4, 301))
+    flags = {"batch_size": 4, "accumulate_gradients": 2, "shifted_targets": True, "optimizer": "sgd", **RATES}
+    losses = []
+    for backend, cores in zip(both, (2, 1), strict=True):
+        job = build_job({**flags, "max_cores": cores})
+        member = backend.create("gpt2.member:Member", job, hparams)
+        member.reset_optimizer()
+        random = np.random.default_rng(1)
+        member.write({name: random.normal(0, 0.5, shape) for name, shape in hparams.weight_shapes().items()})
+        losses.append([float(member.step(batch, StepInfo(step, rate_scale=0.0)).loss) for step in range(2)])
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5) and abs(losses[0][0] - losses[0][1]) > 1e-3
+
+
 def test_dropout_and_noise_follow_from_seed_step_and_member_as_in_every_release(both):
     """Or a run that an earlier ferry stopped would go on with other masks. The losses are those of 0.1.0."""
     released = {
         "tf1": [7.783081, 7.547579, 7.900122, 7.661244],
         "jax": [7.819617, 7.502109, 7.836205, 7.564352],
     }
-    rates = {"attn_dropout": 0.1, "res_dropout": 0.2, "embd_dropout": 0.3, "noise": 0.1}
-    for backend in both:
+    for backend, masks in zip((both[0], *both), ("tf1", "jax", "jax"), strict=True):
+        rates = {**RATES, "dropout_masks": masks}
         member, recomputing = (
             gpt2.member(backend, optimizer="sgd", learning_rate=0.05, memory_saving_gradients=again, **rates)
             for again in (False, True)
@@ -138,7 +162,29 @@ def test_dropout_and_noise_follow_from_seed_step_and_member_as_in_every_release(
             StepInfo(rate_scale=0.0, **each) for each in ({}, {"step": 1}, {"seed": 1}, {"member": 1}, {})
         ]
         *losses, again = (float(member.step(gpt2.batches()[:1], info).loss) for info in infos)
-        assert losses == pytest.approx(released[backend.name], abs=2e-5) and again == losses[0]
+        assert losses == pytest.approx(released[masks], abs=2e-5) and again == losses[0]
 
         # A block that is computed again on the way back draws the same masks.
         assert distance(*(steps(each, gpt2.batches()[:4, None]) for each in (recomputing, member))) < 2e-5
+
+
+def test_a_tf1_run_whose_record_names_no_masks_keeps_tensorflows_own(cli):
+    flags = (
+        "gpt2",
+        "train",
+        "--model_name",
+        gpt2.MODEL,
+        "--dataset",
+        gpt2.DATASET,
+        "--seed=1",
+        "--dropout=0.3",
+    )
+    cli(*flags, "--backend=tf1", "--dropout_masks=tf1", "--steps=3", "--save_every=1", "--run_name=whole")
+    record = Path(shutil.copytree("checkpoint/whole", "checkpoint/old"), "job.json")
+    stored = json.loads(record.read_text())
+    del stored["flags"]["dropout_masks"]
+    record.write_text(json.dumps(stored))
+    cli(*flags, "--steps=4", "--run_name=whole", "--dropout_masks=tf1")
+    cli(*flags, "--steps=4", "--run_name=old")
+    assert list(gpt2.losses("checkpoint/old")) == list(gpt2.losses("checkpoint/whole"))
+    assert json.loads(record.read_text())["flags"]["dropout_masks"] == "tf1"

@@ -15,13 +15,14 @@ from typing import Any, Callable, Optional, Sequence
 import tensorflow as tf
 
 from ferry_core.gpt2.hparams import Hparams
+from ferry_tf1.masks import Masks
 from ferry_tf1.numerics import product
 from ferry_tf1.scopes import drop, sow
 
 MASKED = -1e10
 
 Cache = Sequence[tf.Variable]  # one block's keys and values so far, each [B, H, S, D]
-Key = Optional[tf.Tensor]  # given to a function, it turns dropout on
+Key = Optional[Masks]  # given to a function, it turns dropout on
 
 
 @dataclass(frozen=True)

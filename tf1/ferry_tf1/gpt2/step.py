@@ -11,24 +11,22 @@ import tensorflow as tf
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import FLOAT16_LOSS_SCALE, StepInfo, trained_names
 from ferry_core.gpt2.plan import batch_shape
-from ferry_tf1.gpt2 import model, optimizers
+from ferry_tf1.gpt2 import masks, model, optimizers
 from ferry_tf1.gpt2.model import GPT2Config
-from ferry_tf1.scopes import site_key, using
+from ferry_tf1.masks import Masks, OwnMasks
+from ferry_tf1.scopes import using
 
 Named = Mapping[str, tf.Tensor]
 
 
-def add_noise(tokens_BT: tf.Tensor, chance: float, n_vocab: int, key: tf.Tensor) -> tf.Tensor:
-    if chance == 0:
-        return tokens_BT
-    shape = tf.shape(tokens_BT)
-    swapped_BT = tf.random.stateless_uniform(shape, site_key(key, "noise/where")) < chance
-    others_BT = tf.random.stateless_uniform(shape, site_key(key, "noise/what"), 0, n_vocab, tf.int32)
-    return tf.where(swapped_BT, others_BT, tokens_BT)
+def own_noise(own: OwnMasks, shape: tuple[int, ...], chance: float, n_vocab: int) -> tf.Tensor:
+    """The id that replaces each token, or -1."""
+    others = tf.random.stateless_uniform(shape, own.seed("noise/what"), 0, n_vocab, tf.int32)
+    return tf.where_v2(tf.random.stateless_uniform(shape, own.seed("noise/where")) < chance, others, -1)
 
 
 def training_loss(
-    config: GPT2Config, tokens_BT: tf.Tensor, labels_BT: tf.Tensor, key: tf.Tensor, call_block: Callable
+    config: GPT2Config, tokens_BT: tf.Tensor, labels_BT: tf.Tensor, key: Masks, call_block: Callable
 ) -> tf.Tensor:
     """The mean cross-entropy. The last token may lack a label."""
     x_BTE = model.hidden(tokens_BT, config, key, call_block=call_block)
@@ -79,13 +77,14 @@ class Recomputation:
 
 
 def loss_and_gradients(
-    job: Job, config: GPT2Config, state: Named, windows_BT: tf.Tensor, key: tf.Tensor
+    job: Job, config: GPT2Config, state: Named, windows_BT: tf.Tensor, noise_BT: tf.Tensor, key: Masks
 ) -> tuple[tf.Tensor, Named]:
     """Of one core's rows."""
     scale = FLOAT16_LOSS_SCALE if config.dtype == "float16" else 1.0
     tape = Recomputation(job.optimizer.memory_saving_gradients)
     tokens_BT = windows_BT[:, :-1] if job.data.shifted_targets else windows_BT
-    tokens_BT = add_noise(tokens_BT, job.regularization.noise, config.n_vocab, key)
+    if job.regularization.noise:
+        tokens_BT = tf.where(noise_BT < 0, tokens_BT, noise_BT)
     weights = {name: tf.identity(state[name]) for name in config.weight_shapes()}
     with using(weights):
         loss = training_loss(config, tokens_BT, windows_BT[:, 1:], key, tape.call_block)
@@ -107,6 +106,11 @@ class TrainStep:
         shape = batch_shape(job, config)
         self._windows_BT = tf.placeholder(tf.int32, [shape.rows, shape.length], "windows")
         self._key = tf.placeholder(tf.int32, [2], "key")
+        self._noise_BT = tf.placeholder(
+            tf.int32, [shape.rows, shape.length - job.data.shifted_targets], "noise"
+        )
+        self._chance, self._n_vocab = job.regularization.noise, config.n_vocab
+        self._has_own_masks = job.tf1.dropout_masks == "tf1"
         self._step = tf.placeholder(tf.int32, [], "step")
         self._counter = tf.placeholder(tf.int32, [], "counter")
         self._rate_scale = tf.placeholder(tf.float32, [], "rate_scale")
@@ -116,9 +120,7 @@ class TrainStep:
         for core, (replica, rows_BT) in enumerate(zip(replicas, tf.split(self._windows_BT, len(replicas)))):
             with tf.device(replica.device), tf.name_scope(f"core{core:04}"):
                 by_core.append(
-                    loss_and_gradients(
-                        job, config, replica.state, rows_BT, site_key(self._key, f"core{core}")
-                    )
+                    loss_and_gradients(job, config, replica.state, rows_BT, *self._draws(core, len(replicas)))
                 )
         self.loss = total([loss for loss, _ in by_core]) / len(replicas)
         gradients = [named for _, named in by_core]
@@ -143,6 +145,22 @@ class TrainStep:
                 updates.append(optimizers.apply(job.optimizer, replica.state, mean, self.rate))
         self.update = tf.group(updates)
 
+    def _draws(self, core: int, cores: int) -> tuple[tf.Tensor, Masks]:
+        """One core's noise and dropout masks."""
+        noise_BT = tf.split(self._noise_BT, cores)[core]
+        if not self._has_own_masks:
+            return noise_BT, masks.JaxMasks(self._key, core, cores)
+        own = OwnMasks(OwnMasks(self._key).seed(f"core{core}"))
+        return own_noise(own, noise_BT.shape.as_list(), self._chance, self._n_vocab), own
+
+    def _feed(self, windows_BT: np.ndarray, key: np.ndarray) -> dict[tf.Tensor, Any]:
+        feed = {self._windows_BT: windows_BT, self._key: key.view(np.int32)}
+        if self._chance and not self._has_own_masks:
+            feed[self._noise_BT] = masks.noise(
+                key, self._noise_BT.shape.as_list(), self._chance, self._n_vocab
+            )
+        return feed
+
     def _accumulate(self, replicas: Sequence[Replica], gradients: Sequence[Named]) -> list[Named]:
         """Each core's gradients, added to its sums of the step's earlier batches."""
         sums: list[tf.Variable] = []
@@ -163,10 +181,7 @@ class TrainStep:
         self, run: Callable[..., Any], windows_ABT: np.ndarray, info: StepInfo, also: Any = ()
     ) -> tuple[float, float, Any]:
         """Take the step through `run(fetches, feeds)`. Returns the loss, the rate, and the values of `also`."""
-        feeds = [
-            {self._windows_BT: windows_BT, self._key: key}
-            for windows_BT, key in zip(windows_ABT, info.keys(len(windows_ABT)).view(np.int32))
-        ]
+        feeds = list(map(self._feed, windows_ABT, info.keys(len(windows_ABT))))
         if self._clear_sums is not None:
             run(self._clear_sums, {})
         earlier = [run([self.loss, self._add_to_sums], feed)[0] for feed in feeds[:-1]]

@@ -73,11 +73,12 @@ def model_fn(
     replicas = plan.job.tpu.num_tpu_cores if plan.job.tpu.use_tpu else 1
     global_step = tf.train.get_global_step()
     number = tf.cast(global_step, tf.int32)
-    key = step.dropout_key(plan, number, features[records.PLACE][0])
-    loss, norm, gradients = step.gradients(weights, inputs, key, plan, replicas)
+    loss, norm, gradients = step.gradients(weights, inputs, features[records.KEY], plan, replicas)
     rate = optimizers.learning_rate(tf.cast(number, tf.float32), plan)
     slots = {**_variables(plan, f"/{ADAM_MEAN}", False), **_variables(plan, f"/{ADAM_SQUARE}", False)}
-    adam = optimizers.BertAdam({**weights, **slots}, rate)
+    adam = optimizers.BertAdam(
+        {**weights, **slots}, rate, corrects_bias=plan.job.training.optimizer == "adamw"
+    )
     if plan.job.tpu.use_tpu:
         # This sums over the cores. The division is in its compute_gradients, which BERT never calls.
         adam = tf.tpu.CrossShardOptimizer(adam)

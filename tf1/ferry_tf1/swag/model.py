@@ -13,12 +13,13 @@ from typing import Optional
 import tensorflow as tf
 
 from ferry_core.swag.config import BertConfig
+from ferry_tf1.masks import Masks
 from ferry_tf1.numerics import product
 from ferry_tf1.scopes import drop, sow
 
 MASKED = -10000.0
 
-Key = Optional[tf.Tensor]  # given to a function, it turns dropout on
+Key = Optional[Masks]  # given to a function, it turns dropout on
 
 
 @dataclass(frozen=True)

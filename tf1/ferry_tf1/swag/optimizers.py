@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Dict, Iterable
 
 import tensorflow as tf
@@ -30,13 +31,18 @@ def clip(gradients: Tensors) -> tuple[Tensors, tf.Tensor]:
     return dict(zip(gradients, clipped)), norm
 
 
-def update(state: Tensors, gradients: Tensors, rate: tf.Tensor) -> Tensors:
-    """The next weights and slots, by name. Not AdamW: BERT's optimizer has no bias correction."""
+def update(state: Tensors, gradients: Tensors, rate: tf.Tensor, count: tf.Tensor | None = None) -> Tensors:
+    """The next weights and slots, by name. BERT's has no bias correction; with this update's `count` it is AdamW."""
     after = {}
+    if count is not None:  # 1 - beta^t, without the cancellation
+        first, second = (-tf.math.expm1(count * math.log(beta)) for beta in (BETA_1, BETA_2))
     for name, gradient in gradients.items():
         mean = BETA_1 * state[f"{name}/{ADAM_MEAN}"] + (1 - BETA_1) * gradient
         square = BETA_2 * state[f"{name}/{ADAM_SQUARE}"] + (1 - BETA_2) * tf.square(gradient)
-        direction = mean / (tf.sqrt(square) + EPSILON)
+        if count is None:
+            direction = mean / (tf.sqrt(square) + EPSILON)
+        else:
+            direction = mean / first / (tf.sqrt(square / second) + EPSILON)
         if not any(part in name for part in UNDECAYED):
             direction += WEIGHT_DECAY * state[name]
         after[name] = state[name] - rate * direction
@@ -47,9 +53,9 @@ def update(state: Tensors, gradients: Tensors, rate: tf.Tensor) -> Tensors:
 class BertAdam(tf.train.Optimizer):
     """`update` on variables, in the form that `CrossShardOptimizer` wraps."""
 
-    def __init__(self, variables: dict[str, tf.Variable], rate: tf.Tensor) -> None:
+    def __init__(self, variables: dict[str, tf.Variable], rate: tf.Tensor, corrects_bias: bool) -> None:
         super().__init__(use_locking=False, name="BertAdam")
-        self._variables, self._rate = variables, rate
+        self._variables, self._rate, self._corrects_bias = variables, rate, corrects_bias
 
     def apply_gradients(
         self,
@@ -58,7 +64,8 @@ class BertAdam(tf.train.Optimizer):
         name: str | None = None,
     ) -> tf.Operation:
         gradients = {variable.op.name: gradient for gradient, variable in grads_and_vars}
-        after = update(self._variables, gradients, self._rate)
+        count = tf.cast(tf.cast(global_step, tf.int32) + 1, tf.float32) if self._corrects_bias else None
+        after = update(self._variables, gradients, self._rate, count)
         writes = [self._variables[name].assign(value, read_value=False) for name, value in after.items()]
         # The tutorial left these unordered, so a step could take the next step's rate.
         with tf.control_dependencies(writes):

@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from ferry_core.swag.features import Features
 from ferry_core.swag.plan import Plan
+from ferry_tf1.swag import masks
 
 InputFn = Callable[[Dict[str, Any]], tf.data.Dataset]
 
 SEQUENCES = ("input_ids", "input_mask", "segment_ids")
 LABEL = "label_ids"
-PLACE = "place"  # a question's index in its step, which gives each replica its own dropout
+KEY = "dropout_key"  # see masks.py
 
 
 def write(path: str, features: Features) -> None:
@@ -29,20 +30,25 @@ def write(path: str, features: Features) -> None:
             writer.write(example.SerializeToString())
 
 
-def training_input(path: str, plan: Plan, start: int, stop: int) -> InputFn:
+def training_input(path: str, plan: Plan, lengths: np.ndarray, start: int, stop: int) -> InputFn:
     """The plan's batches from step `start` to `stop`. On a TPU, each host reads its own cores' part."""
+    batches, all_keys = (
+        plan.batches(start, stop),
+        masks.Keys(plan, (lengths[r] for r in plan.batches(0, plan.steps))),
+    )
+    keys = np.array([all_keys.at(step, lengths[rows]) for step, rows in enumerate(batches, start)])
 
     def input_fn(params: dict[str, Any]) -> tf.data.Dataset:
         context = params.get("context")
         host, hosts = (context.current_host, context.num_hosts) if context else (0, 1)
         places = np.split(np.arange(plan.questions_per_step, dtype=np.int32), hosts)[host]
         size = params["batch_size"]
-        rows = plan.batches(start, stop)[:, places].reshape(-1, size)
-        order = tf.data.Dataset.from_tensor_slices((rows, np.resize(places, rows.shape)))
+        rows = batches[:, places].reshape(-1, size)
+        order = tf.data.Dataset.from_tensor_slices((rows, keys[:, places].reshape(*rows.shape, -1)))
 
         # The shuffle is of the whole set, so the host holds all of its records.
         def in_order(records: tf.Tensor) -> tf.data.Dataset:
-            return order.map(lambda rows, places: {**_parse(tf.gather(records, rows), plan), PLACE: places})
+            return order.map(lambda rows, keys: {**_parse(tf.gather(records, rows), plan), KEY: keys})
 
         return tf.data.TFRecordDataset(path).batch(plan.questions).flat_map(in_order).prefetch(2)
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from ferry_core.swag.plan import Plan
 from ferry_tf1.scopes import using
-from ferry_tf1.swag import optimizers
+from ferry_tf1.swag import masks, optimizers
 from ferry_tf1.swag.model import BERTConfig, Key, multiple_choice
 from ferry_tf1.swag.optimizers import Tensors
 
@@ -40,30 +40,32 @@ def loss(logits_QC: tf.Tensor, inputs: Inputs) -> tf.Tensor:
     return -tf.reduce_mean(tf.reduce_sum(right_QC * tf.nn.log_softmax(logits_QC), axis=-1))
 
 
-def shard_gradients(weights: Tensors, shard: Inputs, key: tf.Tensor, plan: Plan) -> tuple[tf.Tensor, Tensors]:
+def shard_gradients(
+    weights: Tensors, shard: Inputs, keys_Q5: tf.Tensor, plan: Plan
+) -> tuple[tf.Tensor, Tensors]:
     """The mean loss of one shard, and its gradient."""
     batches = plan.job.training.accumulate_gradients
 
-    def one_batch(batch: Inputs, key: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
+    def one_batch(batch: Inputs, keys_Q5: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
         local = {name: tf.identity(weight) for name, weight in weights.items()}  # inside any enclosing loop
-        part = loss(logits(local, batch, plan, key), batch) / batches
+        part = loss(logits(local, batch, plan, masks.of(keys_Q5, batch.mask_QCT, plan)), batch) / batches
         # Dense, because the norm of a gather's slices counts each occurrence of a word apart.
         dense = map(tf.convert_to_tensor, tf.gradients(part, list(local.values())))
         return part, dict(zip(local, dense))
 
-    return _sum_in_turn(one_batch, shard, key, batches, like=(0.0, weights))
+    return _sum_in_turn(one_batch, shard, keys_Q5, batches, like=(0.0, weights))
 
 
 def gradients(
-    weights: Tensors, inputs: Inputs, key: tf.Tensor, plan: Plan, replicas: int = 1
+    weights: Tensors, inputs: Inputs, keys_Q5: tf.Tensor, plan: Plan, replicas: int = 1
 ) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
     """This replica's terms of the loss, the norm, and the sum of the shards' clipped gradients."""
     shards = plan.job.shards
     sharing = max(replicas // shards, 1)  # replicas to a shard
     terms = shards * sharing
 
-    def one_shard(shard: Inputs, key: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
-        mean_loss, raw = shard_gradients(weights, shard, key, plan)
+    def one_shard(shard: Inputs, keys_Q5: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
+        mean_loss, raw = shard_gradients(weights, shard, keys_Q5, plan)
         if sharing == 1:
             clipped, norm = optimizers.clip(raw)
         else:
@@ -74,30 +76,21 @@ def gradients(
             clipped = {name: whole / sharing for name, whole in clipped.items()}
         return mean_loss / terms, norm / terms, clipped
 
-    return _sum_in_turn(one_shard, inputs, key, terms // replicas, like=(0.0, 0.0, weights))
-
-
-def dropout_key(plan: Plan, step: tf.Tensor, first_question: tf.Tensor | int = 0) -> tf.Tensor:
-    """Its second half counts the questions seen so far, so no two pieces of a run share a key."""
-    return tf.stack(
-        [plan.job.training.seed, tf.cast(step, tf.int32) * plan.questions_per_step + first_question]
-    )
+    return _sum_in_turn(one_shard, inputs, keys_Q5, terms // replicas, like=(0.0, 0.0, weights))
 
 
 def _sum_in_turn(
-    function: Callable[[Inputs, tf.Tensor], Any], inputs: Inputs, key: tf.Tensor, count: int, like: Any
+    function: Callable[[Inputs, tf.Tensor], Any], inputs: Inputs, keys_Q5: tf.Tensor, count: int, like: Any
 ) -> Any:
     """The sum of `function` over `count` equal runs of questions, with one's activations alive at a time."""
     if count == 1:
-        return function(inputs, key)
+        return function(inputs, keys_Q5)
     size = int(inputs.labels_Q.shape[0]) // count
-    stacked = [tf.reshape(x, [count, size, *x.shape[1:]]) for x in inputs]
+    stacked = [tf.reshape(x, [count, size, *x.shape[1:]]) for x in (*inputs, keys_Q5)]
 
     def add(index: tf.Tensor, total: Any) -> tuple[tf.Tensor, Any]:
-        piece = Inputs(*(tf.gather(x, index) for x in stacked))
-        return index + 1, tf.nest.map_structure(
-            tf.add, total, function(piece, key + tf.stack([0, index * size]))
-        )
+        *piece, its_keys = (tf.gather(x, index) for x in stacked)
+        return index + 1, tf.nest.map_structure(tf.add, total, function(Inputs(*piece), its_keys))
 
     zeros = tf.nest.map_structure(tf.zeros_like, like)
     return tf.while_loop(lambda index, _: index < count, add, (0, zeros), parallel_iterations=1)[1]

@@ -8,12 +8,13 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
+from ferry_core.swag.config import GLOBAL_STEP
 from ferry_core.swag.features import Features
 from ferry_core.swag.plan import Plan, Start
 from ferry_core.tracing import LOGITS, Tensors
 from ferry_tf1.saving import Bundle
 from ferry_tf1.scopes import capture
-from ferry_tf1.swag import estimator, records, step
+from ferry_tf1.swag import estimator, masks, records, step
 from ferry_tf1.swag.step import Inputs
 from ferry_tf1.versions import versions
 
@@ -26,20 +27,22 @@ class Tracer:
 
     def __init__(self, plan: Plan, batches: Sequence[Features]) -> None:
         self._plan, self._session = plan, tf.Session(graph=tf.Graph())
+        self._keys = masks.Keys(plan, (batch.lengths() for batch in batches))
         self._watchers: dict[int, tuple[Inputs, dict[str, tf.Tensor]]] = {}
         with self._session.graph.as_default():
             tf.train.create_global_step()
             self._inputs = _placeholders(batches[0])
             features = dict(zip((*records.SEQUENCES, records.LABEL), self._inputs))
-            features[records.PLACE] = tf.range(plan.questions_per_step)
+            self._keys_Q5 = features[records.KEY] = tf.placeholder(
+                tf.int32, [len(batches[0]), masks.KEY_SIZE]
+            )
             self._train = estimator.model_fn(
                 features, tf.estimator.ModeKeys.TRAIN, plan, Start(None, {})
             ).train_op
             (self._history,) = tf.get_collection(estimator.HISTORY)
             self._variables = {variable.op.name: variable for variable in tf.global_variables()}
             self._weights = {name: self._variables[name] for name in plan.weight_shapes()}
-            key = step.dropout_key(plan, tf.train.get_global_step())
-            *_, self._gradients = step.gradients(self._weights, self._inputs, key, plan)
+            *_, self._gradients = step.gradients(self._weights, self._inputs, self._keys_Q5, plan)
             self._session.run(self._history.initializer)
 
     def describe(self) -> dict[str, str]:
@@ -68,12 +71,16 @@ class Tracer:
         return values
 
     def gradients(self, batch: Features) -> Tensors:
-        return self._session.run(self._gradients, _feeds(self._inputs, batch))
+        return self._session.run(self._gradients, self._step_feeds(batch))
 
     def step(self, batch: Features) -> tuple[float, float]:
-        self._session.run(self._train, _feeds(self._inputs, batch))
+        self._session.run(self._train, self._step_feeds(batch))
         ((loss, _, rate),) = self._session.run(self._history).tolist()
         return loss, rate
+
+    def _step_feeds(self, batch: Features) -> dict[tf.Tensor, np.ndarray]:
+        keys = self._keys.at(int(self.read([GLOBAL_STEP])[GLOBAL_STEP]), batch.lengths())
+        return {**_feeds(self._inputs, batch), self._keys_Q5: keys}
 
 
 def _placeholders(like: Features) -> Inputs:

@@ -77,10 +77,9 @@ class Trainer:
 
     def train(self, until: int) -> Reached:
         """Train up to step `until`, or until a signal asks to stop, and save."""
-        input_fn = records.training_input(self._records("train"), self._plan, self._step, until)
-        tokens = (
-            self._splits["train"].lengths().sum(axis=-1)[self._plan.batches(self._step, until)].sum(axis=-1)
-        )
+        lengths = self._splits["train"].lengths()
+        input_fn = records.training_input(self._records("train"), self._plan, lengths, self._step, until)
+        tokens = lengths.sum(axis=-1)[self._plan.batches(self._step, until)].sum(axis=-1)
         with stopping.stop_request() as request, _reporting_failure("train"):
             hook = _Progress(self._plan, self._folder, self._step, tokens, request, self._emit)
             self._estimator(tf.estimator.ModeKeys.TRAIN).train(input_fn, hooks=[hook], max_steps=until)
