@@ -48,8 +48,9 @@ def race(name, steps, dropout):
             np.random.default_rng(0).integers(30_000, size=(steps, rows, length), dtype=np.int32),
         )
         sides = {"JAX": [sys.executable, __file__, "--jax_side", folder], "TF 1.15": [*tf1, "train", folder]}
+        sides["TF 1.15, small pages"] = sides["TF 1.15"]
         for side, command in sides.items():
-            start, run = time.time(), harness.run(command)
+            start, run = time.time(), harness.run(harness.in_huge_pages(command, "small" not in side))
             report = json.loads(run.stdout.splitlines()[-1])
             seconds = np.median(np.diff(report["times"])[WARM_UP - 1 :])
             found[side] = seconds, report["times"][0] - start, run.peak_bytes, np.array(report["losses"])

@@ -47,6 +47,11 @@ def run(command: Command, env: Mapping[str, str] | None = None) -> Run:
     return Run(float(seconds), float(cpu_seconds), int(peak) * _MAXRSS_UNIT, result.stdout)
 
 
+def in_huge_pages(command: Command, is_on: bool = True) -> Command:
+    """With the allocator that the `ferry` command sets for itself, or with glibc's default."""
+    return ["env", f"GLIBC_TUNABLES=glibc.malloc.hugetlb={int(is_on)}", *command]
+
+
 def interleave(
     commands: Mapping[str, Command],
     repeats: int,

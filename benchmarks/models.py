@@ -1,7 +1,8 @@
 """Training and sampling speed: ferry's two back ends beside PyTorch, on the same weights and batches.
 
 Each contestant is a process of its own, and they take turns. A time is the median over all rounds of the
-steps after the first two, which compile and warm up.
+steps after the first two, which compile and warm up. All get the allocator that the `ferry` command sets, and
+those marked "small pages" run again without it.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from ferry_tokenize.bpe import Bpe
 
 HERE = Path(__file__).parent
 WARM_UP = 2
+SMALL_PAGES = ", small pages"
 GPT2, BERT = "117M", "bert-base-uncased"
 
 
@@ -46,9 +48,14 @@ def torch_side(work, **settings):
     return [harness.peers_python(), HERE / "models_torch.py", work, json.dumps(settings, default=str)]
 
 
+def also_in_small_pages(commands):
+    return commands | {name + SMALL_PAGES: commands[name] for name in ("ferry, TF1", "PyTorch")}
+
+
 def race(commands, repeats):
     """For each contestant: the seconds of each step, the peak memory, and the results."""
     found = {}
+    commands = {name: harness.in_huge_pages(each, SMALL_PAGES not in name) for name, each in commands.items()}
     for name, runs in harness.interleave(commands, repeats).items():
         reports = [json.loads(run.stdout.splitlines()[-1]) for run in runs]
         seconds = [each for report in reports for each in report["seconds"][report.get("warm_up", WARM_UP) :]]
@@ -98,6 +105,7 @@ def gpt2_training(args, scratch, rows, length):
     }
     if on_cpu:
         commands["ferry, TF1"] = ferry_side("gpt2", backend="tf1", **flags)
+        commands = also_in_small_pages(commands)
         commands["matrix products"] = ferry_side("peak")
         if rows > 1:
             commands["TF1, bare loop"] = [
@@ -142,9 +150,9 @@ def swag_training(args, scratch):
             "PyTorch": torch_side("swag", folder=hub_folder(BERT), features=path, dropout=dropout),
         }
 
-    # Masks and optimizers differ, so what must agree is the first loss without dropout.
+    # PyTorch's masks and optimizer differ, so what must agree is the first loss without dropout.
     gaps = agreement(race(commands(1, dropout=0), 1), 1e-4)
-    found = race(commands(WARM_UP + args.steps, dropout=0.1), args.repeats)
+    found = race(also_in_small_pages(commands(WARM_UP + args.steps, dropout=0.1)), args.repeats)
     show("BERT-base on SWAG, batch 16, length 64, dropout on", found, "questions/s", 16, gaps)
 
 

@@ -11,12 +11,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ferry_core import allocator
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.installation import DISTRIBUTION
 from ferry_launch import commands, help, streams
 from ferry_launch.command import REGISTRY, read_flags, split_words
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_COMPUTING = ("demo", "gpt2", "graph", "migrate", "parity", "run", "swag", "tokenize")
 
 
 def load_commands(first_word: str = "") -> None:
@@ -80,16 +82,21 @@ def _leave_python_path_to_the_script() -> None:
     sys.path.sort(key=lambda folder: folder in theirs)
 
 
-def _restart_in_utf8() -> None:
-    """TensorFlow and Orbax take paths only as UTF-8, and Python picks its encoding for them as it starts."""
-    if sys.getfilesystemencoding() != "utf-8":
-        os.environ["PYTHONUTF8"] = "1"  # for the children
-        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+def _restart_if_needed() -> None:
+    """Two things are settled as a process starts: its allocator, and the encoding of paths.
+
+    TensorFlow and Orbax take paths only as UTF-8. Children inherit both settings.
+    """
+    settings = allocator.huge_pages() if sys.argv[1:2] and sys.argv[1] in _COMPUTING else {}
+    lacks_utf8 = not sys.flags.utf8_mode and sys.getfilesystemencoding() != "utf-8"
+    if settings or lacks_utf8:
+        os.environ.update(settings | ({"PYTHONUTF8": "1"} if lacks_utf8 else {}))
+        os.execv(sys.executable, [sys.executable, *["-X", "utf8"] * lacks_utf8, *sys.orig_argv[1:]])
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    if words is None and not sys.flags.utf8_mode:
-        _restart_in_utf8()
+    if words is None:
+        _restart_if_needed()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale says

@@ -16,14 +16,16 @@ import importlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ferry.backends import tf1_runtime
 from ferry.backends.cache import cache_folder
 from ferry.backends.child import Child
-from ferry_convert import Checkpoint, write_checkpoint
 from ferry_core import events
 from ferry_core.installation import package_folder
+
+if TYPE_CHECKING:
+    from ferry_convert import Checkpoint
 
 NAMES = ("tf1", "jax")
 
@@ -92,6 +94,10 @@ class _Jax:
 @contextlib.contextmanager
 def readable_by(name: str, checkpoint: Checkpoint) -> Iterator[Path]:
     """A path at which the back end can open `checkpoint`. TF1 gets a copy of all but a plain bundle."""
+    from ferry_convert import (
+        write_checkpoint,  # nearly a second, which those who want only `cache` are spared
+    )
+
     if name == "jax" or (checkpoint.format == "tf1" and not checkpoint.renamed):
         yield checkpoint.path
         return

@@ -20,12 +20,13 @@ from ferry.scripts.device import Device
 from ferry.scripts.options import Job, Script
 from ferry_cloud.storage.overlay import Overlay
 from ferry_convert.checkpoint import Tensors
-from ferry_core import events, options, stopping
+from ferry_core import events, files, options, stopping, textfiles
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.hardware import precision_for
 from ferry_core.scripts import Program, Setup
 from ferry_graph import Step
 
+SETTINGS_FILE, SETTINGS_FORMAT = "ferry-run.json", 1
 _DOING = {"train": "Training", "eval": "Evaluating", "infer": "Predicting"}
 
 
@@ -129,10 +130,23 @@ class Server(contextlib.ExitStack):
         stack, folder = self._stacks[session], Path(model_dir)
         if buckets.is_url(model_dir):
             folder = self._overlay().claim(model_dir)
-            self.local([f"{model_dir}/{METRICS_FILE}"], "change")
+            self.local([f"{model_dir}/{name}" for name in (METRICS_FILE, SETTINGS_FILE)], "change")
         stack.enter_context(runs.claim(folder))
+        self._record_settings(folder / SETTINGS_FILE)
         self._training = stack.enter_context(contextlib.closing(_Training(folder, self._emit)))
         stack.callback(setattr, self, "_training", None)
+
+    def _record_settings(self, path: Path) -> None:
+        """Those that change the arithmetic. Not in `job.json`, since the folder stays the script's own."""
+        job = self._job
+        now: dict[str, Any] = {"backend": job.backend, "seed": job.program.seed, "shards": job.program.shards}
+        if job.backend == "jax":
+            now["precision"] = precision_for(job.devices.precision)
+        with contextlib.suppress(UserError):  # only the note is lost with the file
+            runs.note_changes(
+                runs.SavedJob("run", job.backend, textfiles.read_json(path)), now, (), self._emit
+            )
+        files.write_json(path, {"format": SETTINGS_FORMAT, **now})
 
     def local(self, urls: Sequence[str], use: str) -> list[str]:
         return self._overlay().local(urls, use)

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from ferry_core import events
+from ferry_core import allocator, events
 from ferry_core.errors import UserError
 from ferry_core.gpt2 import loop
 from ferry_core.gpt2.plan import Cursor, Plan
@@ -30,6 +30,8 @@ class ConnectedSwarm:
     """A swarm whose members are connected and hold nothing yet. Making one writes nothing, and may be refused."""
 
     def __init__(self, fleet: Fleet, options: Swarm) -> None:
+        if not fleet.is_local:  # there may be hundreds of members, and each gets a thread
+            allocator.share_one_arena()
         self.membership, self.averaged = Membership(fleet, options.member_timeout), AveragedWeights(options)
         self.joining = Joining(self.membership, self.averaged)
         try:

@@ -18,7 +18,6 @@ from ferry_core.gpt2.swarm.fleet import MemberLost, Tensors
 from ferry_core.gpt2.swarm.membership import FRESH, JOINING, TRAINING, WATCH_SECONDS, Membership, MemberState
 
 CONNECT_SECONDS = 30.0  # for servers that were started along with the run
-COPIES_AT_ONCE = 2  # each holds a part of the state in the coordinator's memory
 
 
 class Joining:
@@ -27,7 +26,7 @@ class Joining:
         self._founders: list[tuple[MemberState, Connection]] = []
         self._plan: Plan | None = None  # set once the founders are chosen
         self._founded = threading.Event()
-        self._copies = threading.Semaphore(COPIES_AT_ONCE)
+        self._copying = threading.Lock()  # a copy holds a part of the state in the coordinator's memory
 
     def connect(self, wait_for_all: bool) -> None:
         """Connect to those on offer. Fails if there are some and none answers, or if one refuses the job."""
@@ -84,7 +83,7 @@ class Joining:
                     self._founders.append((member, connection))
                     return
             self._founded.wait()
-            with self._copies:
+            with self._copying:
                 source = self._copy_state(connection, plan)
             if membership.move(member, connection, TRAINING if plan.job.swarm.no_averaging else FRESH):
                 membership.note(f"{member.name} has joined, with {source}")

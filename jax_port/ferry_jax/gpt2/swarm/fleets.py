@@ -16,6 +16,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ferry_core import allocator
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
@@ -87,6 +88,7 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR
 
 def connect(job: Job, hparams: Hparams, cache_folder: Callable[[str], Path]) -> ConnectedSwarm:
     if job.swarm.ray_address:
+        allocator.share_one_arena()  # too late once Ray has started its threads
         _join(job.swarm.ray_address)
         return ConnectedSwarm(Cluster(job, hparams, cache_folder), job.swarm)
     try:  # no accelerators are declared, so Ray hands none out and the members share what there is
