@@ -4,6 +4,8 @@
 
 A small GPT-2 learns the text's bytes from random weights; the last tenth is held out. The members are JAX
 members in this process, under the real coordinator. All rows but the asynchronous one are repeatable.
+
+`--warm_start=N` is the regime of the DiLoCo paper: every swarm starts from one member's first N steps.
 """
 
 from __future__ import annotations
@@ -29,18 +31,23 @@ from ferry_jax.gpt2.swarm import in_process
 MODEL = Hparams(n_vocab=256, n_ctx=64, n_embd=64, n_head=4, n_layer=2)
 FLAGS = {"optimizer": "adam", "learning_rate": 2e-3, "batch_size": 8, "sample_every": 0, "save_time": 0}
 VALIDATION = {"val_batch_size": 32, "val_batch_count": 40}
-PLAIN = {"workers": 4, "sync_every": 25}
-SWARMS = {
-    "1 member": PLAIN | {"workers": 1},
-    "4, no averaging": PLAIN | {"no_averaging": True},
-    "4, asynchronous mean": {"workers": 4},
-    "4, mean every 25 steps": PLAIN,
-    "4, the same in bfloat16": PLAIN | {"transfer_dtype": "bfloat16"},
-    "4, DiLoCo every 25 steps": PLAIN | {"outer_learning_rate": 0.7, "outer_momentum": 0.9},
-}
 
 
-def train(folder: Path, flags: dict, steps_each: int, seed: int) -> tuple[float, dict]:
+def swarms(sync_every: int) -> dict[str, dict]:
+    plain = {"workers": 4, "sync_every": sync_every}
+    return {
+        "1 member": plain | {"workers": 1},
+        "4, no averaging": plain | {"no_averaging": True},
+        "4, asynchronous mean": {"workers": 4},
+        "4, lock-step mean": plain,
+        "4, the same in bfloat16": plain | {"transfer_dtype": "bfloat16"},
+        "4, DiLoCo": plain | {"outer_learning_rate": 0.7, "outer_momentum": 0.9},
+        "4, DiLoCo with momentum 0.5": plain | {"outer_learning_rate": 0.7, "outer_momentum": 0.5},
+    }
+
+
+def train(folder: Path, flags: dict, steps_each: int, start: Start) -> tuple[float, dict, Path]:
+    """The validation loss, the swarm's status and the checkpoint, all at the end."""
     steps = steps_each * flags["workers"]
     # Without a warm-up, luck decides when a model leaves the plateau of single bytes' frequencies.
     schedule = {
@@ -50,19 +57,20 @@ def train(folder: Path, flags: dict, steps_each: int, seed: int) -> tuple[float,
     }
     job = options.build(Job, FLAGS | VALIDATION | schedule | flags | {"steps": steps, "val_every": steps})
     run = Path(tempfile.mkdtemp(dir=folder))
-    plan = Plan(
-        job, MODEL, Start(position=Position(seed=seed)), run, (folder / "train.bin",), (folder / "val.bin",)
-    )
+    plan = Plan(job, MODEL, start, run, (folder / "train.bin",), (folder / "val.bin",))
     seen: list[events.Event] = []
     in_process.connect(job, MODEL).train(plan, seen.append)
     (validation,) = (event for event in seen if isinstance(event, events.Validation))
-    return validation.scores["val_loss"], json.loads((run / STATUS_FILE).read_text())
+    *_, saved = (event for event in seen if isinstance(event, events.Saved))
+    return validation.scores["val_loss"], json.loads((run / STATUS_FILE).read_text()), Path(saved.path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=750, help="of each member")
+    parser.add_argument("--sync_every", type=int, default=25)
+    parser.add_argument("--warm_start", type=int, default=0, help="steps of one member, before the swarms'")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     text = np.frombuffer(given.text.read_bytes(), np.uint8).astype("<u2")
@@ -72,8 +80,15 @@ def main() -> None:
         devices.keep_compilations(folder / "compiled")
         for part, tokens in zip(("train", "val"), np.split(text, [len(text) * 9 // 10]), strict=True):
             tokens.tofile(folder / f"{part}.bin")
-        for label, flags in SWARMS.items():
-            loss, status = train(folder, flags, given.steps, given.seed)
+        start, contestants = Start(position=Position(seed=given.seed)), swarms(given.sync_every)
+        if given.warm_start:
+            loss, _, saved = train(folder, contestants["1 member"], given.warm_start, start)
+            rows.append(("the warm start", f"{loss:.4f}", "", ""))
+            start = Start(
+                saved, position=Position(seed=given.seed + 1)
+            )  # or it would see those batches again
+        for label, flags in contestants.items():
+            loss, status, _ = train(folder, flags, given.steps, start)
             rows.append((label, f"{loss:.4f}", status["cycles"], harness.megabytes(status["bytes_moved"])))
             print(*rows[-1], file=sys.stderr)
     print(f"{given.steps} steps for each member, seed {given.seed}; {harness.machine()}\n")

@@ -18,6 +18,7 @@ from tokenizer_peers import PEERS
 
 from ferry.weights import models
 
+HUGE_PAGES = ", huge pages"  # which the `ferry` command sets for itself
 _OPEN = """
 import sys
 from ferry.data import datasets
@@ -37,10 +38,12 @@ def speed(flags: argparse.Namespace, folder: Path) -> str:
     vocabulary = models.gpt2_vocabulary("117M")
     script = [harness.peers_python(), Path(__file__).with_name("tokenizer_peers.py")]
     outputs = {name: folder / f"{name}.npz" for name in ["ferry", *flags.peers]}
+    outputs |= {peer + HUGE_PAGES: outputs[peer].with_stem(f"{peer}-huge") for peer in flags.peers}
 
     def commands(text: Path) -> dict[str, harness.Command]:
         peers = {peer: [*script, peer, vocabulary, text, outputs[peer]] for peer in flags.peers}
-        return {"ferry": ferry(text, outputs["ferry"]), **peers}
+        huge = {peer + HUGE_PAGES: harness.in_huge_pages(each) for peer, each in peers.items()}
+        return {"ferry": ferry(text, outputs["ferry"]), **peers, **huge}
 
     def start_clean(name: str) -> None:
         outputs[name].unlink(missing_ok=True)

@@ -155,3 +155,39 @@ def test_the_coordinator_holds_no_more_for_more_members(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert group.averager.bytes_moved > 120 * 2**20 and peak < 16 * 2**20  # of copies of 1 MB
+
+
+def diloco(weights, inner_step, members, rounds, local_steps, rate, momentum):
+    """Algorithm 1 of Douillard et al. (2023), with Nesterov's look-ahead in Sutskever's form."""
+    velocity = np.zeros_like(weights)
+    for _ in range(rounds):
+        ends = []
+        for member in range(members):
+            local = weights
+            for _ in range(local_steps):
+                local = inner_step(local, member)
+            ends.append(local)
+        step = rate * (np.mean(ends, axis=0) - weights)
+        velocity = momentum * velocity + step
+        weights = weights + momentum * velocity + step
+    return weights
+
+
+@pytest.mark.parametrize("rate, momentum", [(0.7, 0.9), (0.5, 0), (1, 0)])
+def test_lock_step_is_diloco_when_each_members_gradient_depends_on_its_weights(
+    tmp_path, monkeypatch, rate, momentum
+):
+    def descend(weights, member):
+        return weights - 0.05 * (member + 1) * np.tanh(2 * weights - member)
+
+    def step(self, batch, info):
+        self.state.update({name: descend(self.state[name], info.member) for name in fake.FIRST})
+        return fake.Outcome(1.0, 1.0)
+
+    monkeypatch.setattr(fake.Member, "step", step)
+    plan = fake.plan(
+        tmp_path, steps=3 * 4 * 5, sync_every=4, outer_learning_rate=rate, outer_momentum=momentum
+    )
+    saved = fake.finished(plan, fake.Fleet(plan, 3)).last_save()
+    for name, first in fake.FIRST.items():
+        np.testing.assert_allclose(saved[name], diloco(first, descend, 3, 5, 4, rate, momentum), atol=1e-5)
