@@ -63,6 +63,20 @@ def test_other_names_are_read_as_the_usual_ones_and_can_be_kept(cli, model, rena
     assert fingerprint(open_checkpoint("kept")) == fingerprint(open_checkpoint("graphs")) == stored
 
 
+def test_a_scoped_run_without_a_graph_migrates(cli):
+    copy_model(gpt2.MODEL, "run", "module/{}".format)
+    cli(
+        "migrate",
+        "run",
+        "--out=new",
+        "--parity=False",
+        f"--model_name={gpt2.MODEL}",
+        f"--dataset={gpt2.DATASET}",
+    )
+    stock = open_checkpoint(gpt2.MODEL)
+    assert fingerprint(open_checkpoint("new").only(stock)) == fingerprint(stock)
+
+
 def test_of_two_models_neither_is_chosen(cli):
     weights = open_checkpoint(gpt2.MODEL)
     write_checkpoint(

@@ -226,6 +226,23 @@ def test_the_back_ends_train_alike_with_dropout_on(flags, tmp_path):
     assert column(tmp_path / "tf1") == pytest.approx(column(tmp_path / "jax"), abs=5e-5)
 
 
+def test_adamw_corrects_the_bias_that_makes_berts_first_step_long(one_layer, tmp_path):
+    flags = {
+        **one_layer,
+        "num_train": one_layer["train_batch_size"],
+        "num_train_epochs": 1,
+        "warmup_proportion": 0,
+    }
+    moved = {}
+    for name in ("bert", "adamw"):
+        run_swag(**{**flags, "learning_rate": 1e-3}, optimizer=name, output_dir=tmp_path / name)
+        bias = "bert/pooler/dense/bias"
+        moved[name] = np.abs(
+            open_checkpoint(tmp_path / name)[bias] - open_checkpoint(flags["model_name"])[bias]
+        ).max()
+    assert moved == pytest.approx({"bert": 1e-3 * 0.1 / 0.001**0.5, "adamw": 1e-3}, rel=0.02)
+
+
 def test_a_diverged_run_fails_and_saves_nothing_broken(backend_name, one_layer, tmp_path):
     flags = {**one_layer, "learning_rate": 1e30, "save_every": 1, "backend": backend_name}
     with pytest.raises(JobFailed, match="diverged at step 3"):

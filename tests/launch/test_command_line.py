@@ -83,6 +83,21 @@ def test_help_imports_nothing_heavy():
     assert not {"numpy", "jax", "rich", "fire", "huggingface_hub"} & set(loaded)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the allocator's settings are glibc's")
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("", "glibc.malloc.hugetlb=1"),
+        ("glibc.malloc.check=0", "glibc.malloc.check=0:glibc.malloc.hugetlb=1"),
+        ("glibc.malloc.hugetlb=0", "glibc.malloc.hugetlb=0"),
+    ],
+)
+def test_a_command_that_computes_gets_huge_pages_unless_the_user_decided(given, expected):
+    script = "import os; from ferry_launch.main import main; main(); print(os.environ['GLIBC_TUNABLES'])"
+    words = ["env", f"GLIBC_TUNABLES={given}", sys.executable, "-c", script, "gpt2", "--help"]
+    assert subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()[-1] == expected
+
+
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [

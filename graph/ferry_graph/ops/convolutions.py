@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,6 +53,14 @@ def _spatial(values: Sequence[Any], layout: str) -> Sequence[Any]:
 @_convolution("Conv2D", "Conv3D")
 def convolve(x: Tensor, filters: Tensor, window: Window, layout: str) -> Tensor:
     """Filters with fewer input channels than `x` make a grouped convolution."""
+    groups = x.shape[channel_axis(layout)] // filters.shape[-2]
+    # Where the filter is larger than the image, XLA swaps the two, and then has no fast CPU kernel: 50 times slower.
+    is_tiny = math.prod(_spatial(x.shape, layout)) <= math.prod(window.sizes) * math.prod(window.strides)
+    if is_tiny and groups == 1 and window.is_faster_sliced():
+        weights_PCO = filters.reshape(-1, *filters.shape[-2:])
+        return jnp.einsum(
+            f"P{layout},PCO->{layout.replace('C', 'O')}", jnp.stack(window.slices(x)), weights_PCO
+        )
     return lax.conv_general_dilated(
         x,
         filters,
@@ -59,7 +68,7 @@ def convolve(x: Tensor, filters: Tensor, window: Window, layout: str) -> Tensor:
         _spatial(window.edges(x.shape), layout),
         rhs_dilation=_spatial(window.rates, layout) or None,
         dimension_numbers=(layout, f"{_spatial(layout, layout)}IO", layout),
-        feature_group_count=x.shape[channel_axis(layout)] // filters.shape[-2],
+        feature_group_count=groups,
     )
 
 

@@ -16,7 +16,7 @@ from ferry.migration.anatomy import Anatomy, Differs
 from ferry.migration.old import NewRun, OldRun, count_heads
 from ferry.run import runs
 from ferry.weights import models
-from ferry_convert import configs, families, open_checkpoint, progress, vocabulary, write_checkpoint
+from ferry_convert import configs, families, open_model, progress, vocabulary, write_checkpoint
 from ferry_convert.checkpoint import Checkpoint, LazyTensor
 from ferry_convert.inventory import Inventory, Kind, some
 from ferry_core import checkpoints, events, options
@@ -245,7 +245,7 @@ def _state(plan: Plan, path: Path) -> Checkpoint:
     """What training would start from, to be read once and in order, so that it is never all in memory."""
     slots = optimizer_shapes(plan.job, plan.hparams) if plan.start.with_optimizer else {}
     position = plan.start.position.to_tensors()
-    parts = starting_tensors(plan.start, plan.job, plan.hparams, open_checkpoint)
+    parts = starting_tensors(plan.start, plan.job, plan.hparams, open_model)
     at_hand = dict(position)
 
     def take(name: str) -> np.ndarray:

@@ -20,6 +20,7 @@ from ferry.run import buckets, runs
 from ferry.weights import models
 from ferry_convert import Checkpoint, configs, families, open_checkpoint
 from ferry_convert.inventory import Inventory, Kind, classify, some
+from ferry_convert.renaming import with_usual_names
 from ferry_core import events, options
 from ferry_core.errors import UserError
 from ferry_core.swag.config import HEAD_BIAS
@@ -172,6 +173,8 @@ class NewRun:
 
 def read(place: str, script: Path | None, given: Mapping[str, Any], to: str, emit: events.Emit) -> OldRun:
     checkpoint, graph = _open(place, to != "trainer", emit)
+    if graph is None:  # a graph needs the stored names
+        checkpoint = with_usual_names(checkpoint, emit)
     family = families.recognise(checkpoint.shapes)
     if graph is None and to == "graph":
         raise UserError(

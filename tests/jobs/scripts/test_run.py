@@ -80,7 +80,9 @@ def test_an_estimator_and_its_hooks_do_what_they_do_on_plain_tensorflow(ferry):
 def test_plain_tensorflow_resumes_a_run_and_agrees_with_the_tf1_back_end(ferry):
     ferry("run", "--steps=4", PLAIN, "ours", 7)
     shutil.copytree("ours", "theirs")
-    ferry("run", "--backend=tf1", PLAIN, "ours", 7)
+    assert json.loads(Path("ours/ferry-run.json").read_text())["precision"] == "highest"
+    assert "--backend" in ferry("run", "--backend=tf1", PLAIN, "ours", 7).stderr.split("\n", 1)[1]
+    assert json.loads(Path("ours/ferry-run.json").read_text())["backend"] == "tf1"
     assert losses("ours")[4:] == pytest.approx(without_ferry(PLAIN, "theirs", 7)["losses"], abs=1e-6)
 
 
