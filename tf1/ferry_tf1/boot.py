@@ -22,6 +22,8 @@ def load_package(folder: str) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # TF 1.15 deprecates most of itself
     logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+    # Even with XLA off, TF looks for clusters to compile before each new kind of run: minutes, on a graph of shards.
+    os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_clustering_fuel=0")
     load_package(sys.argv[1])
     load_package(os.path.dirname(os.path.abspath(__file__)))
     importlib.import_module("ferry_core.serve").main(sys.argv[2:])
