@@ -22,7 +22,8 @@ class JaxMasks(NamedTuple):
 
     def keep(self, x: tf.Tensor, rate: float, site: str) -> tf.Tensor:
         if x.shape.rank == 4:
-            return self._of_attention(*x.shape.as_list()[:3], rate, site)
+            rows, heads, length, _ = x.shape.as_list()
+            return self._of_attention(rows, heads, length, rate, site)
         tokens, width = x.shape.as_list()
         index = [(self.core * tokens + along(-2, tokens)) * width, along(-1, width)]
         return hashed_keep(tf.unstack(self.key), checksum(site), index, rate)
