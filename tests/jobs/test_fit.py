@@ -134,7 +134,7 @@ def test_the_step_is_the_one_that_training_would_take(workdir):
         (["--accelerator_type=v3-8", "--backend=tf1"], "only JAX's step"),
         (["--accelerator_type=v3-8", "--sample_ctx=2000"], "n_ctx, 1024"),
         (["--accelerator_type=v3-8", "--max_seq_length=513"], "the model's 512"),
-        (["--accelerator_type=v3-8", "--bert_large", "--optimizer=ada"], "no flag --optimizer"),
+        (["--accelerator_type=v3-8", "--bert_large", "--noise=0.1"], "no flag --noise"),
         (["--accelerator_type=v3-8"], "-m uv pip install 'jax[tpu]'"),
     ],
 )

@@ -12,6 +12,7 @@ from support import gpt2, pods, swag
 pytestmark = pytest.mark.servers
 
 
+@pytest.mark.slow
 def test_two_hosts_give_the_recorded_losses_and_one_set_of_results(spawn):
     flags = options.to_words({**swag.TRAINING, "output_dir": "out", "predict_val": True, "fsdp": True})
     for host in pods.start(spawn, "swag", "run", *flags):

@@ -145,6 +145,7 @@ server.join()"""
 
 @pytest.mark.tf1
 @pytest.mark.servers
+@pytest.mark.slow
 def test_eight_shards_agree_between_a_worker_with_a_bucket_and_eight_devices_and_differ_from_one(
     worker, one_layer, tmp_path, monkeypatch
 ):
@@ -209,7 +210,10 @@ def test_a_signal_saves_and_the_resumed_run_draws_the_same_dropout(backend_name,
 @pytest.mark.tf1
 @pytest.mark.parametrize(
     "flags",
-    [{"shards": 2, "accumulate_gradients": 2}, {"max_cores": 3, "optimizer": "adamw"}],
+    [
+        {"shards": 2, "accumulate_gradients": 2},
+        pytest.param({"max_cores": 3, "optimizer": "adamw"}, marks=pytest.mark.slow),
+    ],
     ids=["shards", "devices and adamw"],
 )
 def test_the_back_ends_train_alike_with_dropout_on(flags, tmp_path):

@@ -19,7 +19,7 @@ def cases(g):
     h = tf.matmul(g.x[0], g.w)
     return (
         tf.switch_case(g.lengths[0] - 1, [lambda: h, lambda: h * h, lambda: -h]),
-        tf.case([(g.positive, lambda: tf.exp(h))], default=lambda: h + 1),
+        tf.case([(g.positive, lambda: tf.tanh(h))], default=lambda: h + 1),
     )
 
 

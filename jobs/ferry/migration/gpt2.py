@@ -238,7 +238,8 @@ def _write(plan: Plan, folder: Path, flags: Mapping[str, Any], origin: str, emit
     path = checkpoints.path_for(folder, plan.start.position.step, "jax")
     write_checkpoint(path, progress.reporting(_state(plan, path), "writing the checkpoint", emit), "orbax")
     configs.write(folder, plan.hparams)
-    runs.save_job(folder, runs.SavedJob("gpt2", "jax", options.flatten(job), origin))
+    flags = {**options.flatten(job), "dropout_masks": plan.job.tf1.dropout_masks}
+    runs.save_job(folder, runs.SavedJob("gpt2", "jax", flags, origin))
 
 
 def _state(plan: Plan, path: Path) -> Checkpoint:

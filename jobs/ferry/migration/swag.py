@@ -84,9 +84,8 @@ def migrate(
         text = f"the run has taken its {steps:,} steps, so the command trains on only with more --num_train_epochs"
         emit(events.Note(text))
     origin = f"migrated from {as_given(old.checkpoint.path)}"
-    runs.save_job(
-        folder, runs.SavedJob("swag", "jax", {**options.flatten(job), "shards": job.shards}, origin)
-    )
+    settled = {"shards": job.shards, "dropout_masks": job.training.dropout_masks or "jax"}
+    runs.save_job(folder, runs.SavedJob("swag", "jax", options.flatten(job) | settled, origin))
 
     compared = {flag: value for flag, value in flags.items() if flag not in _OF_THE_RUN_ONLY}
     return NewRun(

@@ -32,7 +32,7 @@ def note_changes(job: SwagJob, before: dict[str, object], emit: events.Emit) -> 
     changes = [
         f"--{name} was {before[name]} and is now {now[name]}"
         for name in (*_READING_FLAGS, *training)
-        if before.get(name, now[name]) != now[name] and (name, before[name]) != ("dropout_masks", None)
+        if before.get(name, now[name]) != now[name]
     ]
     if changes:
         emit(events.Note(f"since this run was last trained, {'; '.join(changes)}", warning=True))

@@ -63,6 +63,7 @@ def test_a_swag_run_is_scored_from_a_new_machine(bucket, cli, monkeypatch, refer
     assert {"val-probs.npy", "valaccs.csv", "metrics.jsonl", "vocab.txt"} <= set(bucket.names("r"))
 
 
+@pytest.mark.slow
 def test_each_host_of_a_pod_uploads_its_own_shards(bucket, cli, spawn, workdir):
     cli(*TRAIN, "--steps=1", "--run_name=gs://runs/r")
     with socket.socket() as probe:

@@ -38,6 +38,7 @@ def between_looks(monkeypatch, story):
     monkeypatch.setattr(Clock, "sleep", advance)
 
 
+@pytest.mark.slow
 def test_a_preempted_pod_is_recreated_resumed_to_the_last_step_and_deleted(
     cli, zone, storage, monkeypatch, workdir
 ):

@@ -34,6 +34,7 @@ def test_two_hosts_give_one_hosts_losses_and_resume_as_one(cli, spawn, fsdp):
     np.testing.assert_allclose(gpt2.losses(RUN), gpt2.losses("checkpoint/alone"), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_saves_on_all_and_a_dead_host_ends_the_rest(spawn):
     hosts = pods.start(spawn, *TRAIN, "--sample_every=0", env={"FERRY_CACHE": "cache"})
     gpt2.wait_until(lambda: gpt2.losses(RUN), hosts[0])
@@ -65,6 +66,7 @@ def test_two_hosts_sample_what_one_does_from_the_first_hosts_seed(cli, spawn):
     assert printed == cli("gpt2", *words, re.search(r"--seed=\d+", said)[0]).stdout
 
 
+@pytest.mark.slow
 def test_two_hosts_score_what_one_does(cli, spawn):
     words = ("eval", f"--model_name={gpt2.MODEL}", f"--dataset={gpt2.DATASET}", "--limit=150", "--json")
     together, alone = json.loads(on_a_pod(spawn, *words)[0]), json.loads(cli("gpt2", *words).stdout)

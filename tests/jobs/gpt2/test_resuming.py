@@ -76,6 +76,7 @@ def test_a_run_is_locked_saves_on_sigterm_and_survives_a_kill(cli, spawn, backen
     assert not list(RUN.glob("*tmp*"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, spawn, backend_name):
     flags = (*TRAIN, f"--backend={backend_name}", "--max_to_keep=1")
     cli(*flags, "--steps=2")

@@ -112,6 +112,7 @@ def test_nanogpts_arithmetic_agrees_with_optax_on_both(both):
         assert distance(run(backend, **flags, **rates), (None, moved)) < 1e-4
 
 
+@pytest.mark.slow
 def test_adaw_agrees_between_back_ends_and_decays_once(both):
     flags = {"optimizer": "adaw", "weight_decay": 0.01}
     assert distance(*(run(backend, learning_rate=0.02, **flags) for backend in both)) < 1e-4

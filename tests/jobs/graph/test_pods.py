@@ -13,6 +13,7 @@ from support.graph_runs import assert_same_run, metrics
 pytestmark = [pytest.mark.tf1, pytest.mark.servers]
 
 
+@pytest.mark.slow
 def test_two_hosts_resume_a_run_in_a_bucket_and_end_where_one_does(cli, spawn, old_run, monkeypatch, workdir):
     np.savez("batches.npz", **graph_runs.batches())
     with emulated(monkeypatch, workdir) as bucket:

@@ -93,6 +93,7 @@ def cluster():
 
 
 @pytest.mark.servers
+@pytest.mark.slow
 def test_a_run_waits_for_nodes_and_outlives_them_and_its_coordinator(cluster, spawn, cli):
     train = (
         *gpt2.TRAIN,

@@ -75,6 +75,7 @@ def workers(tmp_path_factory):
 @pytest.mark.parametrize(
     "command, cores", [(OLD_COMMANDS[0], "1234567"), (OLD_COMMANDS[1], "456")], ids=["117M", "1558M"]
 )
+@pytest.mark.slow
 def test_the_originals_command_lines_run(workers, cli, workdir, command, cores):
     words = command.split()
     model = workdir / "models" / words[words.index("--model_name") + 1]
