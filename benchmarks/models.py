@@ -48,8 +48,9 @@ def torch_side(work, **settings):
     return [harness.peers_python(), HERE / "models_torch.py", work, json.dumps(settings, default=str)]
 
 
-def also_in_small_pages(commands):
-    return commands | {name + SMALL_PAGES: commands[name] for name in ("ferry, TF1", "PyTorch")}
+def also_in_small_pages(args, commands):
+    again = ("ferry, TF1", "PyTorch") if args.small_pages else ()
+    return commands | {name + SMALL_PAGES: commands[name] for name in again}
 
 
 def race(commands, repeats):
@@ -105,7 +106,7 @@ def gpt2_training(args, scratch, rows, length):
     }
     if on_cpu:
         commands["ferry, TF1"] = ferry_side("gpt2", backend="tf1", **flags)
-        commands = also_in_small_pages(commands)
+        commands = also_in_small_pages(args, commands)
         commands["matrix products"] = ferry_side("peak")
         if rows > 1:
             commands["TF1, bare loop"] = [
@@ -152,7 +153,7 @@ def swag_training(args, scratch):
 
     # PyTorch's masks and optimizer differ, so what must agree is the first loss without dropout.
     gaps = agreement(race(commands(1, dropout=0), 1), 1e-4)
-    found = race(also_in_small_pages(commands(WARM_UP + args.steps, dropout=0.1)), args.repeats)
+    found = race(also_in_small_pages(args, commands(WARM_UP + args.steps, dropout=0.1)), args.repeats)
     show("BERT-base on SWAG, batch 16, length 64, dropout on", found, "questions/s", 16, gaps)
 
 
@@ -182,6 +183,7 @@ def main():
     parser.add_argument(
         "--swag", type=Path, help="a folder with SWAG's train.csv; without it SWAG is left out"
     )
+    parser.add_argument("--small_pages", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--platform", default="cpu", choices=["cpu", "gpu"])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     args = parser.parse_args()
