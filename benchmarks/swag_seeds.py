@@ -80,13 +80,13 @@ def main() -> None:
 
     def accuracy(command: harness.Command) -> float:
         found = 100 * json.loads(harness.run(command, {"OMP_NUM_THREADS": "1"}).stdout)["val_accuracy"]
-        print(f"{found:.1f}%:", *command[-2:], file=sys.stderr)
+        print(f"{found:.1f}%:", *command[-3:], file=sys.stderr)
         return found
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         seeds = [commands(given.data, seed, Path(folder)) for seed in range(given.seeds)]
-        runs = {key: pool.map(accuracy, [each[key] for each in seeds]) for key in seeds[0]}
-        found = {key: list(each) for key, each in runs.items()}
+        runs = [{key: pool.submit(accuracy, command) for key, command in each.items()} for each in seeds]
+        found = {key: [each[key].result() for each in runs] for key in runs[0]}
     rows = [
         (
             *key,

@@ -37,13 +37,17 @@ def speed(flags: argparse.Namespace, folder: Path) -> str:
     corpus.write(text, mixed.blocks(), flags.megabytes * 10**6)
     vocabulary = models.gpt2_vocabulary("117M")
     script = [harness.peers_python(), Path(__file__).with_name("tokenizer_peers.py")]
-    outputs = {name: folder / f"{name}.npz" for name in ["ferry", *flags.peers]}
-    outputs |= {peer + HUGE_PAGES: outputs[peer].with_stem(f"{peer}-huge") for peer in flags.peers}
+    names = [peer + pages for peer in flags.peers for pages in ("", HUGE_PAGES)]
+    outputs = {name: folder / f"{name}.npz" for name in ["ferry", *names]}
 
     def commands(text: Path) -> dict[str, harness.Command]:
-        peers = {peer: [*script, peer, vocabulary, text, outputs[peer]] for peer in flags.peers}
-        huge = {peer + HUGE_PAGES: harness.in_huge_pages(each) for peer, each in peers.items()}
-        return {"ferry": ferry(text, outputs["ferry"]), **peers, **huge}
+        peers = {
+            name: harness.in_huge_pages(
+                [*script, name.removesuffix(HUGE_PAGES), vocabulary, text, outputs[name]], HUGE_PAGES in name
+            )
+            for name in names
+        }
+        return {"ferry": ferry(text, outputs["ferry"]), **peers}
 
     def start_clean(name: str) -> None:
         outputs[name].unlink(missing_ok=True)
