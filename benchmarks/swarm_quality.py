@@ -42,7 +42,6 @@ def swarms(sync_every: int) -> dict[str, dict]:
         "4, lock-step mean": plain,
         "4, the same in bfloat16": plain | {"transfer_dtype": "bfloat16"},
         "4, DiLoCo": plain | {"outer_learning_rate": 0.7, "outer_momentum": 0.9},
-        "4, DiLoCo with momentum 0.5": plain | {"outer_learning_rate": 0.7, "outer_momentum": 0.5},
     }
 
 
@@ -71,6 +70,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=750, help="of each member")
     parser.add_argument("--sync_every", type=int, default=25)
     parser.add_argument("--warm_start", type=int, default=0, help="steps of one member, before the swarms'")
+    parser.add_argument("--only", nargs="+", choices=swarms(1), metavar="ROW")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     text = np.frombuffer(given.text.read_bytes(), np.uint8).astype("<u2")
@@ -87,8 +87,8 @@ def main() -> None:
             start = Start(
                 saved, position=Position(seed=given.seed + 1)
             )  # or it would see those batches again
-        for label, flags in contestants.items():
-            loss, status, _ = train(folder, flags, given.steps, start)
+        for label in given.only or contestants:
+            loss, status, _ = train(folder, contestants[label], given.steps, start)
             rows.append((label, f"{loss:.4f}", status["cycles"], harness.megabytes(status["bytes_moved"])))
             print(*rows[-1], file=sys.stderr)
     print(f"{given.steps} steps for each member, seed {given.seed}; {harness.machine()}\n")
