@@ -84,9 +84,8 @@ def main() -> None:
         if given.warm_start:
             loss, _, saved = train(folder, contestants["1 member"], given.warm_start, start)
             rows.append(("the warm start", f"{loss:.4f}", "", ""))
-            start = Start(
-                saved, position=Position(seed=given.seed + 1)
-            )  # or it would see those batches again
+            # With the same seed, the swarms would see the warm start's batches again.
+            start = Start(saved, position=Position(seed=given.seed + 1))
         for label in given.only or contestants:
             loss, status, _ = train(folder, contestants[label], given.steps, start)
             rows.append((label, f"{loss:.4f}", status["cycles"], harness.megabytes(status["bytes_moved"])))

@@ -94,9 +94,8 @@ class _Jax:
 @contextlib.contextmanager
 def readable_by(name: str, checkpoint: Checkpoint) -> Iterator[Path]:
     """A path at which the back end can open `checkpoint`. TF1 gets a copy of all but a plain bundle."""
-    from ferry_convert import (
-        write_checkpoint,  # nearly a second, which those who want only `cache` are spared
-    )
+    # This import takes nearly a second, which those who want only `cache` are spared.
+    from ferry_convert import write_checkpoint
 
     if name == "jax" or (checkpoint.format == "tf1" and not checkpoint.renamed):
         yield checkpoint.path
