@@ -13,7 +13,7 @@ import numpy as np
 
 from ferry_core.errors import UserError
 from ferry_graph import opsets
-from ferry_graph.protos import Attributes, PartialShape
+from ferry_graph.protos import Attributes, PartialShape, decoding
 
 # Ops whose output is their first input, so that a variable or a constant is still that behind them.
 ALIASES = {"Identity", "RefIdentity", "Enter", "RefEnter", "Switch", "RefSwitch", "TPUReplicatedInput"}
@@ -139,7 +139,8 @@ class Graph:
     def constant(self, tensor: str) -> np.ndarray | None:
         """The value of a Const, behind aliases and casts."""
         node = self.node(self.origin(tensor, {*ALIASES, "Cast"}))
-        return node.attrs["value"] if node.op == "Const" else None
+        with decoding(self.path):
+            return node.attrs["value"] if node.op == "Const" else None
 
     def needed(self, targets: Iterable[str], fed: Collection[str] = ()) -> list[Node]:
         """The nodes that these ops and tensors need, in order, down to the inputs and to what is fed."""

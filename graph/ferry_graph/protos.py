@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf import message, text_format
 
 from ferry_convert.bundle.entries import DTYPES
+from ferry_convert.checkpoint import reading
 
 STRING = np.dtype(object)  # each element is `bytes`
 OPAQUE = np.dtype("V1")  # a resource, a variant or a quantized number
@@ -20,6 +24,12 @@ _DT_STRING, _REF_OFFSET = 7, 100
 _FIELDS = {"float32": "float_val", "float64": "double_val", "int64": "int64_val", "bool": "bool_val"}
 _FIELDS |= {"uint32": "uint32_val", "uint64": "uint64_val", "float16": "half_val", "bfloat16": "half_val"}
 _FIELDS |= {"complex64": "scomplex_val", "complex128": "dcomplex_val", "object": "string_val"}
+
+
+def decoding(path: Path) -> AbstractContextManager[None]:
+    """Blames the file. Constants and collections are decoded on demand, so damage can show after it is read."""
+    damage = (message.Error, text_format.Error, ValueError, LookupError, RecursionError)
+    return reading(path, "a TensorFlow graph", *damage)
 
 
 def decode_dtype(code: int) -> np.dtype:

@@ -9,16 +9,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 from ferry_convert import locate
-from ferry_convert.checkpoint import reading
 from ferry_core.errors import UserError
 from ferry_graph import opsets, saving, tpu
 from ferry_graph.graph import Function, Graph, Node, sort
-from ferry_graph.protos import Attributes
+from ferry_graph.protos import Attributes, decoding
 
 MAX_BYTES = (1 << 31) - 1  # protobuf's own limit
 MAX_TEXT_BYTES = 1 << 28  # text is parsed in Python, at about a megabyte a second
@@ -26,7 +25,6 @@ MAX_NODES = 1_000_000  # GPT-2 1558M's training graph has about 50,000
 
 _SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 _GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt")
-_DAMAGE = (message.Error, text_format.Error, ValueError, LookupError, RecursionError)
 
 
 def read_graph(run: str | os.PathLike[str], tag: str = "serve") -> Graph:
@@ -40,13 +38,13 @@ def read_graph(run: str | os.PathLike[str], tag: str = "serve") -> Graph:
             raise UserError("there is no such run", run)
         hint = "TensorFlow saves it beside each checkpoint, as a .meta file or as graph.pbtxt"
         raise UserError("has no graph", run, hint=hint)
-    with reading(file, "a TensorFlow graph", *_DAMAGE):
+    with decoding(file):
         return _decode(_parse(file, tag), file, checkpoint)
 
 
 def parse_graph(meta_graph: bytes, path: Path) -> Graph:
     """A serialized MetaGraphDef. `path` is only for messages."""
-    with reading(path, "a TensorFlow graph", *_DAMAGE):
+    with decoding(path):
         return _decode(MetaGraphDef.FromString(meta_graph), path, None)
 
 

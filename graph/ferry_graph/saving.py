@@ -14,7 +14,7 @@ from ferry_convert.checkpoint import Checkpoint, LazyTensor
 from ferry_core.errors import UserError
 from ferry_graph import opsets
 from ferry_graph.graph import Graph, Variable, node_name, output_index
-from ferry_graph.protos import OPAQUE, STRING
+from ferry_graph.protos import OPAQUE, STRING, decoding
 
 _ASSIGNS = ("Assign", "AssignVariableOp")
 
@@ -55,7 +55,8 @@ def declared(graph: Graph, collection: str) -> dict[str, Any]:
     """The VariableDefs in a collection, by their node's name."""
     collections = graph.meta.collection_def
     listed = collections[collection].bytes_list.value if collection in collections else ()
-    return {node_name(proto.variable_name): proto for proto in map(VariableDef.FromString, listed)}
+    with decoding(graph.path):
+        return {node_name(proto.variable_name): proto for proto in map(VariableDef.FromString, listed)}
 
 
 def _initial_value(graph: Graph, name: str, proto: Any) -> str | None:
@@ -79,7 +80,7 @@ def _restored_by_saver(graph: Graph) -> dict[str, tuple[str, tuple[int, ...] | N
             and (read := graph.node(tensor := graph.origin(node.inputs[1]))).op == "RestoreV2"
         ):
             keys, slices = map(graph.constant, read.inputs[1:])
-            if keys is not None and slices is not None:
+            if keys is not None and slices is not None and keys.dtype == slices.dtype == STRING:
                 key, spec = (each[output_index(tensor)].decode() for each in (keys, slices))
                 restored[node_name(node.inputs[0])] = key, *_parse_slice(spec)
     return restored

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
+from tensorboard.compat.proto.types_pb2 import DT_FLOAT
 
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core.errors import UserError
@@ -62,7 +63,9 @@ def test_reading_and_finding_the_step_load_no_jax(original):
 
 
 def test_damage_gives_a_user_error_or_nothing(run):
-    content, random, refused = (run / "model.meta").read_bytes(), np.random.default_rng(0), 0
+    # TensorFlow writes a map's entries in a new order each time, which would undo the seed.
+    content = MetaGraphDef.FromString((run / "model.meta").read_bytes()).SerializeToString(deterministic=True)
+    random, refused = np.random.default_rng(0), 0
     for trial in range(300):
         damaged = np.frombuffer(content, np.uint8).copy()
         damaged[random.integers(len(content), size=2)] ^= random.integers(1, 8, 2, np.uint8)
@@ -72,6 +75,25 @@ def test_damage_gives_a_user_error_or_nothing(run):
         except UserError:
             refused += 1
     assert refused > 50
+
+
+def damage_the_global_steps_entry(meta):
+    meta.collection_def["global_step"].bytes_list.value[:] = [b"\xff"]
+
+
+def empty_the_float_constants(meta):
+    for node in meta.graph_def.node:
+        if node.op == "Const" and node.attr["dtype"].type == DT_FLOAT:
+            del node.attr["value"]
+
+
+@pytest.mark.parametrize("damage", [damage_the_global_steps_entry, empty_the_float_constants])
+def test_damage_to_what_is_decoded_on_demand_names_the_file(run, damage):
+    meta = MetaGraphDef.FromString((run / "model.meta").read_bytes())
+    damage(meta)
+    (run / "model.meta").write_bytes(meta.SerializeToString())
+    with pytest.raises(UserError, match=r"model\.meta: is damaged"):
+        find_step(read_graph(run))
 
 
 @pytest.mark.parametrize(
