@@ -1,6 +1,8 @@
 import functools
 import sys
+import threading
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import gigatoken
@@ -67,6 +69,21 @@ def test_the_word_cache_is_dropped_only_when_the_process_has_grown(monkeypatch, 
         assert bounded.encode(b"ten bytes.").tolist() == tiny().encode("ten bytes.")
         bounded.bound_memory()
     assert len(built) == builds
+
+
+def test_threads_lose_their_caches_in_turn(monkeypatch):
+    builders, build = [], gigatoken.Tokenizer.from_json
+    monkeypatch.setattr(
+        gigatoken.Tokenizer, "from_json", lambda data: builders.append(threading.get_ident()) or build(data)
+    )
+    monkeypatch.setattr(engine, "MAX_GROWTH_BYTES", -(1 << 40))
+    monkeypatch.setattr(engine, "MIN_BYTES_PER_BUILD", 20)
+    bounded = engine.Engine(tiny())
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for thread in (first, second) * 3:
+            thread.submit(bounded.encode, b"ten bytes.").result()
+            bounded.bound_memory()
+    assert builders == builders[:2] * 2
 
 
 @pytest.mark.parametrize("fault", ["missing", "panic"])

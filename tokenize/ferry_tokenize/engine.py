@@ -2,7 +2,7 @@
 
 - It accepts invalid UTF-8 in silence, so it only gets bytes that Python has decoded or encoded.
 - It panics on decoding an unknown id, so it never decodes.
-- Its cache of words has no bound, so it is built anew when the process has grown too much.
+- Its cache of words has no bound, so the oldest is built anew when the process has grown too much.
 - If it is missing, or fails or panics, the plain encoder takes over and the user is told.
 """
 
@@ -11,6 +11,8 @@ from __future__ import annotations
 import ctypes
 import json
 import threading
+from collections import OrderedDict
+from typing import Any
 
 import numpy as np
 import psutil
@@ -47,7 +49,7 @@ class Engine:
         )
         self._process = psutil.Process()
         self._ceiling = self._process.memory_info().rss + MAX_GROWTH_BYTES
-        self._per_thread = threading.local()
+        self._tokenizers: OrderedDict[int, Any] = OrderedDict()  # by thread, the oldest first
         self._bytes_since_build = 0
 
     def encode(self, utf8: bytes) -> np.ndarray:
@@ -63,22 +65,23 @@ class Engine:
 
     def bound_memory(self) -> None:
         """Call this after every megabyte or so: a megabyte of new words takes about 16 in the cache."""
-        if self._bytes_since_build >= MIN_BYTES_PER_BUILD and self._process.memory_info().rss > self._ceiling:
+        is_due = self._tokenizers and self._bytes_since_build >= MIN_BYTES_PER_BUILD
+        if is_due and self._process.memory_info().rss > self._ceiling:
             self._bytes_since_build = 0
-            self._per_thread = threading.local()
+            self._tokenizers.popitem(last=False)  # only one, since building it stops every thread
 
     def _encode_fast(self, data: bytes) -> np.ndarray:
         import gigatoken
 
-        mine = self._per_thread
-        if not hasattr(mine, "tokenizer"):
-            mine.tokenizer = gigatoken.Tokenizer.from_json(self._definition)
+        thread = threading.get_ident()
+        if (tokenizer := self._tokenizers.get(thread)) is None:
+            tokenizer = self._tokenizers[thread] = gigatoken.Tokenizer.from_json(self._definition)
             _return_freed_memory()
         self._bytes_since_build += len(data)
         if len(data) < _LONG_BYTES:
-            return mine.tokenizer.encode(data)
+            return tokenizer.encode(data)
         # The one call that releases the GIL without first importing awkward, which takes a second.
-        rows, _ = mine.tokenizer.encode_batch_padded(gigatoken.BytesSource(data), pad_id=0, parallel=False)
+        rows, _ = tokenizer.encode_batch_padded(gigatoken.BytesSource(data), pad_id=0, parallel=False)
         return rows[0]
 
 
