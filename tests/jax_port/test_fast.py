@@ -10,10 +10,16 @@ import optax
 import pytest
 from flax import nnx
 
+from ferry_core import xla
 from ferry_jax.fast import blocked_attention, cross_entropy, dropout, kernels, layers, linear
 from ferry_jax.gpt2 import model
 
 PRODUCT = linear.Product()
+
+
+@pytest.fixture(params=[False, True], ids=["AVX2", "AVX-512"])
+def either_cpu(request, monkeypatch):
+    monkeypatch.setattr(xla, "has_avx512", lambda: request.param)
 
 
 def attend(q, k, v):
@@ -49,7 +55,7 @@ def test_causal_attention(fast, length):
     assert_same_with_gradients(fast, attend, *inputs)
 
 
-def test_blocks_drop_the_same_weights_on_the_way_back(monkeypatch):
+def test_blocks_drop_the_same_weights_on_the_way_back(monkeypatch, either_cpu):
     monkeypatch.setattr(blocked_attention, "MIN_BLOCK", 4)
     drop = dropout.Site(jax.random.key(0), 0.5, "attn")
     keep_GTS = np.zeros((2, 7, 7), np.float32)
@@ -66,7 +72,7 @@ def test_blocks_drop_the_same_weights_on_the_way_back(monkeypatch):
     )
 
 
-def test_the_dense_layer_and_the_norm():
+def test_the_dense_layer_and_the_norm(either_cpu):
     def build():
         return nnx.Sequential(
             nnx.Linear(3, 4, rngs=nnx.Rngs(0)), model.norm(model.GPT2Config(n_embd=4), nnx.Rngs(0))
@@ -83,7 +89,7 @@ def test_the_dense_layer_and_the_norm():
 
 
 @pytest.mark.parametrize("chunk", [64, 5], ids=["one chunk", "uneven chunks"])
-def test_cross_entropy_without_whole_logits(monkeypatch, chunk):
+def test_cross_entropy_without_whole_logits(monkeypatch, either_cpu, chunk):
     monkeypatch.setattr(cross_entropy, "CHUNK", chunk)
     labels = np.random.RandomState(0).randint(-1, 11, 23)
     assert (labels == -1).any()

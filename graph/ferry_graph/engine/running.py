@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ferry_convert.checkpoint import LazyTensor
+from ferry_core import xla
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import opsets, saving
 from ferry_graph.engine.tracing import Outcome, run_calls
@@ -215,7 +216,12 @@ class Session:
             fits = None if outcome.overflow is None else ~outcome.overflow
             return outcome.updated(variables, fits) if writes else {}, replace(outcome, variables={})
 
-        function = jax.jit(step, donate_argnums=(0,) if writes else (), out_shardings=self._sharding())
+        function = jax.jit(
+            step,
+            donate_argnums=(0,) if writes else (),
+            out_shardings=self._sharding(),
+            compiler_options=xla.step_options(self.devices[0].platform),
+        )
         return function, [node.name for node in nodes if node.op in opsets.VARIABLES]
 
 

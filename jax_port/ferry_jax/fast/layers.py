@@ -25,6 +25,16 @@ class LayerNorm(nnx.Module):
         return centred * jax.lax.rsqrt(variance + self.epsilon) * self.scale[...] + self.bias[...]
 
 
+def stored(x: jax.Array) -> jax.Array:
+    """`x` itself. On a CPU, XLA must store it and its gradient, where it would rather compute them again.
+
+    Otherwise each block sums the residual gradient anew from all later blocks, at a cost quadratic in depth.
+    XLA drops a barrier before it fuses, but never repeats a division.
+    """
+    one = jax.lax.optimization_barrier(jnp.ones((), x.dtype))
+    return jax.lax.platform_dependent(x, cpu=lambda x: x / one, default=lambda x: x)
+
+
 def speed_up(model: nnx.Module, dropout_sites: Mapping[str, str]) -> None:
     """`dropout_sites` names each `nnx.Dropout` by its attribute. A run's masks follow from those names."""
     model.set_attributes(dot_general=dot_general)

@@ -1,7 +1,7 @@
 """A dense layer's product, with gradients in the forms that XLA's fastest CPU kernels take.
 
-Those kernels refuse a transposed left operand, which is just what a weight's gradient has. N rows, I inputs,
-O outputs.
+Those kernels refuse a transposed left operand, which is just what a weight's gradient has. With AVX-512 the
+kernel that takes one is as fast, so no transpose is made there. N rows, I inputs, O outputs.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from ferry_core import xla
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ def dot_general(x: jax.Array, w_IO: jax.Array, dimensions: Any, precision: Any, 
 
 
 def barrier(x: jax.Array) -> jax.Array:
-    """`x` itself. On a CPU, XLA may not fold a transpose on one side of it into a product on the other."""
+    """`x` itself. On a CPU without AVX-512, XLA may not fold a transpose across it into a product."""
+    if xla.has_avx512():
+        return x
     return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_convert import open_model
-from ferry_core import files
+from ferry_core import files, xla
 from ferry_core.gpt2.batches import Batch
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.job import Job
@@ -89,6 +89,7 @@ class Member:
             in_shardings=(shardings, self.layout.rows(axis=1), replicated),
             out_shardings=(shardings, replicated, replicated),
             donate_argnums=0,
+            compiler_options=xla.step_options(self.layout.platform),
         )
         self._score = jax.jit(
             lambda scores, named, *inputs: scores(weights.fill(model, weights.GPT2, named), *inputs),

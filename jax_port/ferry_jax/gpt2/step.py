@@ -17,7 +17,7 @@ from ferry_jax import weights
 from ferry_jax.fast import branches, kernels, linear
 from ferry_jax.fast.cross_entropy import summed_cross_entropy
 from ferry_jax.fast.dropout import site_key
-from ferry_jax.fast.layers import speed_up
+from ferry_jax.fast.layers import speed_up, stored
 from ferry_jax.gpt2 import optimizers
 from ferry_jax.gpt2.model import GPT2, Block, GPT2Config
 from ferry_jax.gpt2.optimizers import Named
@@ -45,7 +45,7 @@ def fast_model(config: GPT2Config, layout: Layout, recompute: bool) -> GPT2:
         if cache:  # sampling, which may have fewer rows than there are devices
             return block(x_BTE, rngs, cache, first)
         call = functools.partial(block, rngs=rngs)
-        return by_rows((jax.checkpoint(call) if recompute else call)(by_rows(x_BTE)))
+        return by_rows((jax.checkpoint(call) if recompute else call)(by_rows(stored(x_BTE))))
 
     model = weights.shapes_of(lambda rngs: GPT2(config, rngs=rngs))
     speed_up(model, weights.numbered(DROPOUT_SITES, config.n_layer))

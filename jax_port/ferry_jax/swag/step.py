@@ -18,6 +18,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from ferry_core import xla
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD_WEIGHTS
 from ferry_core.swag.pieces import Bucket, train_seats
 from ferry_core.swag.plan import Plan
@@ -183,6 +184,7 @@ def jit_train_step(plan: Plan, model: BERTMultipleChoice, layout: Layout, adam: 
         in_shardings=(state, layout.rows(DEVICE_AXIS)),
         out_shardings=(state, layout.replicated),
         donate_argnums=0,
+        compiler_options=xla.step_options(layout.platform),
     )
 
 
