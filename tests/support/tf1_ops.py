@@ -20,7 +20,7 @@ def run(cases):
             if kind == "attribute":
                 return tf.as_dtype(value.name) if isinstance(value, np.dtype) else value
             tensor = tf.placeholder(tf.as_dtype(value.dtype.name), value.shape)
-            feeds[tensor] = value
+            feeds[tensor] = value.copy()  # the Inplace ops write into an array that happens to be aligned
             if kind == "variable":
                 resource = op.startswith("Resource") or op.endswith("VariableOp")
                 variables.append(tf.Variable(tensor, use_resource=resource))
