@@ -1,4 +1,4 @@
-"""What the trainers and the graph engine ask of XLA on a CPU. docs/performance.md gives each one's gain."""
+"""What the trainers and the graph engine ask of XLA on a CPU."""
 
 from __future__ import annotations
 
@@ -13,12 +13,9 @@ def has_avx512() -> bool:
     return described.exists() and "avx512f" in described.read_text().split()
 
 
-def step_options(platform: str) -> dict[str, bool | int]:
-    """The `compiler_options` of a step that updates its state in place."""
-    if platform != "cpu":
-        return {}
-    # Without this analysis, XLA copies each weight that it both reads and updates.
-    options: dict[str, bool | int] = {"xla_cpu_copy_insertion_use_region_analysis": True}
-    if has_avx512():
-        options["xla_cpu_prefer_vector_width"] = 512
-    return options
+def step_options(platform: str) -> dict[str, int]:
+    """The `compiler_options` of a training step.
+
+    Not `xla_cpu_copy_insertion_use_region_analysis`: it saves a copy of each weight, but miscompiles nested loops.
+    """
+    return {"xla_cpu_prefer_vector_width": 512} if platform == "cpu" and has_avx512() else {}
