@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from ferry.gpt2.evaluation import eval_gpt2
     from ferry.gpt2.sample import sample_gpt2
     from ferry.gpt2.train import train_gpt2
-    from ferry.graph.loading import load_graph
     from ferry.graph.train import train_graph
     from ferry.migration.run import migrate
     from ferry.port.check import check_port
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from ferry.weights.conversion import convert
     from ferry.weights.models import download
     from ferry_convert import open_checkpoint
+    from ferry_graph.engine.loading import load_graph
 
 __all__ = [
     "JobFailed",
@@ -52,7 +52,7 @@ _HOMES = {
     "convert": "ferry.weights.conversion",
     "download": "ferry.weights.models",
     "eval_gpt2": "ferry.gpt2.evaluation",
-    "load_graph": "ferry.graph.loading",
+    "load_graph": "ferry_graph.engine.loading",
     "migrate": "ferry.migration.run",
     "open_checkpoint": "ferry_convert",
     "run_swag": "ferry.swag.run",

@@ -11,7 +11,7 @@ from ferry.backends import tf1_runtime
 from ferry.data.tokenizing import tokenize
 from ferry.gpt2.sample import sample_gpt2
 from ferry.gpt2.train import train_gpt2
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry.weights import models
 from ferry_core import events
 

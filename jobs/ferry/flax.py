@@ -21,7 +21,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ferry.run import buckets, runs
+from ferry.runs import buckets, folders
 from ferry.weights import models
 from ferry.weights.inspection import take_inventory
 from ferry_convert import Checkpoint, configs, families, vocabulary
@@ -126,7 +126,7 @@ def _listen(event: events.Event) -> None:
 def _settings_of_run(checkpoint: Checkpoint) -> dict[str, Any]:
     """A SWAG run's GELU is a flag. Another BERT's configuration may name it."""
     with contextlib.suppress(UserError):  # the job file may be GPT-2's, or another program's
-        saved = runs.saved_job(checkpoint.path.parent, "swag")
+        saved = folders.saved_job(checkpoint.path.parent, "swag")
         if saved and checkpoint.path.name.startswith("model.ckpt-"):
             return {"gelu": saved.flags["gelu"]}
     path = configs.find(checkpoint.folders[-1], "bert")

@@ -12,7 +12,7 @@ from google.protobuf import text_format
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 from ferry.backends import tf1_runtime
-from ferry.run import runs
+from ferry.runs import folders
 from ferry_convert import configs, heads, open_checkpoint, write_checkpoint
 from ferry_core.swag.config import BertConfig
 from support import gpt2, tensors
@@ -112,7 +112,7 @@ def test_ferrys_own_job_knows_better_than_an_older_graph(cli, stated, activation
     save_graph("run/model.ckpt-0.meta", "bert/encoder/layer_0/intermediate/dense", ["Erf"])
     Path("run/job.json").write_text("another program's")
     assert exported(cli, "run", to="before")[0]["hidden_act"] == "gelu"
-    runs.save_job(Path("run"), runs.SavedJob("swag", "jax", {"gelu": "tanh"}))
+    folders.save_job(Path("run"), folders.SavedJob("swag", "jax", {"gelu": "tanh"}))
     assert exported(cli, "run")[0]["hidden_act"] == activation
 
 

@@ -17,7 +17,7 @@ from flax import serialization, traverse_util
 from ferry.backends import tf1_runtime
 from ferry.gpt2 import start
 from ferry.gpt2.inference_options import Runtime, Weights
-from ferry.run import runs
+from ferry.runs import folders
 from ferry.swag.prepare import prepare
 from ferry_convert import archives, open_checkpoint, open_model, write_checkpoint
 from ferry_convert.bundle.table import MAGIC
@@ -58,7 +58,7 @@ def test_other_names_are_read_as_the_usual_ones_and_can_be_kept(cli, model, rena
     assert note in cli("convert", "run", "usual.npz").stderr
     assert fingerprint(open_checkpoint("usual.npz")) == fingerprint(open_checkpoint(model))
     cli("convert", "run", "kept", "--to=tf1", "--keep_names")
-    runs.save_job(Path("run"), runs.SavedJob("graph", "jax", {}))
+    folders.save_job(Path("run"), folders.SavedJob("graph", "jax", {}))
     cli("convert", "run", "graphs", "--to=tf1")
     assert fingerprint(open_checkpoint("kept")) == fingerprint(open_checkpoint("graphs")) == stored
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ferry
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core import checkpoints, events, options
 from support import gpt2, swag

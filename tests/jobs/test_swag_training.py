@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ferry.backends import tf1_runtime
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry.swag import destination
 from ferry.swag.run import run_swag
 from ferry_convert import configs, open_checkpoint, write_checkpoint

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ferry.gpt2.presets import build_job
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_convert import open_checkpoint
 from ferry_core.gpt2.hparams import Hparams
 

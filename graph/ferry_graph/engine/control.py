@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph import blocks, opsets
-from ferry_graph.engine import bounds, loops, merging
-from ferry_graph.engine.interpreter import Flow, run_block, special
-from ferry_graph.engine.site import Memory, Site
+from ferry_graph.engine import loops, merging
+from ferry_graph.engine.context import Context, Memory
+from ferry_graph.engine.dynamic import bounds
+from ferry_graph.engine.interpreter import Edge, run_block, special
 from ferry_graph.graph import node_name
 from ferry_graph.values import Tensor, Unsupported, is_static
 
@@ -25,7 +26,7 @@ _block = lru_cache(256)(blocks.of_function)
 
 @special("Identity", "RefIdentity", "IdentityN", "NextIteration", "RefNextIteration", refs=True)
 @special("PlaceholderWithDefault", "LoopCond", "Print")
-def identity(_: Site, *inputs: Any) -> list[Any]:
+def identity(_: Context, *inputs: Any) -> list[Any]:
     return list(inputs)
 
 
@@ -44,60 +45,62 @@ def nothing(*_: Any) -> list[Any]:
 
 
 @special("Assert")
-def assertion(site: Site, condition: Tensor) -> list[Any]:
-    if site.on_tpu:
+def assertion(context: Context, condition: Tensor) -> list[Any]:
+    if context.on_tpu:
         return []
-    graph = site.trace.graph
+    graph = context.trace.graph
     known = [
         graph.constant(name)
-        for name in site.node.inputs[1:]
-        if node_name(name) in graph.nodes and not site.path
+        for name in context.node.inputs[1:]
+        if node_name(name) in graph.nodes and not context.path
     ]
     texts = [
         each.item().decode(errors="replace")
         for each in known
         if each is not None and each.dtype == object and each.size == 1
     ]
-    site.check(condition.reshape(()), " ".join(["assertion failed", *filter(None, texts[:2])]))
+    context.check(condition.reshape(()), " ".join(["assertion failed", *filter(None, texts[:2])]))
     return []
 
 
 @special("Switch", "RefSwitch", refs=True)
-def switch(site: Site, value: Any, predicate: Tensor) -> list[Any]:
-    predicate = site.value(predicate)
+def switch(context: Context, value: Any, predicate: Tensor) -> list[Any]:
+    predicate = context.value(predicate)
     if is_static(predicate):
-        return [Flow(value, site.guard, site.after) if side == predicate else None for side in (False, True)]
-    return [Flow(value, site.given(predicate, side), site.after) for side in (False, True)]
+        return [
+            Edge(value, context.guard, context.after) if side == predicate else None for side in (False, True)
+        ]
+    return [Edge(value, context.given(predicate, side), context.after) for side in (False, True)]
 
 
-def _inside(site: Site, function: str) -> tuple[blocks.Block, Site]:
-    if site.path.count(":") > MAX_CALL_DEPTH:
+def _inside(context: Context, function: str) -> tuple[blocks.Block, Context]:
+    if context.path.count(":") > MAX_CALL_DEPTH:
         raise Unsupported(f"functions call each other more than {MAX_CALL_DEPTH} deep")
-    path = f"{site.path or 'TPU:' * site.node.replicated}{site.node.name}:"
-    return _block(site.trace.graph.functions[function]), replace(site, path=path)
+    path = f"{context.path or 'TPU:' * context.node.replicated}{context.node.name}:"
+    return _block(context.trace.graph.functions[function]), replace(context, path=path)
 
 
 @special("PartitionedCall", "StatefulPartitionedCall")
-def call(site: Site, *inputs: Any) -> list[Any]:
-    is_direct = site.node.op in site.trace.graph.functions
-    block, inner = _inside(site, site.node.op if is_direct else site.attrs["f"])
+def call(context: Context, *inputs: Any) -> list[Any]:
+    is_direct = context.node.op in context.trace.graph.functions
+    block, inner = _inside(context, context.node.op if is_direct else context.attrs["f"])
     results = run_block(block, inner, inputs)
-    site.after = inner.after
+    context.after = inner.after
     return results
 
 
 @special("SymbolicGradient")
-def symbolic_gradient(site: Site, *inputs: Any) -> list[Any]:
+def symbolic_gradient(context: Context, *inputs: Any) -> list[Any]:
     """The gradient of a `Defun`, which TensorFlow derives only when the graph runs."""
-    block, inner = _inside(site, site.attrs["f"])
+    block, inner = _inside(context, context.attrs["f"])
     count = len(block.parameters)
-    values = [bounds.plain(site.value(each, resources=True)) for each in inputs]
+    values = [bounds.plain(context.value(each, resources=True)) for each in inputs]
     floats = {
         at: value for at, value in enumerate(values[:count]) if jnp.issubdtype(value.dtype, jnp.inexact)
     }
 
     def forward(floats: dict[int, Tensor]) -> Tensor:
-        apart = replace(inner, trace=replace(site.trace, differentiable=True), memory=Memory({}, site))
+        apart = replace(inner, trace=replace(context.trace, differentiable=True), memory=Memory({}, context))
         results = run_block(block, apart, [floats.get(at, value) for at, value in enumerate(values[:count])])
         pairs = zip(results, values[count:], strict=True)
         return sum(
@@ -110,17 +113,17 @@ def symbolic_gradient(site: Site, *inputs: Any) -> list[Any]:
     ]
 
 
-def _branches(site: Site, cases: Sequence[tuple[str, Tensor]], inputs: Sequence[Any]) -> list[Any]:
+def _branches(context: Context, cases: Sequence[tuple[str, Tensor]], inputs: Sequence[Any]) -> list[Any]:
     """Each function with the condition for it. Exactly one of those holds."""
-    results, after = {}, site.after
+    results, after = {}, context.after
     for at, (function, condition) in enumerate(cases):
         if not is_static(condition) or condition:
-            block, inner = _inside(site, function)
+            block, inner = _inside(context, function)
             inner.path += f"{function}/"
-            inner.guard = site.guard if is_static(condition) else site.given(condition, True)
+            inner.guard = context.guard if is_static(condition) else context.given(condition, True)
             results[at] = run_block(block, inner, [x[at] if isinstance(x, list) else x for x in inputs])
             after |= inner.after
-    site.after = after
+    context.after = after
 
     def merged(*values: Any) -> Any:
         # The branches' optionals hold unrelated things. Each is kept, for the same branch of the gradient's cond.
@@ -135,42 +138,44 @@ def _branches(site: Site, cases: Sequence[tuple[str, Tensor]], inputs: Sequence[
 
 
 @special("If", "StatelessIf")
-def if_(site: Site, condition: Tensor, *inputs: Any) -> list[Any]:
+def if_(context: Context, condition: Tensor, *inputs: Any) -> list[Any]:
     condition = bounds.plain(condition)
     taken = np.bool_(condition.size) if condition.ndim else condition.astype(bool)
-    return _branches(site, [(site.attrs["then_branch"], taken), (site.attrs["else_branch"], ~taken)], inputs)
+    return _branches(
+        context, [(context.attrs["then_branch"], taken), (context.attrs["else_branch"], ~taken)], inputs
+    )
 
 
 @special("Case")
-def case(site: Site, index: Tensor, *inputs: Any) -> list[Any]:
-    *others, last = site.attrs["branches"]
+def case(context: Context, index: Tensor, *inputs: Any) -> list[Any]:
+    *others, last = context.attrs["branches"]
     index = bounds.plain(index)
     cases = [(function, index == at) for at, function in enumerate(others)]
-    return _branches(site, [*cases, (last, (index < 0) | (index >= len(others)))], inputs)
+    return _branches(context, [*cases, (last, (index < 0) | (index >= len(others)))], inputs)
 
 
 @special("While", "StatelessWhile")
-def while_(site: Site, *inputs: Any) -> list[Any]:
-    (condition, _), (body, inner) = (_inside(site, site.attrs[name]) for name in ("cond", "body"))
+def while_(context: Context, *inputs: Any) -> list[Any]:
+    (condition, _), (body, inner) = (_inside(context, context.attrs[name]) for name in ("cond", "body"))
     results = loops.run(inner, condition, body, inputs, run_block)
-    site.after = inner.after
+    context.after = inner.after
     return results
 
 
 # The gradient of a v2 cond gets each branch's intermediate values as optionals.
 @special("OptionalFromValue")
-def optional(_: Site, *values: Any) -> list[Any]:
+def optional(_: Context, *values: Any) -> list[Any]:
     return [tuple(map(merging.freeze, values))]
 
 
 @special("OptionalNone", "FakeParam")
-def absent(_: Site) -> list[Any]:
+def absent(_: Context) -> list[Any]:
     return [None]
 
 
 @special("OptionalGetValue")
-def optional_value(site: Site, values: tuple[Any, ...] | None) -> list[Any]:
+def optional_value(context: Context, values: tuple[Any, ...] | None) -> list[Any]:
     if values is None:
-        types = zip(site.attrs["output_shapes"], site.attrs["output_types"], strict=True)
+        types = zip(context.attrs["output_shapes"], context.attrs["output_types"], strict=True)
         return [np.zeros(shape, dtype) for shape, dtype in types]
     return list(map(merging.thaw, values))

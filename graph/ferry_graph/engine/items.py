@@ -1,4 +1,4 @@
-"""Reading and writing `Items`: elements stacked in an array of static capacity, with a size."""
+"""Reading and writing `TensorList`: elements stacked in an array of static capacity, with a size."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.calling import narrowed
-from ferry_graph.engine import bounds, merging, reshaping
-from ferry_graph.engine.bounds import plain
-from ferry_graph.engine.masking import Dim, dims, masked, padded, past_the_end
-from ferry_graph.engine.merging import Items, freeze, thaw
-from ferry_graph.engine.site import Site
+from ferry_graph.engine import merging
+from ferry_graph.engine.context import Context
+from ferry_graph.engine.dynamic import bounds, reshaping
+from ferry_graph.engine.dynamic.bounds import plain
+from ferry_graph.engine.dynamic.masking import Dim, dims, masked, padded, past_the_end
+from ferry_graph.engine.merging import TensorList, freeze, thaw
 from ferry_graph.protos import OPAQUE
 from ferry_graph.values import Padded, Tensor, Unsupported, ints, is_static
 
 
-def new_items(site: Site, size: Tensor, shape: Any = None, dtype: np.dtype = OPAQUE) -> Items:
-    items = Items(None, freeze(plain(size).astype(np.int32)), site.capacity(size), len(site.loops))
+def new_items(context: Context, size: Tensor, shape: Any = None, dtype: np.dtype = OPAQUE) -> TensorList:
+    items = TensorList(None, freeze(plain(size).astype(np.int32)), context.capacity(size), len(context.loops))
     return with_blank_rows(items, shape, dtype)
 
 
-def with_blank_rows(items: Items, shape: Any, dtype: np.dtype) -> Items:
+def with_blank_rows(items: TensorList, shape: Any, dtype: np.dtype) -> TensorList:
     """If nothing has been written and the shape is fully known, each element is zeros."""
     if shape is not None and not isinstance(shape, tuple):
         shape = ints(shape) if is_static(shape) and shape.ndim else None
@@ -40,27 +41,27 @@ def with_blank_rows(items: Items, shape: Any, dtype: np.dtype) -> Items:
     return replace(items, rows=jnp.zeros((items.capacity, *shape), narrowed(dtype)))
 
 
-def size_of(items: Items) -> Tensor:
+def size_of(items: TensorList) -> Tensor:
     size = thaw(items.size)
     return size if is_static(size) else bounds.bounded(size, 0, items.capacity)
 
 
-def grown(site: Site, items: Items, end: Tensor, once_an_iteration: bool = False) -> Items:
+def grown(context: Context, items: TensorList, end: Tensor, once_an_iteration: bool = False) -> TensorList:
     """`items` with room up to `end`. In a loop that is an element for each iteration, or else a guess."""
-    loops = site.loops[items.depth :]
+    loops = context.loops[items.depth :]
     wanted = math.prod(loop.most for loop in loops)
     if np.isfinite(high := bounds.interval(end)[1]):
         wanted = max(wanted if loops else 0, int(high))
     elif not (once_an_iteration and all(loop.proven for loop in loops)):
-        wanted *= site.trace.room if all(loop.proven for loop in loops) else 1
-        site.fit(plain(end) <= max(wanted, items.capacity))
+        wanted *= context.trace.room if all(loop.proven for loop in loops) else 1
+        context.fit(plain(end) <= max(wanted, items.capacity))
     size, end = thaw(items.size), plain(end)
     size = (np if is_static(size) and is_static(end) else jnp).maximum(size, end).astype(np.int32)
     capacity = max(wanted, items.capacity)
-    return Items(merging.unify_rows(items.rows, None, capacity)[0], freeze(size), capacity, items.depth)
+    return TensorList(merging.unify_rows(items.rows, None, capacity)[0], freeze(size), capacity, items.depth)
 
 
-def put(items: Items, indices: Tensor, elements: Any, add: bool = False) -> Items:
+def put(items: TensorList, indices: Tensor, elements: Any, add: bool = False) -> TensorList:
     """One element, or as many as `indices` has. An index that is out of range is dropped."""
     many = np.ndim(indices)
     blank = jax.tree.map(lambda x: jnp.zeros((items.capacity, *x.shape[many:]), narrowed(x.dtype)), elements)
@@ -85,14 +86,14 @@ def put(items: Items, indices: Tensor, elements: Any, add: bool = False) -> Item
     return replace(items, rows=jax.tree.map(write, rows, elements))
 
 
-def rows_of(items: Items) -> Any:
+def rows_of(items: TensorList) -> Any:
     """The rows, where they are all one static value too."""
     if isinstance(items.rows, merging.Frozen):
         return jnp.broadcast_to(items.rows.value, (items.capacity, *items.rows.value.shape))
     return plain(items.rows)
 
 
-def take(items: Items, index: Tensor) -> Any:
+def take(items: TensorList, index: Tensor) -> Any:
     if items.rows is None:
         raise Unsupported(
             "it reads an element that was never written, and whose shape the graph does not give"
@@ -101,13 +102,13 @@ def take(items: Items, index: Tensor) -> Any:
     return thaw(jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, plain(index), keepdims=False), rows))
 
 
-def check_index(site: Site, items: Items, index: Tensor) -> None:
+def check_index(context: Context, items: TensorList, index: Tensor) -> None:
     (low, high), size = bounds.interval(index), thaw(items.size)
     if not (is_static(size) and low >= 0 and high < size):
-        site.check((plain(index) >= 0) & (plain(index) < size), "its index is out of range")
+        context.check((plain(index) >= 0) & (plain(index) < size), "its index is out of range")
 
 
-def gather(items: Items, indices: Tensor) -> Tensor:
+def gather(items: TensorList, indices: Tensor) -> Tensor:
     if items.rows is None:
         raise Unsupported(
             "it stacks elements that were never written, and whose shape the graph does not give"
@@ -128,7 +129,7 @@ def gather(items: Items, indices: Tensor) -> Tensor:
     return padded(data, [dims(indices)[0].size, *(inner or [None] * (data.ndim - 1))])
 
 
-def scatter(items: Items, indices: Tensor, value: Tensor, add: bool = False) -> Items:
+def scatter(items: TensorList, indices: Tensor, value: Tensor, add: bool = False) -> TensorList:
     index, (_, *inner) = past_the_end(indices), dims(value)
     data = merging.resized(masked(value, 0), (len(index), *(dim.capacity for dim in inner)))
     sizes = [None if dim.size is None else jnp.broadcast_to(dim.size, index.shape) for dim in inner]
@@ -144,36 +145,36 @@ def end_of(indices: Tensor) -> Tensor:
     )
 
 
-def stacked(site: Site, items: Items) -> Tensor:
+def stacked(context: Context, items: TensorList) -> Tensor:
     size = size_of(items)
-    indices = np.arange(site.capacity(size), dtype=np.int32)
+    indices = np.arange(context.capacity(size), dtype=np.int32)
     return gather(items, indices if is_static(size) else Padded.rows(indices, plain(size)))
 
 
-def joined(site: Site, items: Items) -> list[Tensor]:
-    rows = stacked(site, items)
+def joined(context: Context, items: TensorList) -> list[Tensor]:
+    rows = stacked(context, items)
     count, each, *rest = dims(rows)
     if each.size is not None:
         raise Unsupported("it joins elements whose lengths depend on the data")
     total = Dim(count.capacity * each.capacity, None if count.size is None else count.size * each.capacity)
     lengths = padded(np.full(count.capacity, each.capacity, np.int64), [count.size])
-    return [reshaping.reshape_to(site, rows, [total, *rest]), lengths]
+    return [reshaping.reshape_to(context, rows, [total, *rest]), lengths]
 
 
-def split_rows(site: Site, value: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+def split_rows(context: Context, value: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """The indices, and the rows for them."""
     (count,), sizes = dims(lengths), set(ints(lengths.data if isinstance(lengths, Padded) else lengths))
     if len(sizes) != 1:
         raise Unsupported("it splits into elements of different lengths")
-    rows = reshaping.reshape_to(site, value, [count, Dim(sizes.pop()), *dims(value)[1:]])
+    rows = reshaping.reshape_to(context, value, [count, Dim(sizes.pop()), *dims(value)[1:]])
     return padded(np.arange(count.capacity, dtype=np.int32), [count.size]), rows
 
 
-def pushed(site: Site, items: Items, value: Any, once_an_iteration: bool) -> Items:
+def pushed(context: Context, items: TensorList, value: Any, once_an_iteration: bool) -> TensorList:
     size = thaw(items.size)
-    return put(grown(site, items, size + 1, once_an_iteration), size, freeze(value))
+    return put(grown(context, items, size + 1, once_an_iteration), size, freeze(value))
 
 
-def popped(items: Items) -> tuple[Items, Any]:
+def popped(items: TensorList) -> tuple[TensorList, Any]:
     size = thaw(items.size) - 1
     return replace(items, size=freeze(size)), take(items, size)

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.blocks import Block
-from ferry_graph.engine import bounds, merging
-from ferry_graph.engine.bounds import plain
-from ferry_graph.engine.site import Handle, Iteration, Key, Memory, Site
+from ferry_graph.engine import merging
+from ferry_graph.engine.context import Context, Handle, Iteration, Key, Memory
+from ferry_graph.engine.dynamic import bounds
+from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.graph import node_name, origin
 from ferry_graph.values import NotStatic, Tensor, is_static
 
@@ -27,22 +28,24 @@ _MAX_ATTEMPTS = 5
 _MAX_SLACK = 8  # a bound further above the guess is a mere safeguard, and too costly to keep room for
 _HANDED_ON = ("Identity", "RefIdentity", "NextIteration", "RefNextIteration")
 
-RunBlock = Callable[[Block, Site, Sequence[Any]], list[Any]]
+RunBlock = Callable[[Block, Context, Sequence[Any]], list[Any]]
 Carry = tuple[dict[int, Any], list[Any]]  # the loop variables that change, and the memory that is written
 
 
-def run(site: Site, condition: Block, body: Block, inputs: Sequence[Any], run_block: RunBlock) -> list[Any]:
+def run(
+    context: Context, condition: Block, body: Block, inputs: Sequence[Any], run_block: RunBlock
+) -> list[Any]:
     """The loop variables after the last iteration."""
     changing = [
         index
         for index, result in enumerate(body.results)
         if origin(body.nodes, result, _HANDED_ON) not in body.parameters[index]
     ]
-    inputs = [site.value(value) if index in changing else value for index, value in enumerate(inputs)]
+    inputs = [context.value(value) if index in changing else value for index, value in enumerate(inputs)]
     steps = {index: step for index in changing if (step := _step(body, index, inputs, changing))}
-    loop = _Loop(site, condition, body, inputs, run_block, changing, steps)
+    loop = _Loop(context, condition, body, inputs, run_block, changing, steps)
     loop.count()
-    (first,) = run_block(condition, site, inputs)
+    (first,) = run_block(condition, context, inputs)
     try:
         return loop.rolled(first)
     except NotStatic as error:
@@ -79,7 +82,7 @@ class _Widened(Exception):
 
 @dataclass
 class _Loop:
-    site: Site
+    context: Context
     condition: Block
     body: Block
     inputs: list[Any]
@@ -95,8 +98,8 @@ class _Loop:
         def search(unknown: dict[int, Any]) -> None:
             def holds(number: int) -> bool | None:
                 counters = {at: self._counter(at, unknown[at], number, number) for at in self.steps}
-                site = replace(self.site, memory=Memory({}, self.site), loops=self._inside(0))
-                (result,) = self.run_block(self.condition, site, self._arguments(unknown | counters))
+                context = replace(self.context, memory=Memory({}, self.context), loops=self._inside(0))
+                (result,) = self.run_block(self.condition, context, self._arguments(unknown | counters))
                 return bool(result) if is_static(result) else None
 
             if holds(_MAX_COUNTED) is False:
@@ -119,32 +122,34 @@ class _Loop:
 
     def _inside(self, number: Tensor) -> tuple[Iteration, ...]:
         # A loop that ends with its data seldom outlasts the longest TensorArray that it is given.
-        held = (self.site.memory.read(each) if isinstance(each, Handle) else each for each in self.inputs)
-        longest = max((each.capacity for each in held if isinstance(each, merging.Items)), default=0)
-        guess = (longest if longest > 1 else self.site.trace.guess) * self.site.trace.room
+        held = (self.context.memory.read(each) if isinstance(each, Handle) else each for each in self.inputs)
+        longest = max((each.capacity for each in held if isinstance(each, merging.TensorList)), default=0)
+        guess = (longest if longest > 1 else self.context.trace.guess) * self.context.trace.room
         if self.most is not None and (self.exact or self.most <= _MAX_SLACK * guess):
-            return (*self.site.loops, Iteration(number, max(self.most, 1), True))
-        return (*self.site.loops, Iteration(number, guess, False))
+            return (*self.context.loops, Iteration(number, max(self.most, 1), True))
+        return (*self.context.loops, Iteration(number, guess, False))
 
     def rolled(self, first: Tensor) -> list[Any]:
         """What the body writes, and in which shapes, is only known once it has been traced. So that is tried first."""
-        site = self.site
+        context = self.context
         keys: list[Key] = []
         carry: Carry = {at: plain(self.inputs[at]) for at in self.changing}, []
         for _ in range(_MAX_ATTEMPTS):
             try:
-                values, written = self._while(jnp.logical_and(first, site.holds(site.guard)), keys, carry)
+                values, written = self._while(
+                    jnp.logical_and(first, context.holds(context.guard)), keys, carry
+                )
             except _Widened as widened:
                 kept, (values, written) = dict(zip(keys, carry[1], strict=True)), merging.zeros(widened.carry)
                 keys = widened.keys
-                before = [kept[key] if key in kept else site.memory.read(key) for key in keys]
+                before = [kept[key] if key in kept else context.memory.read(key) for key in keys]
                 carry = (
                     {at: merging.unify(carry[0][at], values[at])[0] for at in self.changing},
                     [merging.unify(*pair)[0] for pair in zip(before, written, strict=True)],
                 )
                 continue
             for key, value in zip(keys, written, strict=True):
-                site.store(key, value)
+                context.store(key, value)
             if (most := self.most) is not None:
                 values |= {at: self._counter(at, values[at], most * self.exact, most) for at in self.steps}
             return self._arguments(values)
@@ -153,19 +158,21 @@ class _Loop:
     def _while(self, first: Tensor, keys: list[Key], start: Carry) -> Carry:
         def iterate(state: tuple[Tensor, Tensor, Carry]) -> tuple[Tensor, Tensor, Carry]:
             _, number, (values, written) = state
-            memory = Memory(dict(zip(keys, written, strict=True)), self.site)
-            site = Site(self.site.trace, memory, self.site.path, self._inside(number), node=self.site.node)
+            memory = Memory(dict(zip(keys, written, strict=True)), self.context)
+            context = Context(
+                self.context.trace, memory, self.context.path, self._inside(number), node=self.context.node
+            )
             if self.most:
                 values = values | {at: self._counter(at, values[at], 0, self.most - 1) for at in self.steps}
-            results = self.run_block(self.body, site, self._arguments(values))
+            results = self.run_block(self.body, context, self._arguments(values))
             (again,) = self.run_block(
-                self.condition, site, self._arguments({at: results[at] for at in values})
+                self.condition, context, self._arguments({at: results[at] for at in values})
             )
             for at in values:
                 before, after = (getattr(plain(each[at]), "shape", None) for each in (values, results))
                 if None not in (before, after) and before != after:
                     raise NotStatic(f"a variable's shape changes from {before} to {after}")
-            depth = len(site.loops)
+            depth = len(context.loops)
             outliving = [key for key in memory.writes if isinstance(key, str) or key.depth < depth]
             every = list(dict.fromkeys(keys + outliving))
             end = {at: plain(results[at]) for at in values}, [memory.read(key) for key in every]
@@ -177,7 +184,7 @@ class _Loop:
             raise _Widened(every, end)
 
         state = first.reshape(()), jnp.int32(0), jax.tree.map(jnp.asarray, start)
-        if self.most is None or not self.site.trace.differentiable:
+        if self.most is None or not self.context.trace.differentiable:
             return jax.lax.while_loop(lambda state: state[0], iterate, state)[2]
         # Reverse mode needs a fixed number of iterations.
         return jax.lax.fori_loop(
@@ -188,7 +195,7 @@ class _Loop:
         """Each iteration is traced by itself. Those that the data may leave out run under a guard."""
         if (self.most or 0) > MAX_UNROLLED:
             raise why
-        outer, values, final, alive = self.site, self.inputs, self.inputs, None
+        outer, values, final, alive = self.context, self.inputs, self.inputs, None
         for number in range(MAX_UNROLLED + 1):
             if is_static(predicate) and not predicate:
                 return final
@@ -200,13 +207,13 @@ class _Loop:
                     outer.check(~alive, f"its loop runs more than {self.most} times")
                     return final
             guard = outer.guard if alive is None else outer.given(alive, True)
-            site = replace(
+            context = replace(
                 outer, path=f"{outer.path}{number}/", loops=self._inside(np.uint32(number)), guard=guard
             )
-            results = self.run_block(self.body, site, values)
+            results = self.run_block(self.body, context, values)
             values = self._arguments({at: results[at] for at in self.changing})
-            (predicate,) = self.run_block(self.condition, site, values)
-            outer.after = site.after
+            (predicate,) = self.run_block(self.condition, context, values)
+            outer.after = context.after
             final = (
                 values
                 if alive is None

@@ -1,6 +1,6 @@
 """Giving two values one type, so that a cond can choose between them and a loop can carry either.
 
-Besides tensors, a value may be a handle, a list of `Items`, a tuple (TensorFlow's optional) or None, which stands
+Besides tensors, a value may be a handle, a list of `TensorList`, a tuple (TensorFlow's optional) or None, which stands
 for what a branch that was not taken would have made. A Python list has one optional for each branch of a cond.
 """
 
@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph.engine import bounds
-from ferry_graph.engine.bounds import plain
+from ferry_graph.engine.dynamic import bounds
+from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.values import NotStatic, Padded, Tensor, Unsupported, is_static
 
 MAX_FROZEN_ELEMENTS = 1024
@@ -41,7 +41,7 @@ def thaw(value: Any) -> Any:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Items:
+class TensorList:
     """What a TensorArray, a stack or a TensorList holds."""
 
     rows: Any  # an element with a leading axis on each of its arrays; None until the first is written
@@ -78,10 +78,12 @@ def unify(a: Any, b: Any) -> tuple[Any, Any]:
     """The same values, as pytrees of one structure and the same shapes."""
     if a is None or b is None:
         return (zeros(b), b) if a is None else (a, zeros(a))
-    if isinstance(a, Items) and isinstance(b, Items):
+    if isinstance(a, TensorList) and isinstance(b, TensorList):
         capacity, depth = max(a.capacity, b.capacity), min(a.depth, b.depth)
         rows, counts = unify_rows(a.rows, b.rows, capacity), unify(a.size, b.size)
-        return Items(rows[0], counts[0], capacity, depth), Items(rows[1], counts[1], capacity, depth)
+        return TensorList(rows[0], counts[0], capacity, depth), TensorList(
+            rows[1], counts[1], capacity, depth
+        )
     if isinstance(a, tuple | list) and isinstance(b, tuple | list):
         pairs = [unify(*pair) for pair in zip(a, b, strict=True)]
         return type(a)(pair[0] for pair in pairs), type(a)(pair[1] for pair in pairs)

@@ -16,10 +16,10 @@ from ferry_convert.checkpoint import LazyTensor
 from ferry_core import xla
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import opsets, saving
+from ferry_graph.analysis.step import Step, may_write
 from ferry_graph.engine.tracing import Outcome, run_calls
 from ferry_graph.feeding import Call, as_constants
 from ferry_graph.graph import Graph, tensor_name
-from ferry_graph.step import Step, may_write
 from ferry_graph.values import Padded, Tensor
 
 MAX_ROOM = 1 << 10
@@ -149,7 +149,7 @@ class Session:
         """
         *others, last = step.calls
         last = replace(last, fetches=(*last.fetches, *map(tensor_name, fetches)))
-        return self._execute((*others, last), step.feeds(batch), step.constants, number, False)
+        return self.execute(self.graph, (*others, last), step.feeds(batch), step.constants, number, False)
 
     def run(
         self,
@@ -168,41 +168,45 @@ class Session:
             tensor_name(name): value if hasattr(value, "shape") else np.asarray(value)
             for name, value in (feeds or {}).items()
         }
-        return self._execute((call,), [fed], as_constants(self.graph, constants or {}), number, everything)
+        return self.execute(
+            self.graph, (call,), [fed], as_constants(self.graph, constants or {}), number, everything
+        )
 
     def _sharding(self, shape: tuple[int, ...] = ()) -> NamedSharding:
         divides = bool(shape) and shape[0] > 0 and shape[0] % len(self.devices) == 0
         return NamedSharding(self._mesh, PartitionSpec("rows") if divides else PartitionSpec())
 
-    def _execute(
+    def execute(
         self,
+        graph: Graph,
         calls: tuple[Call, ...],
         feeds: list[dict[str, Any]],
         constants: Mapping[str, np.ndarray],
         number: int,
-        everything: bool,
+        everything: bool = False,
     ) -> Result:
+        """Calls of any graph over this session's variables, such as a rewrite of its own or one that has grown."""
         fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
         with jax.enable_x64(True), jax.default_matmul_precision(self._precision):
             placed = jax.tree.map(lambda value: _put(value, self._sharding(value.shape)), feeds)
             while self._room <= MAX_ROOM:
-                if (key := (calls, fixed, everything, self._room)) not in self._compiled:
-                    self._compiled[key] = self._compile(calls, constants, everything)
+                if (key := (graph, calls, fixed, everything, self._room)) not in self._compiled:
+                    self._compiled[key] = self._compile(graph, calls, constants, everything)
                 function, names = self._compiled[key]
                 used = {name: self.variables[name] for name in names if name in self.variables}
                 after, outcome = function(used, placed, np.uint64(self.seed), np.uint32(number))
                 self.variables |= after
                 if outcome.overflow is None or not outcome.overflow:
-                    return Result(self.graph, outcome)
+                    return Result(graph, outcome)
                 self._room *= 2
         raise JobFailed(
             f"{self.graph.path}: a size that depends on the data is over {MAX_ROOM} times ferry's guess"
         )
 
     def _compile(
-        self, calls: tuple[Call, ...], constants: Mapping[str, np.ndarray], everything: bool
+        self, graph: Graph, calls: tuple[Call, ...], constants: Mapping[str, np.ndarray], everything: bool
     ) -> tuple[Callable[..., Any], list[str]]:
-        graph, room = self.graph, self._room
+        room = self._room
         nodes = graph.needed([name for call in calls for name in (*call.targets, *call.fetches)], constants)
         writes = any(may_write(graph, node) for node in nodes)
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import blocks, calling
+from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.engine import interpreter
-from ferry_graph.engine.bounds import plain
-from ferry_graph.engine.masking import masked
-from ferry_graph.engine.site import FAILURE, NO_FAILURE, OVERFLOW, SHARD_AXIS, Memory, Site, Trace
+from ferry_graph.engine.context import FAILURE, NO_FAILURE, OVERFLOW, SHARD_AXIS, Context, Memory, Trace
+from ferry_graph.engine.dynamic.bounds import plain
+from ferry_graph.engine.dynamic.masking import masked
 from ferry_graph.feeding import Call
 from ferry_graph.graph import Graph
-from ferry_graph.inputs import find_inputs
 from ferry_graph.protos import STRING
 from ferry_graph.support import check_runnable
 from ferry_graph.values import Padded, Tensor, Unsupported, is_static
@@ -114,12 +114,12 @@ def run_calls(
         for index, (block, fed) in enumerate(zip(planned, feeds, strict=True)):
             own_key, guess = jax.random.fold_in(key, index), max(longest, _LEAST_GUESS)
             trace = Trace(graph, {**constants, **fed}, own_key, shards, guess, room, differentiable, messages)
-            site = Site(trace, Memory(state))
-            fetched |= _fetch(site, block, everything)
+            context = Context(trace, Memory(state))
+            fetched |= _fetch(context, block, everything)
             # TensorArrays and stacks last for one call.
-            lasting = [key for key in site.memory.writes if isinstance(key, str) or key in state]
-            state = state | {name: site.memory.read(name) for name in lasting}
-            written |= site.memory.writes.keys()
+            lasting = [key for key in context.memory.writes if isinstance(key, str) or key in state]
+            state = state | {name: context.memory.read(name) for name in lasting}
+            written |= context.memory.writes.keys()
         return Outcome(
             tuple(fetched),
             [value for value, _ in fetched.values()],
@@ -159,19 +159,22 @@ def _as_fed(graph: Graph, name: str, value: Tensor) -> Tensor:
     return jnp.asarray(value, calling.narrowed(declared) if declared else None)
 
 
-def _fetch(site: Site, block: blocks.Block, everything: bool) -> dict[str, tuple[Any, Tensor | None]]:
-    flows = interpreter.flows_of(block, site)
+def _fetch(context: Context, block: blocks.Block, everything: bool) -> dict[str, tuple[Any, Tensor | None]]:
+    edges = interpreter.edges_of(block, context)
     fetched = {}
-    for name in dict.fromkeys([*(name for name in flows if everything and ":" in name), *block.results]):
-        flow = flows[name]
-        value: Any = flow and plain(
-            replace(site, after=flow.after).value(flow.value, resources=name in block.results)
+    for name in dict.fromkeys([*(name for name in edges if everything and ":" in name), *block.results]):
+        edge = edges[name]
+        value: Any = edge and plain(
+            replace(context, after=edge.after).value(edge.value, resources=name in block.results)
         )
-        if flow and (isinstance(value, Padded | jax.Array) or (is_static(value) and value.dtype != STRING)):
-            fetched[name] = jax.tree.map(jnp.asarray, value), site.holds(flow.guard) if flow.guard else None
+        if edge and (isinstance(value, Padded | jax.Array) or (is_static(value) and value.dtype != STRING)):
+            fetched[name] = (
+                jax.tree.map(jnp.asarray, value),
+                context.holds(edge.guard) if edge.guard else None,
+            )
         elif name in block.results:
             raise Unsupported(
-                f"{name} is not a tensor of numbers" if flow else f"{name} is in a branch that is not taken"
+                f"{name} is not a tensor of numbers" if edge else f"{name} is in a branch that is not taken"
             )
     return fetched
 

@@ -19,7 +19,7 @@ from ferry_tokenize.bpe import Bpe
 
 def load(model_name: str, emit: events.Emit) -> Bpe:
     if os.path.isfile(os.path.expanduser(model_name)):  # an archive
-        from ferry.run import buckets
+        from ferry.runs import buckets
 
         model_name = buckets.local_model(model_name, emit)
     link = cache.cache_folder("encoders") / hashlib.sha256(os.fsencode(model_name)).hexdigest()[:16]

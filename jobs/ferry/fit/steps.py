@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferry.gpt2 import prepare, presets, start
-from ferry.run import buckets, runs
+from ferry.runs import buckets, folders
 from ferry.weights import models
 from ferry_core import checkpoints, events, options
 from ferry_core.accelerators import Accelerator, Memory
@@ -131,7 +131,7 @@ def _gpt2_sizes(job: Job, emit: events.Emit) -> Hparams:
             return start.resolve(job, None, emit).hparams
         if (
             model.model_name == Model.model_name
-            and runs.saved_job(folder, "gpt2")
+            and folders.saved_job(folder, "gpt2")
             and checkpoints.stored(folder)
         ):
             return start.resolve(job, folder, emit).hparams

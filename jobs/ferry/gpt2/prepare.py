@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ferry.data import datasets
 from ferry.gpt2 import start
-from ferry.run import buckets, runs
-from ferry.run.hosts import Host
-from ferry.run.recording import read_metrics
+from ferry.runs import buckets, folders
+from ferry.runs.hosts import Host
+from ferry.runs.recording import read_metrics
 from ferry.weights import models
 from ferry_core import checkpoints, events, options, textfiles
 from ferry_core.checkpoints import BEST_FILE, BEST_FOLDER
@@ -37,7 +37,7 @@ def prepare(
     if data.sample_ctx > hparams.n_ctx:
         raise UserError(f"--sample_ctx {data.sample_ctx} is more than the model's n_ctx, {hparams.n_ctx}")
     continued = source.start.checkpoint.parent if source.start.checkpoint and position.step else None
-    masks = job.tf1.dropout_masks or runs.dropout_masks(folder if source.start.resumed else continued)
+    masks = job.tf1.dropout_masks or folders.dropout_masks(folder if source.start.resumed else continued)
     settled = replace(
         with_models_settings(job, source.model_name, emit),
         data=replace(data, seed=position.seed),

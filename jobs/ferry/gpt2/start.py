@@ -16,7 +16,7 @@ import numpy as np
 from ferry import backends
 from ferry.gpt2 import presets
 from ferry.gpt2.inference_options import Runtime, Weights
-from ferry.run import buckets, hosts, resuming, runs
+from ferry.runs import buckets, folders, hosts, resuming
 from ferry.weights import models
 from ferry_convert import Checkpoint, find_checkpoint, open_model, vocabulary
 from ferry_convert.inventory import classify, some
@@ -100,7 +100,7 @@ def _checkpoint(
 ) -> Path | None:
     """The command that began a run also resumes it. One that asks for another start would bury it."""
     held, named = own.path if own else folder and find_checkpoint(folder), _named(model)
-    saved = runs.saved_job(folder) if folder and own else None
+    saved = folders.saved_job(folder) if folder and own else None
     if held and (
         origin(model) in ("--restore_from=latest", saved and saved.origin)
         or (named and resuming.names(named, held))
@@ -177,7 +177,7 @@ def _check_weights(checkpoint: Checkpoint, hparams: Hparams, model: Model, emit:
 
 def _old_counter(checkpoint: Checkpoint) -> int:
     """The old trainers kept their count in a file of its own, and resumed from one more."""
-    return (runs.read_counter(checkpoint.path.parent) or 0) + 1
+    return (folders.read_counter(checkpoint.path.parent) or 0) + 1
 
 
 def _seeded(position: Position, asked: int, has_seed: bool) -> Position:
@@ -241,8 +241,8 @@ def find(weights: Weights, runtime: Runtime, emit: events.Emit) -> Trained:
     folder = _run_folder(weights, emit)
     if folder is None and weights.checkpoint_step is not None:
         raise UserError("--checkpoint_step needs a run's folder", hint="give --run_name or --config")
-    saved = runs.saved_job(folder, "gpt2") if folder else None
-    backend, announcement = runs.choose_backend(runtime.backend, saved, names_tf1=False)
+    saved = folders.saved_job(folder, "gpt2") if folder else None
+    backend, announcement = folders.choose_backend(runtime.backend, saved, names_tf1=False)
     if backend == "tf1" and runtime.platform not in (None, "cpu"):
         raise UserError(
             f"TF1 runs on the CPU here, not on --platform={runtime.platform}", hint="use --backend=jax"

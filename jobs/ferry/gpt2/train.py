@@ -16,8 +16,8 @@ from ferry.gpt2.prepare import prepare
 from ferry.gpt2.sample import Stream
 from ferry.gpt2.start import foreign_vocabulary, origin, readable_start
 from ferry.gpt2.swarm import connect
-from ferry.run import buckets, hosts, resuming, runs
-from ferry.run.recording import Recorder, recording
+from ferry.runs import buckets, folders, hosts, resuming
+from ferry.runs.recording import Recorder, recording
 from ferry_convert import configs
 from ferry_convert.vocabulary import OPENAI_FILES
 from ferry_core import checkpoints, events, files, options
@@ -54,15 +54,15 @@ def train(job: Job, emit: events.Emit) -> Path | str:
 
 
 def _train_in(folder: Path, job: Job, emit: events.Emit) -> Path:
-    saved = runs.saved_job(folder, "gpt2")
-    backend, announcement = runs.choose_backend(job.backend, saved, names_tf1=bool(job.swarm.targets))
+    saved = folders.saved_job(folder, "gpt2")
+    backend, announcement = folders.choose_backend(job.backend, saved, names_tf1=bool(job.swarm.targets))
     emit(announcement)
     if idle := sorted(_IDLE_ON[backend] & options.changed(job).keys()):
         emit(events.Note(f"Without effect on {backend}: " + " ".join(f"--{name}" for name in idle)))
     host = hosts.join(backend, job.placement, job.cores.max_cores)
 
     with contextlib.ExitStack() as stack:
-        claim = functools.cache(lambda: host.is_first and stack.enter_context(runs.claim(folder)))
+        claim = functools.cache(lambda: host.is_first and stack.enter_context(folders.claim(folder)))
         if folder.exists():  # a new run's folder is made only once the job has passed every check
             claim()
         plan, vocabulary = prepare(job, folder, emit, host)
@@ -122,7 +122,7 @@ def _members(backend_name: str, plan: Plan, emit: events.Emit) -> Iterator[Calla
 def _write_model_files(plan: Plan, vocabulary: Path | None) -> None:
     """Make the folder enough, by itself, to resume, sample or convert the run. Another trainer's files stay."""
     folder = plan.folder
-    has_begun = bool(checkpoints.stored(folder)) or not (folder / runs.JOB_FILE).exists()
+    has_begun = bool(checkpoints.stored(folder)) or not (folder / folders.JOB_FILE).exists()
     if not (has_begun and (folder / configs.OWN_FILE["gpt2"]).exists()):
         configs.write(folder, plan.hparams)
     for name in OPENAI_FILES:
@@ -132,9 +132,9 @@ def _write_model_files(plan: Plan, vocabulary: Path | None) -> None:
         foreign.write(folder)
 
 
-def _write_job(plan: Plan, backend: str, resumed: runs.SavedJob | None, emit: events.Emit) -> None:
+def _write_job(plan: Plan, backend: str, resumed: folders.SavedJob | None, emit: events.Emit) -> None:
     model, flags = plan.job.model, options.flatten(plan.job) | {"backend": backend}
-    runs.note_changes(resumed, flags, _PASSING, emit)
+    folders.note_changes(resumed, flags, _PASSING, emit)
     inputs: dict[str, Sequence[Path]] = {
         "--dataset": plan.train_files,
         "--batches": [plan.batches] if plan.batches else [],
@@ -142,9 +142,9 @@ def _write_job(plan: Plan, backend: str, resumed: runs.SavedJob | None, emit: ev
     inputs["--val_dataset"] = plan.val_files if plan.job.validation.val_dataset else ()
     digests = {flag: datasets.digest(paths) for flag, paths in inputs.items() if paths}
     named = None if resumed and model.model_name == Model.model_name else model.model_name
-    runs.note_inputs(plan.folder, named, digests, resumed, emit)
-    runs.save_job(
-        plan.folder, runs.SavedJob("gpt2", backend, flags, (resumed and resumed.origin) or origin(model))
+    folders.note_inputs(plan.folder, named, digests, resumed, emit)
+    folders.save_job(
+        plan.folder, folders.SavedJob("gpt2", backend, flags, (resumed and resumed.origin) or origin(model))
     )
 
 

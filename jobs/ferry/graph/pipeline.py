@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ferry.graph import draws, paths
-from ferry.graph.editing import attribute, constant, make
 from ferry.graph.options import Data
-from ferry.run import buckets
+from ferry.runs import buckets
 from ferry_core import events
 from ferry_core.errors import UserError
 from ferry_graph import Graph, Input, Node, Step, blocks, check_safe, definition, opsets
 from ferry_graph.graph import needed, node_name
+from ferry_graph.passes import paths, seeding
+from ferry_graph.passes.editing import attribute, constant, make
 from ferry_graph.protos import STRING, Attributes, decode_tensor
 
 _SETS_UP = re.compile(r"MakeIterator|MultiDeviceIteratorInit|InitializeTable.*|LookupTableImport.*")
@@ -177,7 +177,7 @@ def _local(graph: Graph, given: str, moves: Mapping[str, str], run: str, emit: e
 
 def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: int) -> bool:
     """Seed what has no seed, and keep elements in order. Returns whether that cost the node its threads."""
-    op, own = node.op.removeprefix("Experimental"), draws.number_for(seed, scope, node.name)
+    op, own = node.op.removeprefix("Experimental"), seeding.number_for(seed, scope, node.name)
     nodes = graph.functions[scope].nodes if scope else graph.nodes
 
     def give(place: int, value: np.ndarray) -> None:
@@ -187,7 +187,7 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
         added.attr["value"].CopyFrom(attribute(value))
         node.input[at] = added.name + ":output:0" * bool(scope)
 
-    if draws.is_random(op) and not any(Attributes(node.attr).get(key) for key in ("seed", "seed2")):
+    if seeding.is_random(op) and not any(Attributes(node.attr).get(key) for key in ("seed", "seed2")):
         node.attr["seed"].i = own
     if op in _SEEDS:
         inputs = nodes[node.name].inputs[_SEEDS[op] :][:2]
@@ -203,7 +203,7 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
     called = (
         each for name in Attributes(node.attr).functions() for each in graph.functions[name].nodes.values()
     )
-    if op in _PARALLEL_CALLS and any(draws.is_random(each.op) for each in graph.with_functions(called)):
+    if op in _PARALLEL_CALLS and any(seeding.is_random(each.op) for each in graph.with_functions(called)):
         give(_PARALLEL_CALLS[op], np.array(1, np.int32 if op == "ParallelMapDataset" else np.int64))
         return True
     return False

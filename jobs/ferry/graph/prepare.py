@@ -8,7 +8,7 @@ from typing import Any
 
 from ferry.graph import saves
 from ferry.graph.options import Choices, Job
-from ferry.run import buckets, resuming
+from ferry.runs import buckets, resuming
 from ferry_convert import locate, open_checkpoint
 from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given

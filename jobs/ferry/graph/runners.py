@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from ferry import backends
-from ferry.graph import draws, lowering, paths
 from ferry.graph.options import TrainingDevices
 from ferry_convert.checkpoint import Checkpoint, Tensors, without_bfloat16
 from ferry_core import events, network
@@ -18,6 +17,7 @@ from ferry_core.errors import UserError
 from ferry_core.gpt2.member import in_parts
 from ferry_core.hardware import precision_for
 from ferry_graph import Call, Graph, Step, check_runnable, check_safe, definition
+from ferry_graph.passes import for_tf1, paths, seeding
 
 Batch = Mapping[str, np.ndarray]
 
@@ -57,7 +57,7 @@ def start(
     if backend == "tf1":
         with sealed_tf1(emit) as child:
             runner = Tf1Runner(child, step, restored, seed)
-            if left := sorted({node.op for node in draws.stateful(runner.step)}):
+            if left := sorted({node.op for node in seeding.stateful(runner.step)}):
                 emit(events.Note(f"On tf1 a resume does not repeat the draws of {', '.join(left)}"))
             yield runner
         return
@@ -113,8 +113,8 @@ class Tf1Runner:
         seed: int,
         watched: Sequence[str] = (),
     ) -> None:
-        self.step, self._seed = draws.seeded(step), seed
-        graph, fresh = lowering.lowered(self.step), {}
+        self.step, self._seed = seeding.seeded(step), seed
+        graph, fresh = for_tf1.lowered(self.step), {}
         for name in (name for name in step.variables if name not in restored):
             if (initial := graph.variables[name].initial_value) is None:
                 raise UserError(f"has no initializer for {name}, which its checkpoint lacks", graph.path)
@@ -147,7 +147,7 @@ class Tf1Runner:
 
     def train(self, batch: Batch, number: int, calls: Sequence[Call] = ()) -> Result:
         step, values = replace(self.step, calls=tuple(calls)) if calls else self.step, {}
-        dealt = step.feeds({**draws.seed_feed(step, self._seed, number), **batch})
+        dealt = step.feeds({**seeding.seed_feed(step, self._seed, number), **batch})
         for call, feeds in zip(step.calls, dealt, strict=True):
             fed: dict[str, np.ndarray] = {}
             for name, value in feeds.items():
@@ -167,9 +167,7 @@ class Tf1Runner:
         return {name: x for names in in_parts(self._shapes) for name, x in self.session.read(names).items()}
 
     def _on_each_shard(self, name: str) -> list[str]:
-        return [
-            lowering.placed(self.step, name, shard) for shard in lowering.shards_of(self.step.graph, name)
-        ]
+        return [for_tf1.placed(self.step, name, shard) for shard in for_tf1.shards_of(self.step.graph, name)]
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ferry.run import runs
+from ferry.runs import folders
 from ferry_convert import Checkpoint, open_checkpoint, write_checkpoint
 from ferry_convert.checkpoint import LazyTensor
 from ferry_core import checkpoints, files
@@ -78,7 +78,7 @@ def copy_side_files(graph: Graph, folder: Path, step: int) -> None:
         if _SIDE_FILE.fullmatch(file.name) and file.is_file() and not (folder / file.name).exists():
             files.write_bytes(folder / file.name, file.read_bytes())
     with contextlib.suppress(UserError):
-        if runs.read_counter(graph.path.parent) == step:
+        if folders.read_counter(graph.path.parent) == step:
             files.write_text(folder / _COUNTER, f"{step}\n")
 
 

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ferry.data import datasets
-from ferry.graph import draws, runners
+from ferry.graph import runners
 from ferry.graph.arrays import open_arrays
 from ferry.graph.options import Data
 from ferry.graph.pipeline import find_pipeline, to_definition
 from ferry.graph.runners import Batch
-from ferry.run import buckets
+from ferry.runs import buckets
 from ferry.weights import models
 from ferry_convert.vocabulary import OPENAI_FILES
 from ferry_core import events, textfiles
@@ -28,6 +28,7 @@ from ferry_core.errors import UserError, as_given
 from ferry_core.gpt2.batches import Corpus, RandomBatches, Shape
 from ferry_graph import Input, Step
 from ferry_graph.graph import ALIASES, node_name, tensor_name
+from ferry_graph.passes import seeding
 
 T = TypeVar("T")
 
@@ -205,7 +206,7 @@ def _from_pipeline(
     """TensorFlow cannot save every iterator, so a resume draws again what the run has had."""
     pipeline = find_pipeline(step, feeds)
     done = 0 if data.sloppy else int(at.get("pipeline", np.zeros(1, int))[0])
-    definition = to_definition(pipeline, data, draws.number_for(data.seed, number - done), run, emit)
+    definition = to_definition(pipeline, data, seeding.number_for(data.seed, number - done), run, emit)
     # Each call of a step that reads the pipeline gets a batch of its own.
     draws_a_step = max(_readers(step, each) for each in step.inputs)
     tensors = list(dict.fromkeys(name for each in pipeline.tensors.values() for name in each))

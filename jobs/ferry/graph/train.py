@@ -13,8 +13,8 @@ from ferry.graph import prepare, runners, saves
 from ferry.graph.loop import Loop
 from ferry.graph.options import Job, build
 from ferry.graph.sources import Source, open_source
-from ferry.run import buckets, hosts, resuming, runs
-from ferry.run.recording import recording
+from ferry.runs import buckets, folders, hosts, resuming
+from ferry.runs.recording import recording
 from ferry_core import events, files, options
 from ferry_core.errors import JobFailed, UserError, as_given
 from ferry_graph import Graph, restore
@@ -42,11 +42,11 @@ def train(job: Job, emit: events.Emit) -> Path | str:
 
 
 def _train_in(folder: Path, job: Job, emit: events.Emit) -> None:
-    saved = runs.saved_job(folder, KIND)
+    saved = folders.saved_job(folder, KIND)
     if saved is None:
         _check_apart(job.run, folder)
     files.check_writable(folder)
-    backend, announcement = runs.choose_backend(job.backend, saved, names_tf1=False)
+    backend, announcement = folders.choose_backend(job.backend, saved, names_tf1=False)
     emit(announcement)
     if backend == "tf1" and (idle := options.changed(job.devices)):
         emit(events.Note("Without effect on tf1: " + " ".join(f"--{name}" for name in idle)))
@@ -55,7 +55,7 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> None:
         raise UserError("--sloppy would give each host of a pod other batches", hint="leave it out")
 
     with contextlib.ExitStack() as stack:
-        claim = functools.cache(lambda: host.is_first and stack.enter_context(runs.claim(folder)))
+        claim = functools.cache(lambda: host.is_first and stack.enter_context(folders.claim(folder)))
         if folder.exists():  # a new run's folder is made only once its first step has run
             claim()
         graph, resumed = prepare.graph_to_train(job, folder, emit)
@@ -133,14 +133,14 @@ def _write_job(
     backend: str,
     graph: Graph,
     source: Source,
-    resumed: runs.SavedJob | None,
+    resumed: folders.SavedJob | None,
     emit: events.Emit,
 ) -> None:
     flags = options.flatten(job) | {"backend": backend, "precision": job.devices.placement.precision}
-    runs.note_changes(resumed, flags, _PASSING, emit)
+    folders.note_changes(resumed, flags, _PASSING, emit)
     if resumed and Path(job.run) not in (Path(str(resumed.flags.get("run", job.run))), Path(job.out)):
         text = f"RUN changed to {job.run}, but {job.out} keeps its own weights"
         emit(events.Note(text, warning=True))
-    runs.note_inputs(folder, None, source.digests, resumed, emit)
+    folders.note_inputs(folder, None, source.digests, resumed, emit)
     origin = (resumed and resumed.origin) or as_given(graph.checkpoint or graph.path)
-    runs.save_job(folder, runs.SavedJob(KIND, backend, flags, origin))
+    folders.save_job(folder, folders.SavedJob(KIND, backend, flags, origin))

@@ -15,8 +15,8 @@ from functools import cached_property
 from ferry_convert.checkpoint import Shape
 from ferry_convert.inventory import some
 from ferry_graph import Graph, Node, Step, opsets
+from ferry_graph.analysis.optimizers import input_names, written
 from ferry_graph.graph import ALIASES, node_name, sort
-from ferry_graph.settings import input_names, written
 
 _SAME = {*ALIASES, "ReadVariableOp", "Reshape"}
 _SUMS = ("Add", "AddV2", "BiasAdd")

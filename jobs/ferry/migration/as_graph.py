@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ferry.graph import options as groups
-from ferry.graph import paths, saves
+from ferry.graph import saves
 from ferry.graph.pipeline import find_pipeline
 from ferry.graph.sources import open_source
 from ferry.migration.anatomy import Anatomy
@@ -28,6 +28,7 @@ from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Model
 from ferry_graph import Graph, Step, check_runnable, restore
 from ferry_graph.graph import node_name
+from ferry_graph.passes import paths
 
 START, DATA = (
     "start",

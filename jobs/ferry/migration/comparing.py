@@ -17,7 +17,7 @@ from ferry_core.errors import JobFailed, UserError, as_given
 from ferry_core.traces import Entry
 from ferry_core.tracing import Tensors
 from ferry_graph import Step, check_runnable, engine
-from ferry_graph.step import as_constants
+from ferry_graph.analysis.step import as_constants
 from ferry_parity.comparison import Result, compare
 from ferry_parity.trace import Trace
 

@@ -14,7 +14,7 @@ from ferry.gpt2 import prepare, presets
 from ferry.migration import gpt2_graph, trainers
 from ferry.migration.anatomy import Anatomy, Differs
 from ferry.migration.old import NewRun, OldRun, count_heads
-from ferry.run import runs
+from ferry.runs import folders
 from ferry.weights import models
 from ferry_convert import configs, families, open_model, progress, vocabulary, write_checkpoint
 from ferry_convert.checkpoint import Checkpoint, LazyTensor
@@ -239,7 +239,7 @@ def _write(plan: Plan, folder: Path, flags: Mapping[str, Any], origin: str, emit
     write_checkpoint(path, progress.reporting(_state(plan, path), "writing the checkpoint", emit), "orbax")
     configs.write(folder, plan.hparams)
     flags = {**options.flatten(job), "dropout_masks": plan.job.tf1.dropout_masks}
-    runs.save_job(folder, runs.SavedJob("gpt2", "jax", flags, origin))
+    folders.save_job(folder, folders.SavedJob("gpt2", "jax", flags, origin))
 
 
 def _state(plan: Plan, path: Path) -> Checkpoint:

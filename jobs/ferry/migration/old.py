@@ -16,7 +16,7 @@ from ferry.graph.options import Job as GraphJob
 from ferry.migration import script as scripts
 from ferry.migration import trainers
 from ferry.migration.script import SYNTAX, Launch
-from ferry.run import buckets, runs
+from ferry.runs import buckets, folders
 from ferry.weights import models
 from ferry_convert import Checkpoint, configs, families, open_checkpoint
 from ferry_convert.inventory import Inventory, Kind, classify, some
@@ -212,7 +212,7 @@ def _open(place: str, with_graph: bool, emit: events.Emit) -> tuple[Checkpoint, 
     # Only a TF checkpoint has a graph, and ferry's own trainers need no checking.
     if checkpoint and not (with_graph and checkpoint.format == "tf1" and find_graph(local)):
         return checkpoint, None
-    if checkpoint and (job := runs.saved_job(checkpoint.path.parent)) and job.kind != "graph":
+    if checkpoint and (job := folders.saved_job(checkpoint.path.parent)) and job.kind != "graph":
         return checkpoint, None
     try:
         graph = read_graph(local)

@@ -11,7 +11,8 @@ from ferry.migration.anatomy import Anatomy
 from ferry.migration.old import OldRun
 from ferry_core import events, options
 from ferry_core.errors import UserError
-from ferry_graph import Choice, Graph, Step, candidates, opsets, restore
+from ferry_graph import Choice, Graph, Step, opsets, restore
+from ferry_graph.analysis import candidates
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from ferry.migration import swag_graph
 from ferry.migration.anatomy import Anatomy, Differs
 from ferry.migration.old import NewRun, OldRun, count_heads
-from ferry.run import runs
+from ferry.runs import folders
 from ferry.swag import prepare
 from ferry.weights import models
 from ferry_convert import Checkpoint, configs, progress, vocabulary, write_checkpoint
@@ -85,7 +85,7 @@ def migrate(
         emit(events.Note(text))
     origin = f"migrated from {as_given(old.checkpoint.path)}"
     settled = {"shards": job.shards, "dropout_masks": job.training.dropout_masks or "jax"}
-    runs.save_job(folder, runs.SavedJob("swag", "jax", options.flatten(job) | settled, origin))
+    folders.save_job(folder, folders.SavedJob("swag", "jax", options.flatten(job) | settled, origin))
 
     compared = {flag: value for flag, value in flags.items() if flag not in _OF_THE_RUN_ONLY}
     return NewRun(

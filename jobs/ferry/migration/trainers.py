@@ -10,7 +10,7 @@ from typing import Any
 
 from ferry.migration import notebook
 from ferry.migration.script import SIMPLE_COMMAND, Launch
-from ferry.run import runs
+from ferry.runs import folders
 from ferry_convert import Checkpoint, families
 from ferry_core import options, textfiles
 from ferry_core.errors import UserError
@@ -60,7 +60,7 @@ def identify(checkpoint: Checkpoint, launch: Launch | None) -> Trainer:
     if checkpoint.format == "hdf5":
         return SWARM
     is_a_forks = (folder / "counter").is_file() and re.fullmatch(r"model-\d+", checkpoint.path.name)
-    if not is_a_forks or (folder / runs.JOB_FILE).exists():
+    if not is_a_forks or (folder / folders.JOB_FILE).exists():
         return UNNAMED
     is_simples = all((folder / name).is_file() for name in _SIMPLE_COPIES)
     return SIMPLE if is_simples else replace(IN_DOUBT, is_nshepperds=True)

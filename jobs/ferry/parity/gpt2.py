@@ -14,7 +14,7 @@ from ferry.gpt2.start import readable_start
 from ferry.parity import checking
 from ferry.parity.checking import AnyPath, Side
 from ferry.parity.options import DEFAULT_STEPS, MAX_STEPS, Changes, Length
-from ferry.run import buckets
+from ferry.runs import buckets
 from ferry_core import events, options
 from ferry_core.errors import UserError
 from ferry_core.gpt2 import tracing

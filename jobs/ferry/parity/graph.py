@@ -17,7 +17,7 @@ import numpy as np
 
 from ferry import backends
 from ferry.backends import tf1_runtime
-from ferry.graph import draws, prepare, runners, saves
+from ferry.graph import prepare, runners, saves
 from ferry.graph.options import Devices, build
 from ferry.graph.runners import Batch, JaxRunner, Runner, Tf1Runner
 from ferry.graph.sources import open_source
@@ -34,6 +34,7 @@ from ferry_core.traces import ROUNDING, Entry, Key, distance
 from ferry_core.tracing import PINNED_STEPS
 from ferry_graph import Step, blocks, restore
 from ferry_graph.graph import node_name
+from ferry_graph.passes import seeding
 from ferry_parity import floors
 from ferry_parity import report as reports
 from ferry_parity.comparison import AGREES, DIFFERS, Result, Row, row_of
@@ -71,8 +72,8 @@ def compare_step(
     emit: events.Emit,
 ) -> Result:
     """From the variables in `restored`, which are those after step `first`. `origin` says where they come from."""
-    about, step = {**_about(step, batches[0]), "start": origin}, draws.seeded(step)
-    batches = [{**batch, **draws.seed_feed(step, seed, first + at)} for at, batch in enumerate(batches)]
+    about, step = {**_about(step, batches[0]), "start": origin}, seeding.seeded(step)
+    batches = [{**batch, **seeding.seed_feed(step, seed, first + at)} for at, batch in enumerate(batches)]
     unseeded = _unseeded_draws(step)
 
     with contextlib.ExitStack() as stack:
@@ -140,7 +141,7 @@ def _about(step: Step, batch: Batch) -> dict[str, str]:
 
 def _unseeded_draws(step: Step) -> list[str]:
     """The outputs of the random ops that have no stateless twin. TensorFlow draws them, and both sides are fed."""
-    nodes, frames = draws.stateful(step), blocks.find_frames(step.graph.nodes)
+    nodes, frames = seeding.stateful(step), blocks.find_frames(step.graph.nodes)
     for node in nodes:
         if step.graph.nodes.get(node.name) is not node or frames[node.name]:
             cause = f"has {node.op} ({node.name}) in a loop or a function, where both sides cannot get the same draws"

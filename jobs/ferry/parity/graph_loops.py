@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from ferry import backends
-from ferry.graph.editing import make, with_nodes
 from ferry.graph.runners import JaxRunner, Tf1Runner
 from ferry.parity.graph_nodes import find_watchable
 from ferry.parity.graph_steps import PinnedStep, Sides
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import Call, Graph, Node, Step, blocks
+from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.graph import is_merge, node_name
-from ferry_graph.inputs import find_inputs
+from ferry_graph.passes.editing import make, with_nodes
 from ferry_parity.comparison import DIFFERS, Row
 
 

@@ -17,7 +17,7 @@ from ferry_convert.checkpoint import Tensors
 from ferry_core import events, files, options
 from ferry_core.errors import UserError
 from ferry_graph import Step
-from ferry_graph.settings import find_optimizers
+from ferry_graph.analysis.optimizers import find_optimizers
 from ferry_parity import report as reports
 from ferry_parity.comparison import Result
 

@@ -13,7 +13,7 @@ from ferry import backends
 from ferry.parity import checking
 from ferry.parity.checking import AnyPath, Side
 from ferry.parity.options import DEFAULT_STEPS, Changes, Length
-from ferry.run import buckets
+from ferry.runs import buckets
 from ferry.swag.prepare import prepare as prepare_training
 from ferry_convert import open_model
 from ferry_core import events, options

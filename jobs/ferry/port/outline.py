@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ferry.graph import prepare, summary
-from ferry.port import dropout
-from ferry.port.layers import Describer
 from ferry_core import events
 from ferry_core.errors import UserError
 from ferry_graph import Graph, Node, opsets
+from ferry_graph.analysis import dropout
+from ferry_graph.analysis.inputs import find_inputs
+from ferry_graph.analysis.layers import Describer
 from ferry_graph.graph import node_name
-from ferry_graph.inputs import find_inputs
 from ferry_graph.protos import PartialShape
 
 # Scopes that TensorFlow's own functions open. They are parts of their layer.

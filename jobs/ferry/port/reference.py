@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry.graph import draws, prepare
-from ferry.graph.editing import make, with_nodes
+from ferry.graph import prepare
 from ferry.graph.options import Choices
-from ferry.port import dropout, slots, tape
+from ferry.port import slots, tape
 from ferry.port.flow import Flow
 from ferry.port.matching import Activations
 from ferry.port.tape import Op, Tape
@@ -23,11 +22,14 @@ from ferry.port.weightmap import Shape
 from ferry_core import events
 from ferry_core.errors import UserError
 from ferry_core.traces import nudge
-from ferry_graph import Call, Choice, Graph, Step, blocks, candidates, engine
+from ferry_graph import Call, Choice, Graph, Step, blocks, engine
+from ferry_graph.analysis import candidates, dropout
+from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.engine import Outcome
 from ferry_graph.feeding import as_constants
 from ferry_graph.graph import node_name, tensor_name
-from ferry_graph.inputs import find_inputs
+from ferry_graph.passes import seeding
+from ferry_graph.passes.editing import make, with_nodes
 from ferry_graph.values import Padded
 
 Arrays = Mapping[str, Any]
@@ -66,7 +68,9 @@ class Reference:
         self.logits = [self.output] if self.output else list(find_logits(graph, step.loss))
         nodes = graph.needed([step.loss, *self.logits], step.constants)
         self.has_dropout = any(node.name.endswith("/ferry_ones") for node in nodes)
-        self.random_ops = [x.name for x in nodes if draws.is_random(x.op) and not _only_shapes(graph, x.name)]
+        self.random_ops = [
+            x.name for x in nodes if seeding.is_random(x.op) and not _only_shapes(graph, x.name)
+        ]
         self.read = [node.name for node in nodes if node.name in graph.variables]
         real = [name for name, each in graph.variables.items() if jnp.issubdtype(each.dtype, jnp.floating)]
         self.slots = slots.find(graph)

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ferry import backends
+from ferry.backends import packages
 from ferry.graph import runners
-from ferry.run import buckets, hosts, runs
-from ferry.run.recording import METRICS_FILE, Recorder
-from ferry.scripts import layers
+from ferry.runs import buckets, folders, hosts
+from ferry.runs.recording import METRICS_FILE, Recorder
 from ferry.scripts.device import Device
 from ferry.scripts.options import Job, Script
 from ferry_cloud.storage.overlay import Overlay
@@ -70,7 +70,7 @@ class Server(contextlib.ExitStack):
 
     def run(self, compared_steps: int = 0) -> int:
         job, script = self._job, self._job.program
-        layer = layers.ensure(script.with_, self._emit)
+        layer = packages.ensure(script.with_, self._emit)
         setup = Setup(
             script.script, job.backend, script.shards, job.steps, script.seed, layer, compared_steps
         )
@@ -131,7 +131,7 @@ class Server(contextlib.ExitStack):
         if buckets.is_url(model_dir):
             folder = self._overlay().claim(model_dir)
             self.local([f"{model_dir}/{name}" for name in (METRICS_FILE, SETTINGS_FILE)], "change")
-        stack.enter_context(runs.claim(folder))
+        stack.enter_context(folders.claim(folder))
         self._record_settings(folder / SETTINGS_FILE)
         self._training = stack.enter_context(contextlib.closing(_Training(folder, self._emit)))
         stack.callback(setattr, self, "_training", None)
@@ -143,8 +143,8 @@ class Server(contextlib.ExitStack):
         if job.backend == "jax":
             now["precision"] = precision_for(job.devices.precision)
         with contextlib.suppress(UserError):  # only the note is lost with the file
-            runs.note_changes(
-                runs.SavedJob("run", job.backend, textfiles.read_json(path)), now, (), self._emit
+            folders.note_changes(
+                folders.SavedJob("run", job.backend, textfiles.read_json(path)), now, (), self._emit
             )
         files.write_json(path, {"format": SETTINGS_FORMAT, **now})
 

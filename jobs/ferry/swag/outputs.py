@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ferry.run.recording import keep_damaged
+from ferry.runs.recording import keep_damaged
 from ferry_core import events, files
 from ferry_core.errors import JobFailed
 from ferry_core.swag.features import Features

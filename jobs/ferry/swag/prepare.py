@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ferry.data import hub
-from ferry.run import buckets, resuming, runs
+from ferry.runs import buckets, folders, resuming
 from ferry.swag import start
 from ferry.weights import models
 from ferry_convert import configs, vocabulary
@@ -96,7 +96,7 @@ def _ids(questions: list[Question], emit: events.Emit) -> tuple[str, ...]:
 def _has_own_model(run_folder: Path, resumed: bool) -> bool:
     """Whether a run's model files are there. Refuses a folder where they are someone else's."""
     there = [name for name in (VOCABULARY_FILE, configs.OWN_FILE["bert"]) if (run_folder / name).exists()]
-    if there and not resumed and not (run_folder / runs.JOB_FILE).exists():
+    if there and not resumed and not (run_folder / folders.JOB_FILE).exists():
         cause = f"is not a run, and its {there[0]} would be overwritten"
         raise UserError(cause, run_folder, hint="choose another --output_dir")
     return resumed and len(there) == 2

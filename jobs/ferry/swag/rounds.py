@@ -7,7 +7,7 @@ import operator
 from pathlib import Path
 
 from ferry import backends
-from ferry.run.hosts import Host
+from ferry.runs.hosts import Host
 from ferry.swag.destination import Destination
 from ferry.swag.outputs import Accuracies, Scores
 from ferry.swag.prepare import Prepared

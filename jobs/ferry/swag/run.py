@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ferry import backends
-from ferry.run import buckets, hosts, resuming, runs
-from ferry.run.recording import METRICS_FILE, recording
+from ferry.runs import buckets, folders, hosts, resuming
+from ferry.runs.recording import METRICS_FILE, recording
 from ferry.swag import checks
 from ferry.swag.destination import Destination
 from ferry.swag.prepare import Prepared, prepare
@@ -51,8 +51,8 @@ def run(job: SwagJob, emit: events.Emit = events.ignore) -> SwagResult:
 
 def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
     actions = job.actions
-    saved = runs.saved_job(place.folder, "swag")
-    name, announcement = runs.choose_backend(job.machine.backend, saved, job.tpu.is_named)
+    saved = folders.saved_job(place.folder, "swag")
+    name, announcement = folders.choose_backend(job.machine.backend, saved, job.tpu.is_named)
     emit(announcement)
     checks.check_backend(job, name, str(actions.output_dir), emit)
     host = hosts.join(name, job.placement, job.machine.max_cores)
@@ -67,7 +67,7 @@ def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
         emit(
             events.Note(f"devices: {backend.call(backend.find('swag.trainer:find_devices'), prepared.plan)}")
         )
-        with runs.claim(place.folder) if host.is_first else contextlib.nullcontext():
+        with folders.claim(place.folder) if host.is_first else contextlib.nullcontext():
             host.check_shared(place.folder)
             if checkpoints.stored(place.folder) != saves:
                 raise UserError(
@@ -104,23 +104,25 @@ def _remember(
     prepared: Prepared,
     backend: str,
     folder: Path,
-    resumed: runs.SavedJob | None,
+    resumed: folders.SavedJob | None,
     origin: str,
     emit: events.Emit,
 ) -> None:
     """Write `job.json`. Scoring a trained run leaves the record of its training alone."""
     job = prepared.plan.job
     flags = {**options.flatten(job), "backend": backend, "shards": job.shards, "precision": job.precision}
-    runs.note_inputs(folder, job.model.model_name, prepared.digests, resumed, emit)
+    folders.note_inputs(folder, job.model.model_name, prepared.digests, resumed, emit)
     if resumed:
         checks.note_changes(job, resumed.flags, emit)
     if job.actions.do_train or not resumed:
-        runs.save_job(folder, runs.SavedJob("swag", backend, flags, resumed.origin if resumed else origin))
+        folders.save_job(
+            folder, folders.SavedJob("swag", backend, flags, resumed.origin if resumed else origin)
+        )
 
 
 def _with_masks_settled(prepared: Prepared, resumed: Path | None) -> Prepared:
     job = prepared.plan.job
-    job = options.override(job, dropout_masks=job.training.dropout_masks or runs.dropout_masks(resumed))
+    job = options.override(job, dropout_masks=job.training.dropout_masks or folders.dropout_masks(resumed))
     return dataclasses.replace(prepared, plan=dataclasses.replace(prepared.plan, job=job))
 
 
@@ -130,7 +132,7 @@ def _confirm_start(prepared: Prepared, place: Destination, backend: backends.Bac
     if place.bucket and (
         newest := backend.call(backend.find("swag.trainer:newest_checkpoint"), place.bucket)
     ):
-        records = (ACCURACIES_FILE, METRICS_FILE, runs.INPUTS_FILE, runs.JOB_FILE)
+        records = (ACCURACIES_FILE, METRICS_FILE, folders.INPUTS_FILE, folders.JOB_FILE)
         place.copy_down(backend, [place.folder / name for name in records])
         return Start(None, {}, newest[1]), newest[0]
     return start, as_given(str(start.checkpoint or "random weights"))

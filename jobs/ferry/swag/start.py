@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ferry.run import buckets
+from ferry.runs import buckets
 from ferry_convert import Checkpoint, configs, open_model, vocabulary
 from ferry_convert.heads import POOLER
 from ferry_convert.inventory import some

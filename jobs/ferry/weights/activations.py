@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ferry.run import buckets, runs
+from ferry.runs import buckets, folders
 from ferry_convert import Checkpoint, configs, heads
 from ferry_convert.configs import GELUS
 from ferry_convert.inventory import Inventory, Kind
@@ -66,7 +66,7 @@ def find(checkpoint: Checkpoint, inventory: Inventory, gelu: str | None, emit: e
 def recorded(checkpoint: Checkpoint, inventory: Inventory, emit: events.Emit) -> Activation | None:
     """From the first of: the save's own graph, the ferry job that trained it, its folder's graph, its configuration."""
     folder = checkpoint.folders[-1]
-    saved = None if Path(f"{checkpoint.path}.meta").is_file() else runs.readable_job(folder)
+    saved = None if Path(f"{checkpoint.path}.meta").is_file() else folders.readable_job(folder)
     job = saved if saved and saved.kind in ("gpt2", "swag") else None
     if not job and (found := _in_saved_graph(checkpoint, emit)):
         return found
@@ -74,7 +74,7 @@ def recorded(checkpoint: Checkpoint, inventory: Inventory, emit: events.Emit) ->
         return Activation(name, "its configuration")
     if job:
         return Activation(
-            GELUS["erf" if job.flags.get("gelu") == "erf" else "tanh"], as_given(folder / runs.JOB_FILE)
+            GELUS["erf" if job.flags.get("gelu") == "erf" else "tanh"], as_given(folder / folders.JOB_FILE)
         )
     path = next(filter(None, (configs.find(each, inventory.family) for each in checkpoint.folders)), None)
     return Activation(GELUS[form], as_given(path)) if path and (form := configs.stated_gelu(path)) else None

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferry.run import buckets, runs
+from ferry.runs import buckets, folders
 from ferry.weights import activations, exporting, models
 from ferry.weights.activations import Activation
 from ferry.weights.exporting import Export
@@ -120,7 +120,7 @@ def convert(
 
 def _is_a_graphs_save(checkpoint: Checkpoint) -> bool:
     """Whether ferry trained it in the user's own graph, which will ask for it by the stored names."""
-    saved = runs.readable_job(checkpoint.folders[-1])
+    saved = folders.readable_job(checkpoint.folders[-1])
     return saved is not None and saved.kind == "graph"
 
 

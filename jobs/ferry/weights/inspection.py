@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferry.run import buckets
-from ferry.run.runs import read_counter
+from ferry.runs import buckets
+from ferry.runs.folders import read_counter
 from ferry.weights import models
 from ferry_convert import Checkpoint, families, open_model, progress
 from ferry_convert.heads import POOLER

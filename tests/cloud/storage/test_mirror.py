@@ -6,9 +6,9 @@ import time
 import numpy as np
 import pytest
 
-from ferry.run import buckets
-from ferry.run.hosts import Host
-from ferry.run.recording import recording
+from ferry.runs import buckets
+from ferry.runs.hosts import Host
+from ferry.runs.recording import recording
 from ferry_cloud.storage import lease, mirror
 from ferry_cloud.storage.store import Bucket
 from ferry_convert import open_checkpoint, write_checkpoint

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ferry.run import buckets
+from ferry.runs import buckets
 from ferry_cloud.storage.store import Bucket
 from ferry_core import events
 from ferry_core.errors import UserError

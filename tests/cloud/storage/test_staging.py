@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
-from ferry.run import buckets
+from ferry.runs import buckets
 from ferry_cloud.storage.store import Bucket
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core import events

@@ -5,7 +5,7 @@ import pytest
 
 from ferry.gpt2 import start
 from ferry.gpt2.inference_options import Runtime, Weights
-from ferry.run import runs
+from ferry.runs import folders
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core import events
 from ferry_core.errors import UserError
@@ -25,7 +25,7 @@ def run(workdir):
     folder = workdir / "out-shakespeare"
     for prefix in ("model.ckpt-20", "model.ckpt-100", "best/model.ckpt-7"):
         write_checkpoint(folder / prefix, open_checkpoint(gpt2.MODEL), "tf1")
-    runs.save_job(folder, runs.SavedJob("gpt2", "tf1", {"sample_ctx": 8}, "--fresh_model"))
+    folders.save_job(folder, folders.SavedJob("gpt2", "tf1", {"sample_ctx": 8}, "--fresh_model"))
     return folder
 
 
@@ -49,7 +49,7 @@ def test_a_run_keeps_its_back_end(run):
 
 def test_a_run_from_random_weights_uses_only_the_positions_it_trained(run):
     assert find(config="shakespeare").context == 8
-    runs.save_job(run, runs.SavedJob("gpt2", "tf1", {"sample_ctx": 8}, "--restore_from=latest"))
+    folders.save_job(run, folders.SavedJob("gpt2", "tf1", {"sample_ctx": 8}, "--restore_from=latest"))
     assert find(config="shakespeare").context == gpt2.HPARAMS.n_ctx
 
 

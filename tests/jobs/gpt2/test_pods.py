@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ferry.run.hosts import Host
+from ferry.runs.hosts import Host
 from ferry_core import checkpoints
 from support import gpt2, pods
 
@@ -74,6 +74,6 @@ def test_two_hosts_score_what_one_does(cli, spawn):
 
 
 def test_a_pod_takes_no_prompts_from_a_terminal(cli, monkeypatch):
-    monkeypatch.setattr("ferry.run.hosts.join", lambda *given: Host(0, 2))
+    monkeypatch.setattr("ferry.runs.hosts.join", lambda *given: Host(0, 2))
     said = cli("gpt2", "sample", f"--model_name={gpt2.MODEL}", "--interactive", status=2).stderr
     assert "every host of a pod" in said

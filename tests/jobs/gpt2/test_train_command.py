@@ -10,7 +10,7 @@ import pytest
 
 from ferry import JobFailed, backends
 from ferry.gpt2.presets import build_job
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_convert import open_checkpoint
 from ferry_core import checkpoints
 from support import gpt2

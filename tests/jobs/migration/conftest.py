@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ferry.parity import swag as parity_swag
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_convert import open_checkpoint, write_checkpoint
 
 STOCK = "uncased_L-12_H-768_A-12"

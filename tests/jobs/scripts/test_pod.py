@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_core import checkpoints, wire
 from ferry_core.scripts import Program
 from support import gpt2, pods

@@ -14,7 +14,7 @@ import pytest
 
 import support
 from ferry.backends import tf1_runtime
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_convert import Checkpoint, open_checkpoint, write_checkpoint
 from ferry_convert.checkpoint import LazyTensor
 from ferry_core import checkpoints

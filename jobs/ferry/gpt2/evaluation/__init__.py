@@ -8,7 +8,7 @@ from typing import Any
 from ferry.gpt2 import start
 from ferry.gpt2.evaluation import hellaswag, lambada, perplexity, scoring
 from ferry.gpt2.inference_options import EvalJob
-from ferry.run import buckets
+from ferry.runs import buckets
 from ferry_core import events, options
 from ferry_core.errors import UserError, as_given
 

@@ -9,7 +9,7 @@ from ferry import backends
 from ferry.backends.cache import cache_folder
 from ferry.gpt2 import prepare, presets
 from ferry.gpt2.swarm import connect
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_convert import open_checkpoint
 from ferry_core import events, network
 from support import gpt2, swarm

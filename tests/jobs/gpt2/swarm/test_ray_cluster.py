@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_convert import open_checkpoint
 from ferry_core import checkpoints
 from support import gpt2, swarm

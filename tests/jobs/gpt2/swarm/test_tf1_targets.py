@@ -15,7 +15,7 @@ import pytest
 from ferry import backends
 from ferry.backends import tf1_runtime
 from ferry.gpt2.presets import build_job
-from ferry.run.recording import read_metrics
+from ferry.runs.recording import read_metrics
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core import checkpoints
 from support import gpt2, swarm

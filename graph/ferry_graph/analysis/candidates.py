@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ferry_graph import blocks, opsets, saving
+from ferry_graph.analysis.optimizers import written
 from ferry_graph.graph import ALIASES, Graph, Node, is_merge, node_name, tensor_name
-from ferry_graph.settings import written
 
 _GRADIENTS = re.compile(r"(.*/)?gradients(_\d+)?/")
 _PASSED_ON = {*ALIASES, "TPUReplicatedOutput"} - {"Switch", "RefSwitch"}

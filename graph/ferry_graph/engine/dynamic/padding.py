@@ -13,9 +13,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph import settings
-from ferry_graph.engine import reshaping, slicing
-from ferry_graph.engine.labels import (
+from ferry_graph.analysis import optimizers
+from ferry_graph.engine.context import Context
+from ferry_graph.engine.dynamic import reshaping, slicing
+from ferry_graph.engine.dynamic.labels import (
     DROPPED,
     HIGHEST,
     LOWEST,
@@ -28,9 +29,8 @@ from ferry_graph.engine.labels import (
     run_labelled,
     sized,
 )
-from ferry_graph.engine.masking import Dim, common, data_of, dim_of, dims, entries, masked, padded
+from ferry_graph.engine.dynamic.masking import Dim, common, data_of, dim_of, dims, entries, masked, padded
 from ferry_graph.engine.merging import resized
-from ferry_graph.engine.site import Site
 from ferry_graph.ops import OPS
 from ferry_graph.values import NotStatic, Padded, Tensor, ints, is_static
 
@@ -77,41 +77,41 @@ def applies(op: str, inputs: Sequence[Any]) -> bool:
     return not all(map(is_static, inputs[sizes]))
 
 
-def run(site: Site, inputs: list[Any]) -> list[Tensor]:
-    op = site.node.op
+def run(context: Context, inputs: list[Any]) -> list[Tensor]:
+    op = context.node.op
     if any(isinstance(each, Padded) for each in inputs[_SIZES.get(op, slice(0))]):
         raise NotStatic("the rank of its result depends on the data")
-    if op in PATTERNS and (op[:4] != "Bias" or site.attrs.get("data_format", "NHWC") == "NHWC"):
-        return by_pattern(site, inputs, *PATTERNS[op])
+    if op in PATTERNS and (op[:4] != "Bias" or context.attrs.get("data_format", "NHWC") == "NHWC"):
+        return by_pattern(context, inputs, *PATTERNS[op])
     if OPS[op].updates:
-        return _update(site, *inputs)
+        return _update(context, *inputs)
     if op not in _RULES:
         raise NotStatic("the size of an input depends on the data, which this op does not take")
-    return _RULES[op](site, *inputs)
+    return _RULES[op](context, *inputs)
 
 
-def _elementwise(site: Site, *inputs: Any) -> list[Tensor]:
+def _elementwise(context: Context, *inputs: Any) -> list[Tensor]:
     labels = list(map(axes_of, inputs))
-    return run_labelled(site, inputs, labels, max(labels, key=len))
+    return run_labelled(context, inputs, labels, max(labels, key=len))
 
 
-def _select(site: Site, condition: Any, *values: Any) -> list[Tensor]:
+def _select(context: Context, condition: Any, *values: Any) -> list[Tensor]:
     axes = axes_of(values[0])
-    return run_labelled(site, [condition, *values], [axes[: len(dims(condition))], axes, axes], axes)
+    return run_labelled(context, [condition, *values], [axes[: len(dims(condition))], axes, axes], axes)
 
 
-def _reduce(site: Site, value: Any, axes: Tensor) -> list[Tensor]:
+def _reduce(context: Context, value: Any, axes: Tensor) -> list[Tensor]:
     labels = axes_of(value)
     reduced = [labels[axis] for axis in ints(axes)]
     kept = [
         "K" if label in reduced else label
         for label in labels
-        if label not in reduced or site.attrs.get("keep_dims")
+        if label not in reduced or context.attrs.get("keep_dims")
     ]
-    if site.node.op != "Mean":
-        return run_labelled(site, [value, axes], [labels], kept, fills=[_NEUTRAL[site.node.op]])
+    if context.node.op != "Mean":
+        return run_labelled(context, [value, axes], [labels], kept, fills=[_NEUTRAL[context.node.op]])
     wide = value.data.dtype if value.data.dtype.itemsize > 2 or value.data.dtype.kind in "iu" else np.float32
-    total = masked(value, 0).sum(ints(axes), wide, keepdims=site.attrs.get("keep_dims", False))
+    total = masked(value, 0).sum(ints(axes), wide, keepdims=context.attrs.get("keep_dims", False))
     count = jnp.asarray(math.prod(dims(value)[axis].length for axis in ints(axes))).astype(total.dtype)
     mean = (jnp.sign(total) * (abs(total) // count) if total.dtype.kind in "iu" else total / count).astype(
         value.data.dtype
@@ -119,16 +119,18 @@ def _reduce(site: Site, value: Any, axes: Tensor) -> list[Tensor]:
     return [sized(mean, kept, dict(zip(labels, dims(value), strict=True)))]
 
 
-def _matmul(site: Site, a: Any, b: Any) -> list[Tensor]:
-    flipped = [site.attrs.get(f"transpose_{x}", site.attrs.get(f"adj_{y}", False)) for x, y in ("ax", "by")]
+def _matmul(context: Context, a: Any, b: Any) -> list[Tensor]:
+    flipped = [
+        context.attrs.get(f"transpose_{x}", context.attrs.get(f"adj_{y}", False)) for x, y in ("ax", "by")
+    ]
     batches = axes_of(a)[:-2], axes_of(b)[:-2]
     labels = [*batches[0], *("ki" if flipped[0] else "ik")], [*batches[1], *("jk" if flipped[1] else "kj")]
-    return run_labelled(site, [a, b], labels, [*max(batches, key=len), *"ij"])
+    return run_labelled(context, [a, b], labels, [*max(batches, key=len), *"ij"])
 
 
-def _transpose(site: Site, value: Any, order: Tensor) -> list[Tensor]:
+def _transpose(context: Context, value: Any, order: Tensor) -> list[Tensor]:
     return run_labelled(
-        site, [value, order], [labels := axes_of(value)], [labels[axis] for axis in ints(order)]
+        context, [value, order], [labels := axes_of(value)], [labels[axis] for axis in ints(order)]
     )
 
 
@@ -137,32 +139,34 @@ def _inserted(labels: Labels, axis: int, label: str = "N") -> list[Hashable]:
     return [*labels[:axis], label, *labels[axis:]]
 
 
-def _expand_dims(site: Site, value: Any, axis: Tensor) -> list[Tensor]:
-    return run_labelled(site, [value, axis], [axes_of(value)], _inserted(axes_of(value), ints(axis)[0]))
+def _expand_dims(context: Context, value: Any, axis: Tensor) -> list[Tensor]:
+    return run_labelled(context, [value, axis], [axes_of(value)], _inserted(axes_of(value), ints(axis)[0]))
 
 
-def _pack(site: Site, *values: Any) -> list[Tensor]:
+def _pack(context: Context, *values: Any) -> list[Tensor]:
     labels = axes_of(values[0])
-    return run_labelled(site, values, [labels] * len(values), _inserted(labels, site.attrs.get("axis", 0)))
+    return run_labelled(
+        context, values, [labels] * len(values), _inserted(labels, context.attrs.get("axis", 0))
+    )
 
 
-def _fixed(site: Site, value: Any, lengths: dict[int, int]) -> Tensor:
+def _fixed(context: Context, value: Any, lengths: dict[int, int]) -> Tensor:
     """`value`, on some of whose axes the op itself says what the size must be."""
     axes = dims(value)
     for axis, length in lengths.items():
-        axes[axis] = common(site, [Dim(length), axes[axis]])
+        axes[axis] = common(context, [Dim(length), axes[axis]])
     return padded(resized(data_of(value), tuple(dim.capacity for dim in axes)), [dim.size for dim in axes])
 
 
-def _squeeze(site: Site, value: Any) -> list[Tensor]:
-    axes = site.attrs.get("squeeze_dims", ())
+def _squeeze(context: Context, value: Any) -> list[Tensor]:
+    axes = context.attrs.get("squeeze_dims", ())
     if not axes:
         for dim in dims(value):
-            site.check(
+            context.check(
                 np.True_ if dim.size is None else dim.size != 1, "the rank of its result depends on the data"
             )
         axes = [axis for axis, dim in enumerate(dims(value)) if is_one(dim)]
-    value = _fixed(site, value, dict.fromkeys(axes, 1))
+    value = _fixed(context, value, dict.fromkeys(axes, 1))
     dropped = {axis % len(dims(value)) for axis in axes}
     return [
         padded(
@@ -172,51 +176,53 @@ def _squeeze(site: Site, value: Any) -> list[Tensor]:
     ]
 
 
-def _unpack(site: Site, value: Any) -> list[Tensor]:
-    axis, labels = site.attrs.get("axis", 0), axes_of(value)
-    value = _fixed(site, value, {axis: site.attrs["num"]})
-    return run_labelled(site, [value], [labels], [label for label in labels if label != labels[axis]])
+def _unpack(context: Context, value: Any) -> list[Tensor]:
+    axis, labels = context.attrs.get("axis", 0), axes_of(value)
+    value = _fixed(context, value, {axis: context.attrs["num"]})
+    return run_labelled(context, [value], [labels], [label for label in labels if label != labels[axis]])
 
 
 def _along(data: int, axis: int) -> Rule:
     """For an op that splits or reverses a static axis, and leaves the others."""
 
-    def rule(site: Site, *inputs: Any) -> list[Tensor]:
+    def rule(context: Context, *inputs: Any) -> list[Tensor]:
         labels = axes_of(inputs[data])
         for each in ints(inputs[axis]):
             labels[each] = "S"
         return run_labelled(
-            site, inputs, [labels if at == data else None for at in range(len(inputs))], labels
+            context, inputs, [labels if at == data else None for at in range(len(inputs))], labels
         )
 
     return rule
 
 
-def _reverse_sequence(site: Site, value: Any, lengths: Any) -> list[Tensor]:
+def _reverse_sequence(context: Context, value: Any, lengths: Any) -> list[Tensor]:
     labels = axes_of(value)
-    return run_labelled(site, [value, lengths], [labels, [labels[site.attrs.get("batch_dim", 0)]]], labels)
+    return run_labelled(
+        context, [value, lengths], [labels, [labels[context.attrs.get("batch_dim", 0)]]], labels
+    )
 
 
-def _gather(site: Site, params: Any, indices: Any, *axis: Tensor) -> list[Tensor]:
+def _gather(context: Context, params: Any, indices: Any, *axis: Tensor) -> list[Tensor]:
     outer, inner = axes_of(params, "p"), axes_of(indices, "i")
-    batch = site.attrs.get("batch_dims", 0)
+    batch = context.attrs.get("batch_dims", 0)
     batch += len(inner) * (batch < 0)
     at = ints(axis[0])[0] % len(outer) if axis else batch
     inner[:batch] = outer[:batch]
     return run_labelled(
-        site, [params, indices, *axis], [outer, inner], [*outer[:at], *inner[batch:], *outer[at + 1 :]]
+        context, [params, indices, *axis], [outer, inner], [*outer[:at], *inner[batch:], *outer[at + 1 :]]
     )
 
 
-def _gather_nd(site: Site, params: Any, indices: Any) -> list[Tensor]:
+def _gather_nd(context: Context, params: Any, indices: Any) -> list[Tensor]:
     outer, inner = axes_of(params, "p"), axes_of(indices, "i")[:-1]
     return run_labelled(
-        site, [params, indices], [outer, [*inner, "K"]], [*inner, *outer[dims(indices)[-1].capacity :]]
+        context, [params, indices], [outer, [*inner, "K"]], [*inner, *outer[dims(indices)[-1].capacity :]]
     )
 
 
 def _with_length(
-    site: Site,
+    context: Context,
     inputs: Sequence[Any],
     at: int,
     length: Dim,
@@ -226,51 +232,51 @@ def _with_length(
 ) -> list[Tensor]:
     """Input number `at` is the length of the results' axis "n"."""
     inputs = [*inputs[:at], np.int32(length.capacity), *inputs[at + 1 :]]
-    outputs, sizes = labelled(site, inputs, labels, fills)
+    outputs, sizes = labelled(context, inputs, labels, fills)
     return [sized(each, result, sizes | {"n": length}) for each in outputs]
 
 
-def _one_hot(site: Site, *inputs: Any) -> list[Tensor]:
-    result = _inserted(labels := axes_of(inputs[0]), site.attrs.get("axis", -1), "n")
-    return _with_length(site, inputs, 1, dim_of(site, inputs[1]), [labels], result, ())
+def _one_hot(context: Context, *inputs: Any) -> list[Tensor]:
+    result = _inserted(labels := axes_of(inputs[0]), context.attrs.get("axis", -1), "n")
+    return _with_length(context, inputs, 1, dim_of(context, inputs[1]), [labels], result, ())
 
 
-def _top_k(site: Site, value: Any, k: Any) -> list[Tensor]:
+def _top_k(context: Context, value: Any, k: Any) -> list[Tensor]:
     labels, last = axes_of(value), dims(value)[-1]
-    site.check(data_of(k) <= last.length, "k is more than its input has")
+    context.check(data_of(k) <= last.length, "k is more than its input has")
     return _with_length(
-        site, [value, k], 1, dim_of(site, k, last.capacity), [labels], [*labels[:-1], "n"], [LOWEST]
+        context, [value, k], 1, dim_of(context, k, last.capacity), [labels], [*labels[:-1], "n"], [LOWEST]
     )
 
 
-def _unsorted_segments(site: Site, data: Any, ids: Any, count: Any) -> list[Tensor]:
+def _unsorted_segments(context: Context, data: Any, ids: Any, count: Any) -> list[Tensor]:
     labels, rank = axes_of(data), len(dims(ids))
     result = ["n", *labels[rank:]]
     return _with_length(
-        site, [data, ids, count], 2, dim_of(site, count), [labels, labels[:rank]], result, [0, DROPPED]
+        context, [data, ids, count], 2, dim_of(context, count), [labels, labels[:rank]], result, [0, DROPPED]
     )
 
 
-def _bincount(site: Site, values: Any, size: Any, weights: Any) -> list[Tensor]:
+def _bincount(context: Context, values: Any, size: Any, weights: Any) -> list[Tensor]:
     labels = [axes_of(values), None, axes_of(weights, "" if data_of(weights).size else "W")]
-    return _with_length(site, [values, size, weights], 1, dim_of(site, size), labels, "n", [DROPPED])
+    return _with_length(context, [values, size, weights], 1, dim_of(context, size), labels, "n", [DROPPED])
 
 
-def _set_size(site: Site, indices: Any, values: Any, shape: Any) -> list[Tensor]:
-    axes = [dim_of(site, each) for each in entries(shape)[:-1]]
+def _set_size(context: Context, indices: Any, values: Any, shape: Any) -> list[Tensor]:
+    axes = [dim_of(context, each) for each in entries(shape)[:-1]]
     shape = np.array([*(dim.capacity for dim in axes), 1])
-    (sizes,) = run_labelled(site, [indices, values, shape], "nn", (), fills=[DROPPED])
+    (sizes,) = run_labelled(context, [indices, values, shape], "nn", (), fills=[DROPPED])
     return [padded(sizes, [dim.size for dim in axes])]
 
 
-def _sparse_segment_gradient(site: Site, *inputs: Any) -> list[Tensor]:
-    return _with_length(site, inputs, 3, dim_of(site, inputs[3]), "mkk", "n", [0, DROPPED, DROPPED])
+def _sparse_segment_gradient(context: Context, *inputs: Any) -> list[Tensor]:
+    return _with_length(context, inputs, 3, dim_of(context, inputs[3]), "mkk", "n", [0, DROPPED, DROPPED])
 
 
-def _partition(site: Site, data: Any, partitions: Any) -> list[Tensor]:
+def _partition(context: Context, data: Any, partitions: Any) -> list[Tensor]:
     labels, rank = axes_of(data), len(dims(partitions))
     return run_labelled(
-        site, [data, partitions], [labels, labels[:rank]], ["N", *labels[rank:]], fills=[0, DROPPED]
+        context, [data, partitions], [labels, labels[:rank]], ["N", *labels[rank:]], fills=[0, DROPPED]
     )
 
 
@@ -281,8 +287,8 @@ def _scattered(indices: Any, updates: Any, nd: bool) -> list[Labels]:
     return [[*outer, *"K" * nd], [*outer, *"S" * (rank - len(outer))] if rank else []]
 
 
-def _scatter_nd(site: Site, indices: Any, updates: Any, shape: Any) -> list[Tensor]:
-    axes = [dim_of(site, each) for each in entries(shape)]
+def _scatter_nd(context: Context, indices: Any, updates: Any, shape: Any) -> list[Tensor]:
+    axes = [dim_of(context, each) for each in entries(shape)]
     depth, rank = dims(indices)[-1].capacity, len(dims(indices)) - 1
     data = data_of(updates)
     updates = padded(
@@ -290,42 +296,44 @@ def _scatter_nd(site: Site, indices: Any, updates: Any, shape: Any) -> list[Tens
         [dim.size if at < rank else None for at, dim in enumerate(dims(updates))],
     )
     shape = np.array([dim.capacity for dim in axes], data_of(indices).dtype)
-    (result,) = run_labelled(site, [indices, updates, shape], _scattered(indices, updates, True), ())
+    (result,) = run_labelled(context, [indices, updates, shape], _scattered(indices, updates, True), ())
     return [padded(result, [dim.size for dim in axes])]
 
 
-def _tensor_scatter(site: Site, tensor: Any, indices: Any, updates: Any) -> list[Tensor]:
+def _tensor_scatter(context: Context, tensor: Any, indices: Any, updates: Any) -> list[Tensor]:
     labels = [axes_of(tensor, "t"), *_scattered(indices, updates, True)]
-    return run_labelled(site, [tensor, indices, updates], labels, labels[0], fills=[0, DROPPED])
+    return run_labelled(context, [tensor, indices, updates], labels, labels[0], fills=[0, DROPPED])
 
 
-def _update(site: Site, *inputs: Any) -> list[Tensor]:
-    op = site.node.op
+def _update(context: Context, *inputs: Any) -> list[Tensor]:
+    op = context.node.op
     if "Scatter" in op:
         at, updates = 1, 2
     elif "SparseApply" in op:
-        at = settings.input_names(op).index("indices")
+        at = optimizers.input_names(op).index("indices")
         updates = at - 1
     elif re.fullmatch(r"Assign.*|.*Apply.*", op):
-        return _elementwise(site, *inputs)
+        return _elementwise(context, *inputs)
     else:
         raise NotStatic("the size of an input depends on the data, which this op does not take")
     labels: list[Labels | None] = [None] * len(inputs)
     labels[at], labels[updates] = _scattered(inputs[at], inputs[updates], "ScatterNd" in op)
-    return run_labelled(site, inputs, labels, (), fills=[0] * at + [DROPPED])
+    return run_labelled(context, inputs, labels, (), fills=[0] * at + [DROPPED])
 
 
-def _batch_gradient(site: Site, shape: Any, *inputs: Any) -> list[Tensor]:
+def _batch_gradient(context: Context, shape: Any, *inputs: Any) -> list[Tensor]:
     """The gradient of a convolution or a pool, whose last input has the batch of its result."""
     batch = dims(inputs[-1])[0]
     shape = np.array([batch.capacity, *(ints(each)[0] for each in entries(shape)[1:])], np.int32)
-    return run_labelled(site, [shape, *inputs], [*[None] * len(inputs), "bXYZ"], "bHWC")
+    return run_labelled(context, [shape, *inputs], [*[None] * len(inputs), "bXYZ"], "bHWC")
 
 
-def _ensure_shape(site: Site, value: Any) -> list[Tensor]:
+def _ensure_shape(context: Context, value: Any) -> list[Tensor]:
     return [
         _fixed(
-            site, value, {at: size for at, size in enumerate(site.attrs["shape"] or ()) if size is not None}
+            context,
+            value,
+            {at: size for at, size in enumerate(context.attrs["shape"] or ()) if size is not None},
         )
     ]
 
@@ -355,7 +363,7 @@ _RULES: dict[str, Rule] = {
     "OneHot": _one_hot,
     "Pack": _pack,
     "Range": reshaping.range_,
-    "Rank": lambda site, value: site.call([value.data]),
+    "Rank": lambda context, value: context.call([value.data]),
     "Reshape": reshaping.reshape,
     "ReverseSequence": _reverse_sequence,
     "ReverseV2": _along(0, 1),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ferry.backends.cache import cache_folder
-from ferry.run.hosts import Host
+from ferry.runs.hosts import Host
 from ferry.weights.unpacking import unpacked
 from ferry_cloud.storage import mirror, staging
 from ferry_cloud.storage.overlay import Overlay

@@ -14,9 +14,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph.engine.masking import Dim, common, data_of, dims, masked, padded
+from ferry_graph.engine.context import Context
+from ferry_graph.engine.dynamic.masking import Dim, common, data_of, dims, masked, padded
 from ferry_graph.engine.merging import resized
-from ferry_graph.engine.site import Site
 from ferry_graph.values import NotStatic, Tensor
 
 Labels = Sequence[Hashable]
@@ -74,7 +74,7 @@ PATTERNS: dict[str, tuple[Any, ...]] = {
 
 
 def labelled(
-    site: Site, inputs: Sequence[Any], labels: Sequence[Labels | None], fills: Sequence[Any]
+    context: Context, inputs: Sequence[Any], labels: Sequence[Labels | None], fills: Sequence[Any]
 ) -> tuple[list[Tensor], dict[Hashable, Dim]]:
     """The op's plain results, and each label's axis. A static axis of 1 is broadcast, and has no say."""
     labels = [_completed(names or (), value) for value, names in zip_longest(inputs, labels)]
@@ -88,7 +88,9 @@ def labelled(
             if not str(label)[0].isupper() and not is_one(dim):
                 axes.setdefault(label, []).append(dim)
     sizes = {
-        label: common(site, each) for label, each in axes.items() if any(dim.size is not None for dim in each)
+        label: common(context, each)
+        for label, each in axes.items()
+        if any(dim.size is not None for dim in each)
     }
     arrays = []
     for at, (value, names) in enumerate(zip(inputs, labels, strict=True)):
@@ -102,18 +104,18 @@ def labelled(
                 padded(data, [dim.size for dim in own]), _fill(data, fills[at] if at < len(fills) else 0)
             )
         arrays.append(value)
-    return site.call(arrays), sizes
+    return context.call(arrays), sizes
 
 
 def run_labelled(
-    site: Site,
+    context: Context,
     inputs: Sequence[Any],
     labels: Sequence[Labels | None],
     *results: Labels,
     fills: Sequence[Any] = (),
 ) -> list[Tensor]:
     """The last of `results` labels all further results too."""
-    outputs, sizes = labelled(site, inputs, labels, fills)
+    outputs, sizes = labelled(context, inputs, labels, fills)
     return [sized(each, results[min(at, len(results) - 1)], sizes) for at, each in enumerate(outputs)]
 
 
@@ -148,11 +150,11 @@ def axes_of(value: Any, prefix: str = "") -> list[Hashable]:
     return [f"{prefix}{axis}" for axis in range(-len(dims(value)), 0)]
 
 
-def by_pattern(site: Site, inputs: Sequence[Any], pattern: str, *fills: Any) -> list[Tensor]:
+def by_pattern(context: Context, inputs: Sequence[Any], pattern: str, *fills: Any) -> list[Tensor]:
     given, made = (side.split(",") for side in pattern.rsplit("->", 1))
     many = axes_of(inputs[0])[len(given[0]) - 1 :] if "*" in pattern else []
     given_labels, made_labels = (
         [[*many, *each[1:]] if each[:1] == "*" else list(each.strip("-")) for each in side]
         for side in (given, made)
     )
-    return run_labelled(site, inputs, given_labels, *made_labels, fills=fills)
+    return run_labelled(context, inputs, given_labels, *made_labels, fills=fills)

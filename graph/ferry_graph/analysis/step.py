@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from ferry_core.errors import UserError
-from ferry_graph import candidates, opsets
+from ferry_graph import opsets
+from ferry_graph.analysis import candidates
+from ferry_graph.analysis.inputs import Input, describe, find_inputs
+from ferry_graph.analysis.optimizers import Optimizer, find_optimizers
 from ferry_graph.feeding import Call, as_constants, deal
 from ferry_graph.graph import ALIASES, Graph, Node, node_name, tensor_name
-from ferry_graph.inputs import Input, describe, find_inputs
-from ferry_graph.settings import Optimizer, find_optimizers
 
 _LISTED = 12  # choices in one message
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.calling import narrowed
-from ferry_graph.engine.bounds import interval, plain
-from ferry_graph.engine.masking import (
+from ferry_graph.engine.context import Context
+from ferry_graph.engine.dynamic.bounds import interval, plain
+from ferry_graph.engine.dynamic.masking import (
     Dim,
     capacities,
     data_of,
@@ -23,7 +24,6 @@ from ferry_graph.engine.masking import (
     shaped,
 )
 from ferry_graph.engine.merging import resized
-from ferry_graph.engine.site import Site
 from ferry_graph.values import Tensor, ints, is_static
 
 Window = list[tuple[Tensor, int, Dim]]  # on each axis a start, a step and a length
@@ -40,7 +40,7 @@ def _cut(data: Tensor, window: Window) -> Tensor:
     return data
 
 
-def slice_(site: Site, value: Any, begin: Any, size: Any) -> list[Tensor]:
+def slice_(context: Context, value: Any, begin: Any, size: Any) -> list[Tensor]:
     window: Window = []
     for dim, start, length in zip(dims(value), entries(begin), entries(size), strict=True):
         room = dim.capacity - int(max(interval(start)[0], 0))
@@ -49,18 +49,18 @@ def slice_(site: Site, value: Any, begin: Any, size: Any) -> list[Tensor]:
             length = dim.length - start
         elif interval(length)[0] < 0:
             length = jnp.where(plain(length) < 0, dim.length - start, plain(length))
-        site.check((start >= 0) & (start + plain(length) <= dim.length), "its slice is out of range")
-        window.append((start, 1, dim_of(site, length, room)))
+        context.check((start >= 0) & (start + plain(length) <= dim.length), "its slice is out of range")
+        window.append((start, 1, dim_of(context, length, room)))
     return [shaped(_cut(data_of(value), window), [dim for _, _, dim in window])]
 
 
 def _strided(
-    site: Site, axes: Sequence[Dim], begin: Any, end: Any, strides: Tensor
+    context: Context, axes: Sequence[Dim], begin: Any, end: Any, strides: Tensor
 ) -> tuple[Window, list[Dim]]:
     """The window that a StridedSlice cuts, and its result's axes."""
 
     def marked(mask: str, at: int) -> bool:
-        return bool(site.attrs.get(f"{mask}_mask", 0) >> at & 1)
+        return bool(context.attrs.get(f"{mask}_mask", 0) >> at & 1)
 
     specs = list(enumerate(zip(entries(begin), entries(end), ints(strides), strict=True)))
     taken = sum(not marked("ellipsis", at) and not marked("new_axis", at) for at, _ in specs)
@@ -79,7 +79,7 @@ def _strided(
         elif marked("shrink_axis", at):
             dim, (low, high), index = axes[len(window)], interval(first), plain(first)
             if dim.size is not None or low < -dim.capacity or high >= dim.capacity:
-                site.check((index >= -dim.length) & (index < dim.length), "its index is out of range")
+                context.check((index >= -dim.length) & (index < dim.length), "its index is out of range")
             window.append((index + dim.length * (index < 0), 1, Dim(1)))
         else:
             ends = None if marked("begin", at) else first, None if marked("end", at) else last
@@ -113,16 +113,16 @@ def _span(dim: Dim, first: Any, last: Any, step: int) -> tuple[Tensor, int, Dim]
     return jnp.asarray(start), step, Dim(max(math.ceil(most / abs(step)), 0), length)
 
 
-def strided_slice(site: Site, value: Any, begin: Any, end: Any, strides: Tensor) -> list[Tensor]:
-    window, axes = _strided(site, dims(value), begin, end, strides)
+def strided_slice(context: Context, value: Any, begin: Any, end: Any, strides: Tensor) -> list[Tensor]:
+    window, axes = _strided(context, dims(value), begin, end, strides)
     return [shaped(_cut(data_of(value), window).reshape(capacities(axes)), axes)]
 
 
 def strided_slice_grad(
-    site: Site, shape: Any, begin: Any, end: Any, strides: Tensor, grad: Any
+    context: Context, shape: Any, begin: Any, end: Any, strides: Tensor, grad: Any
 ) -> list[Tensor]:
-    whole = [dim_of(site, each) for each in entries(shape)]
-    window, axes = _strided(site, whole, begin, end, strides)
+    whole = [dim_of(context, each) for each in entries(shape)]
+    window, axes = _strided(context, whole, begin, end, strides)
     grad = resized(masked(grad, 0), capacities(axes))
     blank = jnp.zeros(capacities(whole), narrowed(grad.dtype))
     _, transposed = jax.vjp(lambda data: _cut(data, window).reshape(grad.shape), blank)

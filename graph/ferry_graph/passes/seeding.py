@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ferry.graph.editing import INT32, INT64, constant, make, with_nodes
 from ferry_graph import Input, Node, Step, blocks
+from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.graph import node_name
-from ferry_graph.inputs import find_inputs
+from ferry_graph.passes.editing import INT32, INT64, constant, make, with_nodes
 
 SEED = "ferry/seed:0"
 

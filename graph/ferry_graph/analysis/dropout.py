@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ferry.graph.editing import make, with_nodes
 from ferry_graph import Graph, Node
+from ferry_graph.passes.editing import make, with_nodes
 
 
 @dataclass(frozen=True)

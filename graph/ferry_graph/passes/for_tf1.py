@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ferry.graph.editing import INT64, RESOURCE, constant, make, with_nodes
 from ferry_graph import Graph, Node, Step, blocks, opsets
+from ferry_graph.analysis.inputs import describe
 from ferry_graph.graph import node_name, output_index
-from ferry_graph.inputs import describe
+from ferry_graph.passes.editing import INT64, RESOURCE, constant, make, with_nodes
 
 # TensorFlow may hand on the input's memory as these ops' output, where a later write would then show.
 _MAY_SHARE_MEMORY = {

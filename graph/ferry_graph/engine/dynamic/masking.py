@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph.engine import bounds
-from ferry_graph.engine.bounds import Bounded, plain
-from ferry_graph.engine.site import Site
+from ferry_graph.engine.context import Context
+from ferry_graph.engine.dynamic import bounds
+from ferry_graph.engine.dynamic.bounds import Bounded, plain
 from ferry_graph.values import Padded, Tensor, Unsupported, is_static
 
 MAX_PADDED_ELEMENTS = (1 << 31) - 1  # sizes are int32
@@ -65,11 +65,11 @@ def entries(vector: Any) -> list[Tensor]:
     return list(vector.reshape(-1))
 
 
-def dim_of(site: Site, size: Tensor, limit: int | None = None) -> Dim:
+def dim_of(context: Context, size: Tensor, limit: int | None = None) -> Dim:
     """An axis of this length, which cannot be over `limit`."""
     if is_static(size):
         return Dim(int(size))
-    capacity = site.capacity(size) if limit is None else int(min(bounds.interval(size)[1], limit))
+    capacity = context.capacity(size) if limit is None else int(min(bounds.interval(size)[1], limit))
     return Dim(capacity, jnp.clip(plain(size), 0, capacity).astype(np.int32))
 
 
@@ -90,11 +90,13 @@ def past_the_end(indices: Any) -> Tensor:
     return masked(indices, np.iinfo(np.int32).max)
 
 
-def common(site: Site, axes: Sequence[Dim]) -> Dim:
+def common(context: Context, axes: Sequence[Dim]) -> Dim:
     """One axis for several that TensorFlow requires to be equal. If one is static, so is the result."""
     static = [dim for dim in axes if dim.size is None]
     result = static[0] if static else min(axes, key=lambda dim: dim.capacity)
     for dim in axes:
         if dim.size is not None and dim.size is not result.size:
-            site.check(dim.size == result.length, "the sizes of its inputs, which depend on the data, differ")
+            context.check(
+                dim.size == result.length, "the sizes of its inputs, which depend on the data, differ"
+            )
     return result

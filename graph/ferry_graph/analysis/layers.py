@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ferry.port.dropout import Dropout
 from ferry_graph import Graph, Node, opsets
+from ferry_graph.analysis.dropout import Dropout
 from ferry_graph.graph import ALIASES, node_name
 
 _READS = {*ALIASES, "ReadVariableOp", "Reshape", "Cast", "Transpose", "Squeeze", "ExpandDims"}

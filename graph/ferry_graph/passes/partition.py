@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
 import numpy as np
 
-from ferry.graph import draws
-from ferry.graph.editing import make, with_nodes
 from ferry_core.errors import UserError
 from ferry_core.scripts import Program
 from ferry_graph import Call, Graph, Node, Step, opsets, unsupported
+from ferry_graph.analysis.inputs import describe, find_inputs
+from ferry_graph.analysis.step import may_write
 from ferry_graph.graph import needed, node_name, output_index
-from ferry_graph.inputs import describe, find_inputs
-from ferry_graph.step import may_write
+from ferry_graph.passes import seeding
+from ferry_graph.passes.editing import make, with_nodes
 
 _OUTFEED = "OutfeedDequeueTuple"
 # Each run of these takes other data, so a step must run them once.
@@ -239,7 +239,7 @@ def _reports_on_host(node: Node) -> bool:
 
 def _is_device_only(node: Node) -> bool:
     """The host would not repeat a draw."""
-    return node.replicated or draws.is_random(node.op)
+    return node.replicated or seeding.is_random(node.op)
 
 
 def written_by(graph: Graph, nodes: Iterable[Node]) -> list[str]:

@@ -23,7 +23,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph import calling
-from ferry_graph.engine import bounds, merging
+from ferry_graph.engine import merging
+from ferry_graph.engine.dynamic import bounds
 from ferry_graph.graph import Graph, Node
 from ferry_graph.values import Tensor, Unsupported, is_static
 
@@ -63,7 +64,7 @@ Key = str | Handle
 class Memory:
     """What one run, or one iteration of a loop, starts with and writes."""
 
-    def __init__(self, start: Mapping[Key, Any], outer: Site | None = None) -> None:
+    def __init__(self, start: Mapping[Key, Any], outer: Context | None = None) -> None:
         self._start, self._outer = start, outer
         self.writes: dict[Key, list[tuple[int, Any]]] = {}
 
@@ -100,7 +101,7 @@ class Iteration(NamedTuple):
 
 
 @dataclass
-class Site:
+class Context:
     trace: Trace
     memory: Memory
     path: str = ""  # of the function calls around it

@@ -1,4 +1,4 @@
-"""Ops that move elements by amounts that depend on the data. Each takes its site and its inputs."""
+"""Ops that move elements by amounts that depend on the data. Each takes its context and its inputs."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.calling import narrowed
-from ferry_graph.engine import bounds
-from ferry_graph.engine.bounds import interval, plain
-from ferry_graph.engine.masking import (
+from ferry_graph.engine.context import Context
+from ferry_graph.engine.dynamic import bounds
+from ferry_graph.engine.dynamic.bounds import interval, plain
+from ferry_graph.engine.dynamic.masking import (
     Dim,
     capacities,
     common,
@@ -27,7 +28,6 @@ from ferry_graph.engine.masking import (
     shaped,
 )
 from ferry_graph.engine.merging import resized
-from ferry_graph.engine.site import Site
 from ferry_graph.values import Padded, Tensor, ints, is_static
 
 
@@ -39,8 +39,8 @@ def _static_product(axes: Sequence[Dim]) -> int:
     return max(math.prod(dim.capacity for dim in axes if dim.size is None), 1)
 
 
-def shapes(site: Site, *values: Any) -> list[Tensor]:
-    dtype = narrowed(site.attrs.get("out_type", np.dtype(np.int32)))
+def shapes(context: Context, *values: Any) -> list[Tensor]:
+    dtype = narrowed(context.attrs.get("out_type", np.dtype(np.int32)))
     results = []
     for axes in map(dims, values):
         low = [dim.capacity * (dim.size is None) for dim in axes]
@@ -48,22 +48,22 @@ def shapes(site: Site, *values: Any) -> list[Tensor]:
     return results
 
 
-def size(site: Site, value: Any) -> list[Tensor]:
-    dtype = narrowed(site.attrs.get("out_type", np.dtype(np.int32)))
+def size(context: Context, value: Any) -> list[Tensor]:
+    dtype = narrowed(context.attrs.get("out_type", np.dtype(np.int32)))
     return [bounds.bounded(_total(dims(value)).astype(dtype), 0, data_of(value).size)]
 
 
-def broadcast_gradient_args(site: Site, *shapes: Any) -> list[Tensor]:
+def broadcast_gradient_args(context: Context, *shapes: Any) -> list[Tensor]:
     """Only which sizes are 1 matters. One that depends on the data is never broadcast, so 2 can stand for it."""
     ones = [(low == 1) & (high == 1) for low, high in map(interval, shapes)]
-    return site.call([np.where(each, 1, 2).astype(plain(shapes[0]).dtype) for each in ones])
+    return context.call([np.where(each, 1, 2).astype(plain(shapes[0]).dtype) for each in ones])
 
 
-def reshape(site: Site, value: Any, shape: Any) -> list[Tensor]:
+def reshape(context: Context, value: Any, shape: Any) -> list[Tensor]:
     sizes, count = entries(shape), data_of(value).size
     open_axis = next((at for at, each in enumerate(sizes) if is_static(each) and each < 0), None)
     known = math.prod(int(each) for each in sizes if is_static(each) and each > 0)
-    axes = [dim_of(site, each, count // known) for at, each in enumerate(sizes) if at != open_axis]
+    axes = [dim_of(context, each, count // known) for at, each in enumerate(sizes) if at != open_axis]
     if open_axis is not None:
         room, source = math.prod(capacities(axes)), dims(value)
         is_fixed = sum(dim.size is not None for dim in source) <= sum(dim.size is not None for dim in axes)
@@ -76,12 +76,12 @@ def reshape(site: Site, value: Any, shape: Any) -> list[Tensor]:
                 count // max(room if exact else known, 1), _total(source) // jnp.maximum(_total(axes), 1)
             )
         axes.insert(open_axis, rest)
-    return [reshape_to(site, value, axes)]
+    return [reshape_to(context, value, axes)]
 
 
-def reshape_to(site: Site, value: Any, target: Sequence[Dim]) -> Tensor:
+def reshape_to(context: Context, value: Any, target: Sequence[Dim]) -> Tensor:
     data, source = data_of(value), dims(value)
-    site.check(
+    context.check(
         _total(source) == _total(target), "its input, whose size depends on the data, does not fit its shape"
     )
     old, new = (
@@ -108,24 +108,24 @@ def reshape_to(site: Site, value: Any, target: Sequence[Dim]) -> Tensor:
     return shaped(jnp.take(data.reshape(-1, inner), row, 0, mode="clip").reshape(capacities(target)), target)
 
 
-def fill(site: Site, shape: Any, *others: Any) -> list[Tensor]:
-    axes = [dim_of(site, each) for each in entries(shape)]
-    return [shaped(site.call([np.array(capacities(axes), np.int32), *others])[0], axes)]
+def fill(context: Context, shape: Any, *others: Any) -> list[Tensor]:
+    axes = [dim_of(context, each) for each in entries(shape)]
+    return [shaped(context.call([np.array(capacities(axes), np.int32), *others])[0], axes)]
 
 
-def draw(site: Site, shape: Any, *others: Any) -> list[Tensor]:
+def draw(context: Context, shape: Any, *others: Any) -> list[Tensor]:
     """Drawn in one row and then reshaped, so that each element has the place in the stream that TensorFlow gives it."""
-    axes = [dim_of(site, each) for each in entries(shape)]
-    (row,) = site.call([np.array([math.prod(capacities(axes))], np.int32), *others])
-    return [reshape_to(site, Padded.rows(row, jnp.asarray(_total(axes))), axes)]
+    axes = [dim_of(context, each) for each in entries(shape)]
+    (row,) = context.call([np.array([math.prod(capacities(axes))], np.int32), *others])
+    return [reshape_to(context, Padded.rows(row, jnp.asarray(_total(axes))), axes)]
 
 
-def broadcast_to(site: Site, value: Any, shape: Any) -> list[Tensor]:
+def broadcast_to(context: Context, value: Any, shape: Any) -> list[Tensor]:
     sizes = entries(shape)
     own = [Dim(1)] * (len(sizes) - len(dims(value))) + dims(value)
     spread = [dim.size is None and dim.capacity == 1 for dim in own]
     axes = [
-        dim_of(site, each) if is_spread else common(site, [dim, dim_of(site, each, dim.capacity)])
+        dim_of(context, each) if is_spread else common(context, [dim, dim_of(context, each, dim.capacity)])
         for each, dim, is_spread in zip(sizes, own, spread, strict=True)
     ]
     data = resized(
@@ -134,7 +134,7 @@ def broadcast_to(site: Site, value: Any, shape: Any) -> list[Tensor]:
     return [shaped(jnp.broadcast_to(data, capacities(axes)), axes)]
 
 
-def range_(site: Site, start: Any, limit: Any, delta: Any) -> list[Tensor]:
+def range_(context: Context, start: Any, limit: Any, delta: Any) -> list[Tensor]:
     first, step = plain(start), plain(delta)
     count = jnp.maximum(-((first - plain(limit)) // step), 0).astype(np.int32)
     if is_static(delta) and first.dtype.kind == "i":
@@ -142,20 +142,20 @@ def range_(site: Site, start: Any, limit: Any, delta: Any) -> list[Tensor]:
             interval(limit)[1] - interval(start)[0] if delta > 0 else interval(start)[1] - interval(limit)[0]
         )
         count = bounds.bounded(count, 0, max(np.ceil(span / abs(delta)), 0))
-    dim = dim_of(site, count)
+    dim = dim_of(context, count)
     xp = np if is_static(first) and is_static(step) else jnp
     return [shaped(first + step * xp.arange(dim.capacity, dtype=narrowed(first.dtype)), [dim])]
 
 
-def tile(site: Site, value: Any, multiples: Any) -> list[Tensor]:
+def tile(context: Context, value: Any, multiples: Any) -> list[Tensor]:
     data, axes = data_of(value), []
     for axis, (dim, times) in enumerate(zip(dims(value), entries(multiples), strict=True)):
         if dim.size is not None and not is_static(times):  # a reduction's gradient, which keeps such an axis
-            site.check(
+            context.check(
                 plain(times) * dim.size == dim.size, "it repeats an axis whose size depends on the data"
             )
         elif not is_static(times) or times != 1:
-            repeats = dim_of(site, times)
+            repeats = dim_of(context, times)
             is_fixed = dim.size is None and repeats.size is None
             length = Dim(dim.capacity * repeats.capacity, None if is_fixed else dim.length * repeats.length)
             data, dim = jnp.take(data, jnp.arange(length.capacity) % jnp.maximum(dim.length, 1), axis), length
@@ -163,14 +163,14 @@ def tile(site: Site, value: Any, multiples: Any) -> list[Tensor]:
     return [shaped(data, axes)]
 
 
-def concat(site: Site, *inputs: Any) -> list[Tensor]:
+def concat(context: Context, *inputs: Any) -> list[Tensor]:
     *values, (axis,) = *inputs[:-1], ints(inputs[-1])
     columns = list(zip(*map(dims, values), strict=True))
     axis %= len(columns)
     along = columns[axis]
     is_fixed = all(dim.size is None for dim in along)
     joined = Dim(sum(capacities(along)), None if is_fixed else sum(dim.length for dim in along))
-    axes = [joined if at == axis else common(site, column) for at, column in enumerate(columns)]
+    axes = [joined if at == axis else common(context, column) for at, column in enumerate(columns)]
     result, offset = jnp.zeros(capacities(axes), narrowed(data_of(values[0]).dtype)), np.int32(0)
     for value, dim in zip(values, along, strict=True):
         piece = resized(data_of(value), capacities([*axes[:axis], dim, *axes[axis + 1 :]]))
@@ -181,7 +181,7 @@ def concat(site: Site, *inputs: Any) -> list[Tensor]:
     return [shaped(result, axes)]
 
 
-def concat_offset(site: Site, axis: Tensor, *shapes: Any) -> list[Tensor]:
+def concat_offset(context: Context, axis: Tensor, *shapes: Any) -> list[Tensor]:
     rank = len(plain(shapes[0]))
     along = np.arange(rank) == ints(axis)[0] % rank
     offsets = [np.zeros(rank, np.int32)]
@@ -193,7 +193,7 @@ def concat_offset(site: Site, axis: Tensor, *shapes: Any) -> list[Tensor]:
     return offsets
 
 
-def pad(site: Site, value: Any, paddings: Any, fill: Any = 0) -> list[Tensor]:
+def pad(context: Context, value: Any, paddings: Any, fill: Any = 0) -> list[Tensor]:
     data, axes, amounts = data_of(value), [], entries(paddings)
     for axis, (dim, before, after) in enumerate(zip(dims(value), amounts[::2], amounts[1::2], strict=True)):
         if not (is_static(before) and is_static(after) and before == after == 0):
@@ -202,7 +202,7 @@ def pad(site: Site, value: Any, paddings: Any, fill: Any = 0) -> list[Tensor]:
             total = bounds.bounded(length, *map(sum, spans))
             if not np.isfinite(interval(total)[1]):
                 total = bounds.bounded(length, 0, np.inf)
-            longer = dim_of(site, total)
+            longer = dim_of(context, total)
             index = jnp.arange(longer.capacity) - plain(before)
             index = jnp.where((index >= 0) & (index < dim.length), index, dim.capacity)
             edge = jnp.full(
@@ -213,30 +213,30 @@ def pad(site: Site, value: Any, paddings: Any, fill: Any = 0) -> list[Tensor]:
     return [shaped(data, axes)]
 
 
-def dynamic_stitch(site: Site, *inputs: Any) -> list[Tensor]:
+def dynamic_stitch(context: Context, *inputs: Any) -> list[Tensor]:
     """The result is as long as its largest index says, which is taken to be under the number of indices."""
     count = len(inputs) // 2
     inner = dims(inputs[count])[len(dims(inputs[0])) :]
-    capacity = sum(data_of(each).size for each in inputs[:count]) * site.trace.room
+    capacity = sum(data_of(each).size for each in inputs[:count]) * context.trace.room
     result = jnp.zeros((capacity, *capacities(inner)), narrowed(data_of(inputs[count]).dtype))
     for indices, value in zip(inputs[:count], inputs[count:], strict=True):
         rows = resized(data_of(value), (*data_of(indices).shape, *capacities(inner)))
         result = result.at[past_the_end(indices)].set(rows, mode="drop")
     length = jnp.max(jnp.array([jnp.max(masked(each, -1), initial=-1) for each in inputs[:count]])) + 1
-    site.fit(length <= capacity)
+    context.fit(length <= capacity)
     return [shaped(result, [Dim(capacity, jnp.minimum(length, capacity).astype(np.int32)), *inner])]
 
 
-def unique(site: Site, value: Padded) -> list[Tensor]:
+def unique(context: Context, value: Padded) -> list[Tensor]:
     """Padding that repeats the first element adds no new one."""
-    found, places = site.call([masked(value, value.data[0] if len(value.data) else 0)])
+    found, places = context.call([masked(value, value.data[0] if len(value.data) else 0)])
     return [
         Padded.rows(found.data, jnp.minimum(found.sizes[0], dims(value)[0].length)),
         Padded(places, value.sizes),
     ]
 
 
-def shuffle(site: Site, value: Padded) -> list[Tensor]:
-    draws = jax.random.uniform(site.key(), value.data.shape[:1], np.float32)
+def shuffle(context: Context, value: Padded) -> list[Tensor]:
+    draws = jax.random.uniform(context.key(), value.data.shape[:1], np.float32)
     order = jnp.argsort(masked(padded(draws, value.sizes[:1]), np.inf))
     return [Padded(jnp.asarray(value.data)[order], value.sizes)]

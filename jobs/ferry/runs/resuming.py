@@ -6,8 +6,8 @@ import secrets
 import shlex
 from pathlib import Path
 
-from ferry.run import buckets, runs
-from ferry.run.recording import read_metrics
+from ferry.runs import buckets, folders
+from ferry.runs.recording import read_metrics
 from ferry_convert import find_checkpoint, open_checkpoint
 from ferry_core import checkpoints, events
 from ferry_core.checkpoints import BEST_FOLDER, Stored
@@ -72,7 +72,7 @@ def take_over(folder: Path, step: int | None, emit: events.Emit) -> None:
 
 def own_saves(folder: Path, run: Path | None = None) -> list[Stored]:
     """Those in the ledger. Where a run has none, its saves must prove to be ferry's."""
-    saved = runs.saved_job(run or folder)
+    saved = folders.saved_job(run or folder)
     if saved is None or (folder / checkpoints.LEDGER).exists():
         return checkpoints.own(folder)
     logged = {line["step"] for line in read_metrics(folder)}
