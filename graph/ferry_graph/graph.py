@@ -39,12 +39,13 @@ class Node:
     inputs: tuple[str, ...]  # tensors, as "node:index"
     controls: tuple[str, ...]  # nodes that must run first
     attrs: Attributes
+    device: str = ""  # where the program pinned it
 
     @classmethod
     def decode(cls, proto: Any) -> Node:
         inputs = tuple(tensor_name(name) for name in proto.input if not name.startswith("^"))
         controls = tuple(name[1:] for name in proto.input if name.startswith("^"))
-        return cls(proto.name, proto.op, inputs, controls, Attributes(proto.attr))
+        return cls(proto.name, proto.op, inputs, controls, Attributes(proto.attr), proto.device)
 
     @property
     def used_inputs(self) -> tuple[str, ...]:
