@@ -14,7 +14,7 @@ The names below load no JAX, but for `unsupported` and `check_runnable`, when th
 
 from ferry_graph.analysis.inputs import Input
 from ferry_graph.analysis.optimizers import Optimizer
-from ferry_graph.analysis.step import Choice, Step, find_step
+from ferry_graph.analysis.step import Choice, Computation, Step, find_step
 from ferry_graph.feeding import Call
 from ferry_graph.graph import Graph, Node, Variable
 from ferry_graph.reading import find_graph, parse_graph, read_graph
@@ -24,6 +24,7 @@ from ferry_graph.support import check_runnable, check_safe, definition, forbidde
 __all__ = [
     "Call",
     "Choice",
+    "Computation",
     "Graph",
     "Input",
     "Node",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -30,19 +30,12 @@ class Choice(UserError):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Computation:
+    """Calls of a graph that run one after the other. It need not train anything."""
+
     graph: Graph
     calls: tuple[Call, ...]
-    loss: str
-    constants: Mapping[str, np.ndarray]  # fed to every call: settings, and a rate that replaces the graph's
-    optimizers: tuple[Optimizer, ...]
-    learning_rate: str | None  # the tensor that is reported
-    global_step: str | None  # a variable that the step advances
-    left_out: tuple[str, ...]  # other ops that change weights or moving statistics, and are not run
-
-    @property
-    def train_ops(self) -> tuple[str, ...]:
-        return tuple("+".join(call.targets) for call in self.calls)
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)  # fed to every call
 
     @cached_property
     def inputs(self) -> tuple[Input, ...]:
@@ -58,11 +51,6 @@ class Step:
     def variables(self) -> list[str]:
         return [node.name for node in self.nodes if node.name in self.graph.variables]
 
-    @property
-    def defaults(self) -> list[str]:
-        """Placeholders that keep their default, such as an `is_training` that the program may have fed."""
-        return [f"{node.name}:0" for node in self.nodes if node.op == "PlaceholderWithDefault"]
-
     def feeds(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Check one step's arrays, and deal them to the calls: see `deal`. A key is a tensor, a node or a feature."""
         features = {each.feature: each.name for each in self.inputs}
@@ -74,6 +62,26 @@ class Step:
     @cached_property
     def _names(self) -> set[str]:
         return {node.name for node in self.nodes}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step(Computation):
+    """A computation that trains."""
+
+    loss: str
+    optimizers: tuple[Optimizer, ...] = ()
+    learning_rate: str | None = None  # the tensor that is reported
+    global_step: str | None = None  # a variable that the step advances
+    left_out: tuple[str, ...] = ()  # other ops that change weights or moving statistics, and are not run
+
+    @property
+    def train_ops(self) -> tuple[str, ...]:
+        return tuple("+".join(call.targets) for call in self.calls)
+
+    @property
+    def defaults(self) -> list[str]:
+        """Placeholders that keep their default, such as an `is_training` that the program may have fed."""
+        return [f"{node.name}:0" for node in self.nodes if node.op == "PlaceholderWithDefault"]
 
 
 def find_step(
@@ -121,7 +129,14 @@ def find_step(
         if each.op not in names and any(not graph.variables[name].local for name in each.variables & names)
     )
     return Step(
-        graph, calls, loss, constants, optimizers, rate, candidates.find_global_step(graph, writers), left_out
+        graph,
+        calls,
+        constants,
+        loss=loss,
+        optimizers=optimizers,
+        learning_rate=rate,
+        global_step=candidates.find_global_step(graph, writers),
+        left_out=left_out,
     )
 
 

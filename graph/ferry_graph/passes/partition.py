@@ -197,7 +197,7 @@ class Splitter:
         call = Call(tuple(dict.fromkeys(targets)), fetches, find_inputs(graph, [*targets, *fetches]))
         originals = {name: (tensor,) for tensor, name in stand_ins.items()}
         inputs_of = {x.name: originals.get(x.name) or describe(graph, x.name).enqueued for x in call.inputs}
-        return Step(graph, (call,), self._program.loss or "", {}, (), None, None, ()), dict(inputs_of)
+        return Step(graph, (call,), loss=self._program.loss or ""), dict(inputs_of)
 
     def _outfeed(self) -> Sequence[str]:
         return [name for node in self._graph.of_type("OutfeedEnqueueTuple") for name in node.inputs]

@@ -56,7 +56,7 @@ def step_to_check(
     constants = as_constants(graph, {name: x for name, x in feeds.items() if not isinstance(x, str)})
     wanted = tuple(map(tensor_name, filter(None, (loss, output))))
     call = Call((), wanted, find_inputs(graph, wanted, constants))
-    return Step(graph, (call,), wanted[0], constants, (), None, None, ()), feeds
+    return Step(graph, (call,), constants, loss=wanted[0]), feeds
 
 
 class Reference:
