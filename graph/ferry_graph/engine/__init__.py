@@ -2,7 +2,7 @@
 
 from ferry_graph.engine import control, interpreter, lists, resources
 from ferry_graph.engine.running import Result, Session, initial_state, initialize
-from ferry_graph.engine.tracing import Outcome, run_calls
+from ferry_graph.engine.tracing import CheckFailed, Outcome, run_calls
 from ferry_graph.ops import OPS
 
 # The loop's own nodes are never run one by one.
@@ -10,6 +10,7 @@ OP_NAMES = frozenset({*OPS, *interpreter.SPECIAL, "Enter", "RefEnter", "Exit", "
 
 __all__ = [
     "OP_NAMES",
+    "CheckFailed",
     "Outcome",
     "Result",
     "Session",

@@ -75,8 +75,7 @@ def initialize(
 class Result(Mapping[str, np.ndarray]):
     """Fetched tensors by name, in the order in which they were computed. Looking at it waits for the devices.
 
-    It then raises `JobFailed` if one of the graph's checks failed. As in TensorFlow, the variables are then spoilt.
-    A tensor in a branch that was not taken is left out.
+    It then raises `CheckFailed` if a check failed. A tensor in a branch that was not taken is left out.
     """
 
     def __init__(self, graph: Graph, outcome: Outcome) -> None:
@@ -117,6 +116,9 @@ class Session:
 
     The variables are copied to each of `devices`. A TPU graph's shards, or else the rows of what is fed, are spread
     over them. `variables` is replaced by each call that writes, and its old arrays are reused.
+
+    A call in which a check fails spoils the variables, unless the session is `atomic`. Then it leaves them as they
+    were, which costs a copy of what it writes, in calls that have checks.
     """
 
     def __init__(
@@ -126,16 +128,29 @@ class Session:
         seed: int = 0,
         devices: Sequence[Any] | None = None,
         precision: str = "highest",
+        atomic: bool = False,
     ) -> None:
-        self.graph, self.seed, self._precision = graph, seed, precision
-        devices = list(devices or jax.local_devices()[:1])
-        used = math.gcd(len(devices), graph.shards) if graph.shards > 1 else len(devices)
-        self.devices = devices[:: len(devices) // used]  # evenly, so that a pod's hosts have a share each
-        self._mesh = Mesh(np.array(self.devices), ("rows",))
+        self.graph, self.seed, self._precision, self._atomic = graph, seed, precision, atomic
+        self._offered = list(devices or jax.local_devices()[:1])
+        self.devices: list[Any] = []
         self._compiled: dict[Any, tuple[Callable[..., Any], list[str]]] = {}
         self._room = 1
         self.variables: dict[str, jax.Array] = {}
+        self._spread(graph)
         self.assign(variables)
+
+    def _spread(self, graph: Graph) -> None:
+        """Use as many devices as the graph's shards divide among; evenly, so that each host of a pod has a share."""
+        count = len(self._offered)
+        devices = self._offered[:: count // math.gcd(count, graph.shards) if graph.shards > 1 else 1]
+        if devices != self.devices:
+            self.devices, self._mesh = devices, Mesh(np.array(devices), ("rows",))
+            for name in self.variables:
+                self.assign(self.read([name]))
+
+    def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Copies of these variables, as the host sees them. On a pod, every host must ask."""
+        return {name: np.array(self.variables[name]) for name in names}
 
     def assign(self, variables: Mapping[str, Tensor]) -> None:
         with jax.enable_x64(True):
@@ -186,6 +201,7 @@ class Session:
         everything: bool = False,
     ) -> Result:
         """Calls of any graph over this session's variables, such as a rewrite of its own or one that has grown."""
+        self._spread(graph)
         fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
         with jax.enable_x64(True), jax.default_matmul_precision(self._precision):
             placed = jax.tree.map(lambda value: _put(value, self._sharding(value.shape)), feeds)
@@ -217,8 +233,9 @@ class Session:
             outcome = run_calls(
                 graph, calls, variables, feeds, key, constants, everything=everything, room=room
             )
-            fits = None if outcome.overflow is None else ~outcome.overflow
-            return outcome.updated(variables, fits) if writes else {}, replace(outcome, variables={})
+            heeded = outcome if self._atomic else replace(outcome, failure=None)
+            only_if = None if heeded.failure is None and heeded.overflow is None else heeded.ok
+            return outcome.updated(variables, only_if) if writes else {}, replace(outcome, variables={})
 
         function = jax.jit(
             step,

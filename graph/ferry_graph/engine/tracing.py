@@ -26,6 +26,14 @@ from ferry_graph.values import Padded, Tensor, Unsupported, is_static
 _LEAST_GUESS = 16
 
 
+class CheckFailed(JobFailed):
+    """What TensorFlow would have raised at `node`: an assertion, or an index out of range."""
+
+    def __init__(self, graph: Graph, node: str, message: str) -> None:
+        super().__init__(f"{graph.path}: {node}: {message}")
+        self.node, self.message = node, message
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Outcome:
@@ -60,7 +68,7 @@ class Outcome:
 
     def raise_failure(self, graph: Graph) -> None:
         if self.failure is not None and (failure := int(self.failure)) < len(self.messages):
-            raise JobFailed(f"{graph.path}: {self.messages[failure]}")
+            raise CheckFailed(graph, *self.messages[failure].split(": ", 1))
 
     def filled(self) -> dict[str, Tensor]:
         """The values as plain arrays, for a caller that is itself traced.
