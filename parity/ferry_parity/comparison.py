@@ -12,6 +12,7 @@ from ferry_parity import floors
 from ferry_parity.floors import MARGIN
 from ferry_parity.trace import Trace, describe
 
+LABELS = {"tf1": "TF 1.15", "jax": "JAX"}
 AGREES, DIFFERS, UNJUDGED = "agrees", "differs", "unjudged"
 STAGES = {
     "weight": "starting weights",
@@ -169,6 +170,10 @@ def row_of(entry: Entry, error: float, floor: float, status: str, note: str = ""
     return Row(*entry.key, entry.shape, floors.size(entry) / root, error / root, floor / root, status, note)
 
 
+def status_of(error: float, floor: float) -> str:
+    return AGREES if floors.agrees(error, floor) else DIFFERS
+
+
 def _unmatched(entry: Entry, other: Trace) -> Row:
     return row_of(entry, math.inf, 0.0, DIFFERS, f"it is missing from {other.label}")
 
@@ -184,7 +189,7 @@ def _judge(ours: Entry, theirs: Entry, floor: float, zeros: set[Key]) -> Row:
     weight = key.name.rpartition("/")[0] if key.kind == "slot" else key.name
     if key.kind in ("slot", "update") and key._replace(kind="gradient", name=weight) in zeros:
         return row_of(ours, error, floor, UNJUDGED, "it follows from a gradient that is only rounding")
-    status = AGREES if error <= MARGIN * floor else DIFFERS
+    status = status_of(error, floor)
     if key.kind == "input" and status == DIFFERS:
         return row_of(ours, error, floor, status, "the two were given different data, or another --seed")
     return row_of(ours, error, floor, status, "its true value is zero" if key in zeros else "")

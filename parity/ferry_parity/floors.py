@@ -6,6 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,16 @@ _ADAM_SQUARES = (f"/{hparams.ADAM_SQUARE}", f"/{config.ADAM_SQUARE}")
 _BETA_GAP = abs(float(np.float32(0.999)) - 0.999) / (1 - 0.999)
 
 Entries = Mapping[Key, Entry]
+
+
+def agrees(error: Any, floor: Any) -> Any:
+    """The one verdict, for numbers or arrays of them. An error that is NaN does not agree."""
+    return error <= MARGIN * floor
+
+
+def running_sum(terms: float) -> float:
+    """By how many roundings a running sum drifts: about sqrt(n) / 3 for n terms, and at least one."""
+    return max(math.sqrt(terms) / 3, 1.0)
 
 
 def size(entry: Entry) -> float:
@@ -42,7 +53,7 @@ def zero_gradients(reference: Entries, found: Mapping[Key, float]) -> set[Key]:
     return {
         key
         for key, entry in reference.items()
-        if key.kind == "gradient" and found[key] > 0 and size(entry) <= MARGIN * found[key]
+        if key.kind == "gradient" and found[key] > 0 and agrees(size(entry), found[key])
     }
 
 
@@ -62,8 +73,7 @@ def _own_floor(entry: Entry, reference: Entries, tokens: int) -> float:
 
 def _resolution(key: Key, tokens: int) -> float:
     """As a share of the tensor: the rounding that a nudge of the weights does not bring out."""
-    # A running sum of n terms drifts by about sqrt(n) / 3 roundings.
-    share = ROUNDING * max(math.sqrt(tokens) / 3, 1.0) if key.kind in _SUMS_OVER_TOKENS else ROUNDING
+    share = ROUNDING * running_sum(tokens) if key.kind in _SUMS_OVER_TOKENS else ROUNDING
     if key.kind == "slot" and key.name.endswith(_ADAM_SQUARES):
         return max(share, _BETA_GAP)
     return max(share, _BETA_GAP / 2) if key.kind == "update" else share  # an update takes the square's root
@@ -80,7 +90,7 @@ def _widen_lucky_vectors(found: dict[Key, float], reference: Entries) -> None:
     """
     families = defaultdict(list)
     for key, entry in reference.items():
-        if key.kind in ("gradient", "slot") and len(entry.shape) == 1 and size(entry) > MARGIN * found[key]:
+        if key.kind in ("gradient", "slot") and len(entry.shape) == 1 and not agrees(size(entry), found[key]):
             families[key._replace(name=re.sub(r"(?<=/h)\d+|(?<=/layer_)\d+", "", key.name))].append(entry)
     for family in families.values():
         noisiest = max(found[entry.key] / size(entry) for entry in family)

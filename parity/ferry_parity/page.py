@@ -10,7 +10,7 @@ from string import Template
 
 from ferry_parity import charts
 from ferry_parity.comparison import CURVE, Result, Row, Stage, times
-from ferry_parity.floors import MARGIN
+from ferry_parity.floors import MARGIN, agrees
 
 _PANELS = {
     ("activation", "logits"): ("Forward pass", "activations and logits, by layer"),
@@ -73,7 +73,7 @@ def _drawable(rows: Iterable[Row]) -> list[Row]:
 def _layer_chart(result: Result, kinds: tuple[str, ...]) -> str:
     """Of the pinned step in which the traces part, or else of the last."""
     rows = _drawable(row for row in result.judged if row.phase == "pinned" and row.kind in kinds)
-    rows = [row for row in rows if row.kind != "gradient" or row.size > MARGIN * row.floor]
+    rows = [row for row in rows if row.kind != "gradient" or not agrees(row.size, row.floor)]
     if not rows:
         return ""
     first, steps = result.first_divergence, {row.step for row in rows}

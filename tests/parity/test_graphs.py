@@ -9,8 +9,8 @@ import pytest
 
 from ferry import parity
 from ferry.graph.runners import JaxRunner
-from ferry.parity import graph_nodes
 from ferry_graph.ops import OPS
+from ferry_parity.graph import nodes
 from support import graph_runs
 
 pytestmark = pytest.mark.tf1
@@ -63,7 +63,7 @@ def test_a_wrong_update_fails_at_its_variable_and_names_its_node(plain, plant):
 
 
 def test_in_a_graph_too_large_to_watch_whole_the_node_is_still_found(plain, plant, monkeypatch):
-    monkeypatch.setattr(graph_nodes, "MAX_TENSORS", 6)
+    monkeypatch.setattr(nodes, "MAX_TENSORS", 6)
     plant("Tanh", lambda y: y * 1.0001)
     result = parity.check_graph(plain, batches="batches.npz", steps=1)
     assert result.first_divergence.name == "hidden/Tanh" and "fit in memory" in result.summary()

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ferry.graph.options import Saving
-from ferry.graph.runners import Result, Runner
 from ferry.graph.saves import Position
 from ferry.graph.sources import Source
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.stopping import stop_request
 from ferry_graph import Step
+from ferry_graph.runner import Result, Runner
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,30 +18,7 @@ from ferry_core.gpt2.member import in_parts
 from ferry_core.hardware import precision_for
 from ferry_graph import Call, Graph, Step, check_runnable, check_safe, definition
 from ferry_graph.passes import for_tf1, paths, seeding
-
-Batch = Mapping[str, np.ndarray]
-
-
-class Result(Protocol):
-    """What a step fetched. Looking at it waits for the step."""
-
-    def __getitem__(self, name: str) -> np.ndarray: ...
-
-    def __contains__(self, name: object) -> bool: ...
-
-    def scalar(self, name: str) -> float: ...
-
-
-class Runner(Protocol):
-    description: str
-
-    def assign(self, values: Tensors) -> None: ...
-
-    def train(self, batch: Batch, number: int, calls: Sequence[Call] = ()) -> Result:
-        """`number` and the seed decide the random draws. `calls` replace the step's, to fetch other tensors."""
-
-    def variables(self) -> Mapping[str, Any]:
-        """As they are after the last step. They are valid until the next."""
+from ferry_graph.runner import Batch, Result, Runner
 
 
 def check(backend: str, step: Step) -> None:

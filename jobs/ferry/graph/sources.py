@@ -19,7 +19,6 @@ from ferry.graph import runners
 from ferry.graph.arrays import open_arrays
 from ferry.graph.options import Data
 from ferry.graph.pipeline import find_pipeline, to_definition
-from ferry.graph.runners import Batch
 from ferry.runs import buckets
 from ferry.weights import models
 from ferry_convert.vocabulary import OPENAI_FILES
@@ -29,6 +28,7 @@ from ferry_core.gpt2.batches import Corpus, RandomBatches, Shape
 from ferry_graph import Input, Step
 from ferry_graph.graph import ALIASES, node_name, tensor_name
 from ferry_graph.passes import seeding
+from ferry_graph.runner import Batch
 
 T = TypeVar("T")
 

@@ -18,11 +18,10 @@ from ferry_core.errors import UserError
 from ferry_core.installation import DISTRIBUTION
 from ferry_core.traces import Entry
 from ferry_parity import report as reports
-from ferry_parity.comparison import Result, compare
+from ferry_parity.comparison import LABELS, Result, compare
 from ferry_parity.trace import Trace
 
 AnyPath = str | os.PathLike[str]
-LABELS = {"tf1": "TF 1.15", "jax": "JAX"}
 ON = "on, with the same draws on both sides"
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ferry.graph.options import TrainingDevices
-from ferry.graph.runners import Batch
 from ferry.parity.graph import compare_step
 from ferry.parity.options import DEFAULT_STEPS, ScriptSteps
 from ferry.scripts.options import Job
@@ -18,6 +17,7 @@ from ferry_core import events, files, options
 from ferry_core.errors import UserError
 from ferry_graph import Step
 from ferry_graph.analysis.optimizers import find_optimizers
+from ferry_graph.runner import Batch
 from ferry_parity import report as reports
 from ferry_parity.comparison import Result
 

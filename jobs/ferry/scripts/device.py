@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from ferry.graph import runners
-from ferry.graph.runners import Batch, Runner
 from ferry_convert.checkpoint import Tensors, without_bfloat16
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
@@ -16,6 +15,7 @@ from ferry_core.scripts import Program, Split
 from ferry_graph import Step, opsets, parse_graph
 from ferry_graph.analysis.optimizers import find_optimizers
 from ferry_graph.passes.partition import Parts, Splitter, written_by
+from ferry_graph.runner import Batch, Runner
 
 Start = Callable[[Step, Tensors], Runner]
 

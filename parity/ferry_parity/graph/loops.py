@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ferry import backends
-from ferry.graph.runners import JaxRunner, Tf1Runner
-from ferry.parity.graph_nodes import find_watchable
-from ferry.parity.graph_steps import PinnedStep, Sides
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import Call, Graph, Node, Step, blocks
@@ -18,11 +13,11 @@ from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.graph import is_merge, node_name
 from ferry_graph.passes.editing import make, with_nodes
 from ferry_parity.comparison import DIFFERS, Row
+from ferry_parity.graph.nodes import find_watchable
+from ferry_parity.graph.steps import Backends, PinnedStep, Sides
 
 
-def look_inside(
-    pinned: PinnedStep, child: backends.Backend, devices: Sequence[Any]
-) -> tuple[list[Row], list[str]]:
+def look_inside(pinned: PinnedStep, backends: Backends) -> tuple[list[Row], list[str]]:
     """If the step's first difference comes out of a loop: that loop's first iteration, node by node, and a note."""
     step = pinned.sides.step
     assert pinned.culprit
@@ -40,9 +35,7 @@ def look_inside(
         watchable = find_watchable(once, pinned.state, batch)
         watchable = {name: each for name, each in watchable.items() if node_name(name) in inside}
         state = {name: pinned.state[name] for name in once.variables}
-        sides = Sides(
-            once, Tf1Runner(child, once, state, 0, list(watchable)), JaxRunner(once, state, 0, devices)
-        )
+        sides = Sides(once, backends.reference(once, state, list(watchable)), backends.candidate(once, state))
         iteration = PinnedStep(sides, watchable, state, batch, pinned.number, pinned.label, events.ignore)
         rows = [row for row in iteration.compare() if row.status == DIFFERS]
         if iteration.culprit:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,9 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ferry.graph.runners import Batch, Runner
-from ferry.parity import graph_nodes
-from ferry.parity.graph_nodes import Watchable, sources, spread
 from ferry_convert.checkpoint import Checkpoint, LazyTensor, Tensors, without_bfloat16
 from ferry_core import events
 from ferry_core.errors import JobFailed
@@ -21,13 +18,23 @@ from ferry_core.traces import ROUNDING, Entry, Key, distance, nudge
 from ferry_graph import Call, Node, Step, opsets
 from ferry_graph.graph import node_name, output_index
 from ferry_graph.ops import OPS
+from ferry_graph.runner import Batch, Runner
 from ferry_parity import floors
-from ferry_parity.comparison import AGREES, DIFFERS, Row, row_of
-from ferry_parity.floors import FEW, MARGIN
+from ferry_parity.comparison import AGREES, DIFFERS, Row, row_of, status_of
+from ferry_parity.floors import FEW, agrees
+from ferry_parity.graph.nodes import Watchable, rounding, run_alone, sources, spread
 
 MAX_RUNS = 8  # of one step, in search of a node
 _FLUSHED = float(np.finfo(np.float32).tiny)  # a kernel may take any smaller number for 0
 _HANDED_ON = 2.0  # a square doubles its input's error
+
+
+@dataclass(frozen=True)
+class Backends:
+    """How to start a step on each side, from given variables. The reference is also told what will be fetched."""
+
+    reference: Callable[[Step, Tensors, Sequence[str]], Runner]
+    candidate: Callable[[Step, Tensors], Runner]
 
 
 @dataclass(frozen=True)
@@ -209,7 +216,7 @@ class PinnedStep:
             if name in self._watchable:
                 share, whole = self._watchable[name].rounding, floors.size(entry)
             else:  # a change is rounded along with its variable
-                share, whole = graph_nodes.rounding(self.state[name].dtype), _norm(ours.variables[name])
+                share, whole = rounding(self.state[name].dtype), _norm(ours.variables[name])
             entry = replace(entry, noise=noise if math.isfinite(noise) else 0.0)
             self._measured[name] = _Measured(entry, theirs.entries[name], share * whole, share)
         self._values = (ours.values, theirs.values)
@@ -245,7 +252,7 @@ class PinnedStep:
                 error, note = math.inf, f"the shapes are {list(ours.shape)} and {list(theirs.shape)}"
             else:
                 error = distance(ours, theirs)
-            is_new = not error <= MARGIN * floor and not has_differed and name not in self._magnified
+            is_new = not agrees(error, floor) and not has_differed and name not in self._magnified
             if is_new and math.isfinite(error) and self._only_magnifies(name, floor):
                 self._magnified[name] = error / max(floors.size(ours), error)
                 inherited = self._inherited()
@@ -254,8 +261,8 @@ class PinnedStep:
                     max(floor, error),
                     "it only magnifies its inputs' rounding",
                 )
-            has_differed |= not error <= MARGIN * floor
-            rows[name] = row_of(ours, error, floor, AGREES if error <= MARGIN * floor else DIFFERS, note)
+            has_differed |= not agrees(error, floor)
+            rows[name] = row_of(ours, error, floor, status_of(error, floor), note)
         return rows
 
     def _inherited(self) -> dict[str, float]:
@@ -278,8 +285,7 @@ class PinnedStep:
         count, size = math.prod(measured.ours.shape), floors.size(measured.ours)
         inputs = [self._measured[each].ours for each in self._inputs(name) if each in self._measured]
         terms = max((self._watchable[each].size for each in self._inputs(name)), default=1) / max(count, 1)
-        # A running sum of n terms drifts by about sqrt(n) / 3 roundings.
-        least = measured.least * max(math.sqrt(terms) / 3, 1.0)
+        least = measured.least * floors.running_sum(terms)
         if count < FEW:  # so few can agree with their twins by luck, though their terms cancel
             least = max(
                 [least, *(measured.rounding * floors.size(x) for x in inputs if math.prod(x.shape) > count)]
@@ -305,12 +311,12 @@ class PinnedStep:
     def _reproduces(self, name: str, values: Tensors, expected: Entry, floor: float) -> bool:
         node, *others = self._nodes(name)
         given = {**self.state, **self._step.constants, **self._step.feeds(self.batch)[-1], **values}
-        if others or (results := graph_nodes.run_alone(self._graph, node, given)) is None:
+        if others or (results := run_alone(self._graph, node, given)) is None:
             return False
         is_tensor = name in self._watchable
         index = output_index(name) if is_tensor else sources(self._graph, node).index(f"{name}:0")
         alone = self._entry(name, results[index], self.state)
-        return alone.shape == expected.shape and distance(expected, alone) <= MARGIN * floor
+        return alone.shape == expected.shape and agrees(distance(expected, alone), floor)
 
 
 def _norm(value: np.ndarray) -> float:
