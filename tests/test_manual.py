@@ -14,7 +14,7 @@ from ferry_launch.command import REGISTRY, read_flags
 from support import gpt2, op_table
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language=r"\w*"):
@@ -30,6 +30,18 @@ def commands(block):
     ]
 
 
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture(params=PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def page(request):
+    return request.param
+
+
 @pytest.fixture
 def tiny_world(workdir):
     """A folder in which `117M` is the tiny model."""
@@ -38,20 +50,27 @@ def tiny_world(workdir):
         shutil.copy(demo.TEXT, name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_command_and_link_exists(page):
+def test_every_command_exists(page):
     main.load_commands()
     for words in (words for block in blocks(page) for words in commands(block)):
         [name] = [name for name in REGISTRY if tuple(words[: len(name)]) == name]
         read_flags(REGISTRY[name].options, [word for word in words[len(name) :] if word not in ("...", "…")])
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / target).exists(), target
+
+
+def test_every_link_leads_to_a_file_and_its_heading(page):
+    broken = []
+    for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text("utf-8")):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
 
 
 @pytest.mark.tf1
-@pytest.mark.parametrize("page", ["train.md", "reproduce.md"])
-def test_the_walk_through_runs(cli, tiny_world, page):
-    steps = [words for block in blocks(ROOT / "docs" / page, "sh") for words in commands(block)]
+@pytest.mark.parametrize("name", ["train.md", "reproduce.md"])
+def test_the_walk_through_runs(cli, tiny_world, name):
+    steps = [words for block in blocks(ROOT / "docs" / name, "sh") for words in commands(block)]
     for words in steps:
         # The presets' windows of 512 are longer than the tiny model.
         cli(*words, *(["--sample_ctx=16"] if words[:3] == ["gpt2", "train", "--config"] else []))
