@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ferry.gpt2.train import train_gpt2
     from ferry.graph.train import train_graph
     from ferry.migration.run import migrate
-    from ferry.port.check import check_port
+    from ferry.parity.port import check_port
     from ferry.swag.run import run_swag
     from ferry.weights.conversion import convert
     from ferry.weights.models import download
@@ -48,7 +48,7 @@ __all__ = [
 
 # Imported on first use, because `ferry --help` imports this package and must not wait for NumPy or JAX.
 _HOMES = {
-    "check_port": "ferry.port.check",
+    "check_port": "ferry.parity.port",
     "convert": "ferry.weights.conversion",
     "download": "ferry.weights.models",
     "eval_gpt2": "ferry.gpt2.evaluation",

@@ -11,7 +11,7 @@ import ferry
 from ferry import parity
 from ferry.graph.options import RUN_HELP
 from ferry.parity.options import GraphSteps, Length, ScriptSteps
-from ferry.port.options import Comparing
+from ferry.parity.port import Comparing, load
 from ferry_core import options
 from ferry_core.gpt2.job import Job
 from ferry_core.options import REQUIRED, group, option
@@ -192,13 +192,12 @@ def port(given: Given) -> int:
     Activations are matched by value and held to a measured noise floor; with a loss and an optimizer, so are
     gradients and updates. Exits with 1 if they differ. Runs the file that you name, and changes no run.
     """
-    from ferry.port import building
     from ferry_launch import console
 
     own = given.own
     options.build(Comparing, given.flags)
     with contextlib.redirect_stdout(sys.stderr), console.showing() as emit:  # a port may print
-        built = building.build(own.port)
+        built = load(own.port)
         result = ferry.check_port(own.run, **built, report=own.reporting.report, on_event=emit, **given.flags)
     return _show(result, own.reporting)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,51 +13,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry.graph import prepare
-from ferry.graph.options import Choices
-from ferry.port import slots, tape
-from ferry.port.flow import Flow
-from ferry.port.matching import Activations
-from ferry.port.tape import Op, Tape
-from ferry.port.weightmap import Shape
-from ferry_core import events
 from ferry_core.errors import UserError
 from ferry_core.traces import nudge
-from ferry_graph import Call, Choice, Graph, Step, blocks, engine
-from ferry_graph.analysis import candidates, dropout
+from ferry_graph import Call, Graph, Step, blocks, engine
+from ferry_graph.analysis import dropout
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.engine import Outcome
-from ferry_graph.feeding import as_constants
 from ferry_graph.graph import node_name, tensor_name
 from ferry_graph.passes import seeding
 from ferry_graph.passes.editing import make, with_nodes
 from ferry_graph.values import Padded
+from ferry_parity.port import tape
+from ferry_parity.port.matching import Activations
+from ferry_parity.port.tape import Flow, Op, Tape
+from ferry_parity.port.weightmap import Shape
 
 Arrays = Mapping[str, Any]
 
 _SOFTMAXES = ("SparseSoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropyWithLogits", "LogSoftmax", "Softmax")
 _PRODUCTS = ("MatMul", "Conv", "Einsum")
 _SAME_NUMBERS = ("Reshape", "Squeeze", "ExpandDims", "Identity", "Cast", "Transpose", "StridedSlice", "Slice")
-
-
-def step_to_check(
-    graph: Graph, choices: Choices, output: str | None, updates: bool, emit: events.Emit
-) -> tuple[Step, dict[str, Any]]:
-    """Unless updates are compared, a graph needs no train op, and the step is its forward pass."""
-    if output and blocks.find_frames(graph.nodes)[graph.node(output).name]:
-        raise UserError(f"computes {output} inside a loop, once for each iteration", graph.path)
-    try:
-        return prepare.choose_step(graph, choices, emit)
-    except Choice:
-        found = candidates.find_losses(graph, graph.nodes, graph.nodes)
-        loss = choices.loss or (found[0] if len(found) == 1 else output)
-        if updates or not loss:
-            raise
-    feeds = {tensor_name(name): value for name, value in choices.feeds().items()}
-    constants = as_constants(graph, {name: x for name, x in feeds.items() if not isinstance(x, str)})
-    wanted = tuple(map(tensor_name, filter(None, (loss, output))))
-    call = Call((), wanted, find_inputs(graph, wanted, constants))
-    return Step(graph, (call,), constants, loss=wanted[0]), feeds
 
 
 class Reference:
@@ -73,7 +49,7 @@ class Reference:
         ]
         self.read = [node.name for node in nodes if node.name in graph.variables]
         real = [name for name, each in graph.variables.items() if jnp.issubdtype(each.dtype, jnp.floating)]
-        self.slots = slots.find(graph)
+        self.slots = find_slots(graph)
         is_slot = {name for each in self.slots.values() for name in each.values()}
         scopes = {name.rpartition("/")[0] for name in self.read} - {""}
         # Moving averages are not read while a model trains, but they lie beside weights that are.
@@ -156,6 +132,18 @@ class Reference:
 
     def node_of(self, op: Op) -> str:
         return next((name for name in reversed(op.scopes) if name in self.graph.nodes), op.name)
+
+
+def find_slots(graph: Graph) -> dict[str, dict[str, str]]:
+    """For each kind of slot, the variable that holds it for each weight. A slot is named after its weight."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, variable in graph.variables.items():
+        *scopes, kind = name.split("/")
+        owners = (graph.variables.get("/".join(scopes[start:])) for start in range(len(scopes)))
+        weight = next((x for x in owners if x and x.trainable and x.shape == variable.shape), None)
+        if weight and not variable.trainable:
+            found[kind][weight.name] = name
+    return dict(found)
 
 
 def nudged(values: Arrays) -> dict[str, np.ndarray]:

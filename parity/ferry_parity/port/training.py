@@ -3,26 +3,76 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ferry.port import models, slots
-from ferry.port.candidate import Candidate, place
-from ferry.port.flow import Flow
-from ferry.port.models import Arrays
-from ferry.port.reference import Reference, narrowed, nudged
-from ferry.port.result import Divergence
-from ferry.port.weightmap import Source, Sources
 from ferry_core.errors import UserError
 from ferry_core.traces import Entry, Key, distance
-from ferry_graph import engine
+from ferry_graph import Step, engine
 from ferry_parity import comparison
 from ferry_parity.comparison import DIFFERS, Row
+from ferry_parity.port.candidate import Arrays, Candidate, filled, named, place
+from ferry_parity.port.reference import Reference, narrowed, nudged
+from ferry_parity.port.result import Divergence
+from ferry_parity.port.tape import Flow
+from ferry_parity.port.weightmap import Source, Sources
 from ferry_parity.trace import Trace
+
+# For each field of an Optax state, what TensorFlow's optimizers, Keras's and BERT's call that slot.
+_FIELDS = {
+    "mu": ("Adam", "AdamW", "Nadam", "adam_m", "m", "RMSProp/mg"),
+    "nu": ("Adam_1", "AdamW_1", "Nadam_1", "adam_v", "v", "RMSProp", "rms"),
+    "trace": ("Momentum", "momentum", "RMSProp_1"),
+    "sum_of_squares": ("Adagrad", "accumulator"),
+    "e_g": ("Adadelta", "accum_grad"),
+    "e_x": ("Adadelta_1", "accum_var"),
+}
+
+
+def kind_of(field: str, kinds: Collection[str]) -> str | None:
+    return next((kind for kind in _FIELDS.get(field, ()) if kind in kinds), None)
+
+
+def adam_count(step: Step, state: Mapping[str, Any], default: int) -> int:
+    """TensorFlow's Adam keeps a power of beta in place of a count, and that starts anew if it was not saved."""
+    beta = next((each.settings["beta2"] for each in step.optimizers if "beta2" in each.settings), None)
+    powers = [float(state[name]) for name in state if re.search(r"beta2_power(_\d+)?$", name)]
+    if beta and beta < 1 and powers and powers[0] > 1e-30:
+        return round(math.log(powers[0]) / math.log(beta)) - 1
+    return default
+
+
+def visit_fields(state: Any, change: Callable[[str, Any, Any], Any]) -> Any:
+    """An Optax state in which each field is `change(its name, its value, its named tuple)`, innermost first."""
+
+    def is_record(node: Any) -> bool:
+        return isinstance(node, tuple) and hasattr(node, "_fields")
+
+    def changed(node: Any) -> Any:
+        if not is_record(node):
+            return node
+        fields = ((name, visit_fields(getattr(node, name), change)) for name in node._fields)
+        return type(node)(*(change(name, value, node) for name, value in fields))
+
+    return jax.tree.map(changed, state, is_leaf=is_record)
+
+
+def with_counts(state: Any, adam: int, number: int) -> Any:
+    """A schedule counts the run's steps."""
+
+    def counted(name: str, value: Any, record: Any) -> Any:
+        is_count = name == "count" and hasattr(value, "dtype")
+        return jnp.asarray(adam if hasattr(record, "nu") else number, value.dtype) if is_count else value
+
+    return visit_fields(state, counted)
+
 
 Tensors = Iterator[tuple[str, str, np.ndarray]]  # each with its kind and its name
 
@@ -58,7 +108,7 @@ class Training:
             and candidate.array_of(name) in model.trained
             and all(graph.variables[each].trainable for each in source.variables)
         }
-        self._names = dict(zip(models.named(model.parameters({})), model.trained, strict=True))
+        self._names = dict(zip(named(model.parameters({})), model.trained, strict=True))
         self.compares_updates = (
             optimizer is not None and reference.shards == 1 and len(reference.step.calls) == 1
         )
@@ -72,17 +122,21 @@ class Training:
             jax.grad(lambda *given: candidate.result(candidate.functions[-1], *given).sum())
         )
 
+    @property
+    def subject(self) -> str:
+        return "gradients and updates" if self.compares_updates else "gradients"
+
     def opt_state(self, state: Arrays, number: int) -> Any:
         reference, candidate = self._reference, self._candidate
         held = slot_arrays(reference, candidate, self._sources, state)
 
         def fill(field: str, value: Any, _: Any) -> Any:
-            kind = slots.kind_of(field, held)
-            return models.filled(value, {x: held[kind][y] for x, y in self._names.items()}) if kind else value
+            kind = kind_of(field, held)
+            return filled(value, {x: held[kind][y] for x, y in self._names.items()}) if kind else value
 
         fresh = self._optimizer.init(candidate.model.parameters(candidate.arrays(self._sources, state)))
-        counted = slots.with_counts(fresh, slots.adam_count(reference.step, state, number), number)
-        return slots.visit(counted, fill)
+        counted = with_counts(fresh, adam_count(reference.step, state, number), number)
+        return visit_fields(counted, fill)
 
     def rows(self, batches: Sequence[Arrays], first: int, port: Flow) -> list[Row]:
         reference, state = self._reference, dict(self._reference.state)
@@ -155,7 +209,7 @@ class Training:
                     yield kind, source.name(shapes) + suffix, candidate.part(values, name)
 
         def by_name(tree: Any) -> dict[str, Any]:
-            return {self._names[name]: x for name, x in models.named(tree).items() if name in self._names}
+            return {self._names[name]: x for name, x in named(tree).items() if name in self._names}
 
         with jax.default_matmul_precision("float32"):
             gradients = self._their_gradients(arrays, batch)
@@ -169,9 +223,9 @@ class Training:
         )
         updates, after = jax.jit(self._optimizer.update)(*given)
         fields: list[tuple[str, Any]] = []
-        slots.visit(after, lambda field, value, _: fields.append((field, value)))
+        visit_fields(after, lambda field, value, _: fields.append((field, value)))
         for field, value in fields:
-            if kind := slots.kind_of(field, self._reference.slots):
+            if kind := kind_of(field, self._reference.slots):
                 held = self._reference.slots[kind]
                 names = {
                     x.name(shapes) + f"/{kind}"
@@ -199,7 +253,7 @@ class Training:
             return
         for each in step.optimizers:
             settings = ", ".join(f"{name} {value}" for name, value in each.settings.items())
-            yield f"The graph's optimizer is {each.name}" + f", with {settings}" * bool(settings) + "."
+            yield f"The graph's optimizer is {each.name}" + (f", with {settings}." if settings else ".")
             if row.kind == "update" and each.name == "Adam":
                 yield "TensorFlow adds Adam's epsilon before the bias correction, and optax.adam after it."
             elif row.kind == "update" and each.name.endswith(" Adam"):

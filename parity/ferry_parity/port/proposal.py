@@ -11,10 +11,19 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from ferry.port import layouts
-from ferry.port.flow import Flow
-from ferry.port.layouts import squeezed
-from ferry.port.weightmap import Piece, Shape, Shapes, Source, Sources
+from ferry_parity.port.tape import Flow
+from ferry_parity.port.weightmap import (
+    MAX_PARTS,
+    Piece,
+    Shape,
+    Shapes,
+    Source,
+    Sources,
+    arranged,
+    layouts,
+    parts,
+    squeezed,
+)
 
 _SYNONYMS = {
     "kernel": "w weight weights matrix",
@@ -65,7 +74,7 @@ class Side:
         for name, use in self.flow.uses.items():
             if use.role == "product":
                 groups[use.upstream, self.shapes[name]].append(name)
-        return [group for group in groups.values() if 1 < len(group) <= layouts.MAX_PARTS]
+        return [group for group in groups.values() if 1 < len(group) <= MAX_PARTS]
 
 
 @functools.cache
@@ -162,7 +171,7 @@ class Proposer:
     def _fill(self, shape: Shape) -> list[list[Source]]:
         """For each choice of pieces, its layouts."""
         if shape not in self._fillings:
-            found = (layouts.arranged(pieces, shape) for pieces in self._pieces(shape))
+            found = (arranged(pieces, shape) for pieces in self._pieces(shape))
             self._fillings[shape] = list(filter(None, found))
         return self._fillings[shape]
 
@@ -172,7 +181,7 @@ class Proposer:
             if graph.is_matrix(name) or len(squeezed(shape)) < 4:
                 yield [graph.whole(name)]
             if graph.is_matrix(name) == (len(squeezed(shape)) > 1) or name in graph.biases.values():
-                yield from ([part] for part in layouts.parts(graph.whole(name), shape))
+                yield from ([part] for part in parts(graph.whole(name), shape))
         for kernels in graph.siblings:
             for group in (kernels, [graph.biases[name] for name in kernels if name in graph.biases]):
                 if group and (count := math.prod(shape) // math.prod(graph.shapes[group[0]])) > 1:
@@ -195,12 +204,12 @@ class Proposer:
             for name, shape in self.port.shapes.items()
             if name not in sources
             for variable in free
-            if layouts.layouts(self.graph.shapes[variable], shape)
+            if layouts(self.graph.shapes[variable], shape)
         ]
         found: Sources = {}
         for score, name, variable in sorted(pairs, key=lambda pair: -pair[0]):
             if score >= 0.3 and name not in found and variable in free:
-                found[name] = layouts.arranged([self.graph.whole(variable)], self.port.shapes[name])[0]
+                found[name] = arranged([self.graph.whole(variable)], self.port.shapes[name])[0]
                 free.remove(variable)
         return {name: found.get(name) for name in self.port.shapes if name not in sources}
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ferry.graph import prepare, summary
-from ferry_core import events
 from ferry_core.errors import UserError
-from ferry_graph import Graph, Node, opsets
+from ferry_graph import Graph, Node, Step, opsets
 from ferry_graph.analysis import dropout
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.layers import Describer
@@ -63,11 +61,10 @@ class Outline:
         return [*(f"input {each}" for each in self.inputs), "", *model, "", *ends]
 
 
-def outline(run: str, emit: events.Emit = events.ignore) -> Outline:
-    graph = prepare.open_graph(run, emit)
+def outline(graph: Graph, some_step: Callable[[Graph], tuple[Step, Mapping[str, Sequence[str]]]]) -> Outline:
     ends, optimizers = _last_results(graph), []
     with contextlib.suppress(UserError):  # a graph for serving has no step
-        step, choices = summary.some_step(graph)
+        step, choices = some_step(graph)
         ends = list(choices.get("loss", ends)) or ends if "loss" in choices else [step.loss]
         optimizers = [
             ", ".join([each.name, *(f"{name} {value}" for name, value in each.settings.items())])

@@ -10,19 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ferry.port import weightmap
-from ferry.port.candidate import Candidate, place
-from ferry.port.flow import Flow
-from ferry.port.matching import Activations
-from ferry.port.models import Arrays
-from ferry.port.proposal import Proposer, Side
-from ferry.port.reference import Reference
-from ferry.port.result import Divergence
-from ferry.port.search import Search
-from ferry.port.weightmap import Sources
 from ferry_convert.inventory import some
 from ferry_core import events
 from ferry_parity.comparison import DIFFERS
+from ferry_parity.port import weightmap
+from ferry_parity.port.candidate import Arrays, Candidate, place
+from ferry_parity.port.matching import Activations
+from ferry_parity.port.proposal import Proposer, Side
+from ferry_parity.port.reference import Reference
+from ferry_parity.port.result import Divergence
+from ferry_parity.port.search import Search
+from ferry_parity.port.tape import Flow
+from ferry_parity.port.weightmap import Sources
 
 _JITTER = 0.05
 

@@ -1,75 +1,61 @@
-"""`ferry parity port`: map the weights, compare the forward pass on each batch, and then training."""
+"""Map the weights, compare the forward pass on each batch, and then training."""
 
 from __future__ import annotations
 
-import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from ferry.graph import prepare, saves
-from ferry.graph.options import build
-from ferry.graph.sources import open_source
-from ferry.parity.checking import AnyPath, describe_start
-from ferry.port import weightmap
-from ferry.port.candidate import Candidate
-from ferry.port.flow import Flow
-from ferry.port.forward import Forward
-from ferry.port.layouts import squeezed
-from ferry.port.mapping import Mapped, map_weights
-from ferry.port.models import Arrays, Function
-from ferry.port.options import Job
-from ferry.port.reference import Reference, step_to_check
-from ferry.port.result import PortResult
-from ferry.port.training import Training, slot_arrays
 from ferry_convert.inventory import some
-from ferry_core import events, files
+from ferry_core import events
 from ferry_core.errors import UserError
 from ferry_core.installation import DISTRIBUTION
 from ferry_core.tracing import PINNED_STEPS
 from ferry_parity import report as reports
 from ferry_parity.comparison import DIFFERS, Row
+from ferry_parity.port import weightmap
+from ferry_parity.port.candidate import Arrays, Candidate, Function
+from ferry_parity.port.forward import Forward
+from ferry_parity.port.mapping import Mapped, map_weights
+from ferry_parity.port.reference import Reference
+from ferry_parity.port.result import PortResult
+from ferry_parity.port.tape import Flow
+from ferry_parity.port.training import Training, slot_arrays
+from ferry_parity.port.weightmap import squeezed
 from ferry_parity.trace import Trace
 
 
-def check_port(
-    run: AnyPath,
-    model: Any,
-    function: Function,
-    *,
-    loss_fn: Function | None = None,
-    optimizer: Any = None,
-    report: AnyPath | None = None,
-    on_event: events.Emit = events.ignore,
-    **flags: Any,
+@dataclass(frozen=True)
+class Port:
+    """`function(model, batch)` is held to the graph. `loss_fn` adds gradients, and an Optax `optimizer` its updates."""
+
+    model: Any
+    function: Function
+    loss_fn: Function | None = None
+    optimizer: Any = None
+
+
+def check(
+    reference: Reference,
+    port: Port,
+    batches: Sequence[Arrays],
+    number: int,
+    start: str,
+    fixed_map: Path | None = None,
+    report: Path | None = None,
+    emit: events.Emit = events.ignore,
 ) -> PortResult:
-    """Load the run's weights into a copy of `model`, and hold `function(model, batch)` to the run's graph.
-
-    With `loss_fn(model, batch)` gradients are compared too, and with an Optax `optimizer` its slots and updates.
-    The other keywords are the flags of `ferry parity port`.
-    """
-    _check_arguments(function, loss_fn, optimizer, flags)
-    job, emit = build(Job, {"run": run, **flags}).comparing, on_event
-    if report is not None:
-        files.check_writable(Path(report))
-    graph = prepare.open_graph(os.fspath(run), emit)
-    step, feeds = step_to_check(graph, job.choices, job.output, optimizer is not None, emit)
-    number = saves.read_position(step).step
-    with open_source(step, job.data, feeds, {}, number, emit) as source:
-        batches = [batch for batch, _ in itertools.islice(source.items, job.steps)]
-    if not batches:
-        raise UserError("there is no batch to compare on", job.data.batches)
-
-    reference = Reference(step, job.output, job.data.seed)
+    """`number` is the checkpoint's step, and `start` names it in the report. `fixed_map` is used as it is."""
+    function, loss_fn, optimizer = port.function, port.loss_fn, port.optimizer
     functions = [function, *([loss_fn] if loss_fn and loss_fn is not function else [])]
     known = set(map(squeezed, reference.shapes.values()))
-    candidate = Candidate(model, functions, reference.named(reference.feeds(batches[0])), known)
-    fixed = weightmap.read(Path(job.weight_map), candidate.shapes, reference.shapes) if job.weight_map else {}
+    candidate = Candidate(port.model, functions, reference.named(reference.feeds(batches[0])), known)
+    fixed = weightmap.read(fixed_map, candidate.shapes, reference.shapes) if fixed_map else {}
     trains = loss_fn is not None or optimizer is not None
     targets = _targets(reference, candidate, batches[0], trains)
 
@@ -80,18 +66,18 @@ def check_port(
     names = " and ".join(
         dict.fromkeys(f"{_kind(reference, name)}{name.removesuffix(':0')}" for name in targets)
     )
-    compared = f"{names}, for {len(batches)} batch{'es' * (len(batches) > 1)}"
+    compared = f"{names}, for {len(batches)} {'batches' if len(batches) > 1 else 'batch'}"
     training = Training(reference, candidate, mapped.sources, optimizer)
     if trains := trains and not any(row.status == DIFFERS for row in rows):
-        emit(events.Note("Comparing gradients" + " and updates" * training.compares_updates))
+        emit(events.Note(f"Comparing {training.subject}"))
         rows += training.rows(batches[:PINNED_STEPS], number, mapped.port.flow)
-        compared += ", and on gradients" + " and updates" * training.compares_updates
+        compared += f", and on {training.subject}"
         notes += training.notes
     notes += _limits(reference, trains, trains and training.compares_updates)
 
     held = slot_arrays(reference, candidate, mapped.sources, reference.state)
     result = PortResult(
-        *_sides(reference, candidate, batches[0], number),
+        *_sides(reference, candidate, batches[0], start),
         rows,
         [*mapped.notes(), *notes],
         compared=compared,
@@ -103,17 +89,8 @@ def check_port(
         opt_state=optimizer and training.opt_state(reference.state, number),
     )
     if report is not None:
-        _write(Path(report), result, mapped, reference, job.weight_map)
+        _write(report, result, mapped, reference, fixed_map)
     return result
-
-
-def _check_arguments(function: Any, loss_fn: Any, optimizer: Any, flags: Arrays) -> None:
-    if not callable(function) or not (loss_fn is None or callable(loss_fn)):
-        raise UserError("the port's function and its loss_fn must be functions of (model, batch)")
-    if callable(flags.get("loss")):
-        raise UserError("loss names the graph's tensor", hint="give the port's loss as loss_fn")
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise UserError(f"optimizer must be an Optax transformation, not {type(optimizer).__name__}")
 
 
 def _targets(reference: Reference, candidate: Candidate, batch: Arrays, trains: bool) -> list[str]:
@@ -157,7 +134,7 @@ def _compare_forward(
     emit(events.Progress("comparing activations", len(batches), len(batches), "batches"))
     paired, count = forward.coverage()
     note = f"Of the inputs of {count:,} layers, {count - paired:,} have no exact partner. Padding may be why."
-    return rows, [note] * (paired < count)
+    return rows, [note] if paired < count else []
 
 
 def _limits(reference: Reference, trains: bool, compares_updates: bool) -> Iterator[str]:
@@ -165,18 +142,23 @@ def _limits(reference: Reference, trains: bool, compares_updates: bool) -> Itera
         yield f"The first of the graph's {reference.shards} shards was compared."
     if reference.random_ops:
         yield f"No port can repeat the draws of {some(reference.random_ops)}; give them a value with --feed."
-    left = ["dropout, which was off"] * reference.has_dropout + ["gradients"] * (not trains)
-    left += ["the optimizer"] * (not compares_updates)
-    if any(not reference.graph.variables[name].trainable for name in reference.weights):
-        left.append("how moving averages change")
+    skipped = {
+        "dropout, which was off": reference.has_dropout,
+        "gradients": not trains,
+        "the optimizer": not compares_updates,
+        "how moving averages change": any(
+            not reference.graph.variables[x].trainable for x in reference.weights
+        ),
+    }
+    left = [what for what, is_skipped in skipped.items() if is_skipped]
     if left:
         yield f"Not compared: {'; '.join(left)}."
 
 
-def _sides(reference: Reference, candidate: Candidate, batch: Arrays, number: int) -> tuple[Trace, Trace]:
+def _sides(reference: Reference, candidate: Candidate, batch: Arrays, start: str) -> tuple[Trace, Trace]:
     graph = reference.graph
     about = {
-        "start": describe_start(graph.checkpoint, number, False),
+        "start": start,
         "batch": ", ".join(f"{name} {list(x.shape)}" for name, x in reference.feeds(batch).items())
         or "no input",
         "ferry": metadata.version(DISTRIBUTION),
@@ -188,7 +170,9 @@ def _sides(reference: Reference, candidate: Candidate, batch: Arrays, number: in
     )
 
 
-def _write(folder: Path, result: PortResult, mapped: Mapped, reference: Reference, given: str | None) -> None:
+def _write(
+    folder: Path, result: PortResult, mapped: Mapped, reference: Reference, given: Path | None
+) -> None:
     """A map that the user gave is never written over."""
     reports.write(folder, result, None)
     path = folder / weightmap.FILE

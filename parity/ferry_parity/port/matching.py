@@ -16,11 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from ferry.port.flow import Flow
-from ferry.port.tape import LAYOUTS, PRODUCTS, Op, Tape, Values
-from ferry.port.weightmap import Shape
 from ferry_core.traces import ROUNDING
 from ferry_parity.floors import FEW, MARGIN
+from ferry_parity.port.tape import LAYOUTS, PRODUCTS, Flow, Op, Tape, Values
+from ferry_parity.port.weightmap import Shape
 
 RUNS, RUN = 128, 16
 ITERATIONS = 16  # of a loop in the graph, that are watched

@@ -8,20 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ferry.port import divergence, layouts, matching, traps
-from ferry.port.candidate import place
-from ferry.port.divergence import EXACT
-from ferry.port.flow import Flow
-from ferry.port.matching import Activations, Pair, Sample, as_numbers, rms
-from ferry.port.models import Arrays
-from ferry.port.reference import Reference
-from ferry.port.result import Divergence, describe
-from ferry.port.tape import PRODUCTS
-from ferry.port.weightmap import Piece, Sources
 from ferry_core.traces import ROUNDING
 from ferry_graph.graph import node_name
 from ferry_parity.comparison import AGREES, DIFFERS, Row
 from ferry_parity.floors import FEW, MARGIN
+from ferry_parity.port import divergence, matching
+from ferry_parity.port.candidate import Arrays, place
+from ferry_parity.port.divergence import EXACT, Spot, explain
+from ferry_parity.port.matching import Activations, Pair, Sample, as_numbers, rms
+from ferry_parity.port.reference import Reference
+from ferry_parity.port.result import Divergence, describe
+from ferry_parity.port.tape import PRODUCTS, Flow
+from ferry_parity.port.weightmap import Piece, Sources, arranged
 
 
 class Forward:
@@ -90,7 +88,7 @@ class Forward:
             as_numbers(each[ours]).astype(np.float64, copy=False) for each in (graph.results, graph.twins)
         )
         found, size = as_numbers(self._results[theirs]), rms(expected)
-        ways = layouts.arranged([Piece.whole(name, expected.shape)], found.shape)
+        ways = arranged([Piece.whole(name, expected.shape)], found.shape)
         laid = [way.make({name: expected}, found.shape) for way in ways] or [expected.reshape(found.shape)]
         with np.errstate(invalid="ignore"):
             error = min(rms(np.where(each == found, 0, each - found)) for each in laid)
@@ -118,9 +116,9 @@ class Forward:
         graph, port = self._graph.flow, self._port
         parting = divergence.find(graph, port, ends, self._pairs, self._sources)
         slot = graph.tape.ops[parting.ours].outputs[0]
-        hints = traps.explain(
-            traps.Spot(graph, parting.ours, self._graph.samples),
-            traps.Spot(port, parting.theirs, self._samples),
+        hints = explain(
+            Spot(graph, parting.ours, self._graph.samples),
+            Spot(port, parting.theirs, self._samples),
             parting,
         )
         if parting.last and parting.last.kind not in EXACT:
