@@ -97,7 +97,7 @@ def coordinate(count: int, sync_every: int, folder: Path) -> dict[str, float]:
                 chance.choice([each for each in fleet.members.values() if not each.is_dead]).is_dead = True
                 killed += 1
             while group.averager.cycles < cycle:
-                group.advance(cursor)
+                group.advance(plan.job.steps)
             seconds.append(group.averager.cycle_seconds)
         return {
             "seconds": statistics.median(seconds),

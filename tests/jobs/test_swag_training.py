@@ -249,7 +249,7 @@ def test_adamw_corrects_the_bias_that_makes_berts_first_step_long(one_layer, tmp
 
 def test_a_diverged_run_fails_and_saves_nothing_broken(backend_name, one_layer, tmp_path):
     flags = {**one_layer, "learning_rate": 1e30, "save_every": 1, "backend": backend_name}
-    with pytest.raises(JobFailed, match="diverged at step 3"):
+    with pytest.raises(JobFailed, match=r"diverged: .* at step 3"):
         run_swag(**flags, output_dir=tmp_path)
     assert checkpoints.stored(tmp_path)[-1].step == 2
     assert all(np.isfinite(tensor).all() for tensor in open_checkpoint(tmp_path).values())

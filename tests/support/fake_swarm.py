@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import numpy as np
 
 from ferry_core import events, options
-from ferry_core.gpt2 import loop
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.member import Outcome, Scores, optimizer_shapes
@@ -163,7 +162,7 @@ def running(plan, fleet):
 
     def train():
         try:
-            loop.train(run.group, cursor, plan, run.events.append)
+            run.group.train()
         except Exception as error:
             run.errors.append(error)
 

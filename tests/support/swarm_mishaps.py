@@ -30,7 +30,7 @@ def befall(connected, plan):
             deadline = time.monotonic() + 600
             while not condition():
                 assert time.monotonic() < deadline, (members(), seen[-3:])
-                group.advance(cursor)
+                group.advance(plan.job.steps)
                 time.sleep(0.1)
 
         def said(words):
@@ -92,7 +92,7 @@ def replace_often(connected, plan):
         def train_until(condition):
             deadline = time.monotonic() + 120
             while not condition() and time.monotonic() < deadline:
-                group.advance(cursor)
+                group.advance(plan.job.steps)
 
         def worker():
             return group.status()["members"][0]

@@ -1,24 +1,23 @@
-"""The one GPT-2 training loop, for either back end and any number of members."""
+"""GPT-2 on the training loop, for either back end and any number of members."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import math
+import functools
 import pdb
 import threading
-import time
-from typing import Sequence
+from pathlib import Path
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ferry_core import events
+from ferry_core import events, files, training
 from ferry_core.errors import JobFailed
 from ferry_core.gpt2.batches import Corpus, DatasetChanged, Windows
 from ferry_core.gpt2.hparams import Hparams
-from ferry_core.gpt2.member import Member, Outcome, Protocol, Sampling, state_shapes, trained_names
+from ferry_core.gpt2.member import Member, Protocol, Sampling, Scores, state_shapes, trained_names
 from ferry_core.gpt2.plan import Cursor, Plan, load_start
-from ferry_core.gpt2.saves import Leader, Saves
-from ferry_core.stopping import stop_request
 
 VALIDATION_SEED = 1  # fixed, so that validation losses compare across steps and across runs
 
@@ -27,83 +26,131 @@ class NoLiveMember(Exception):
     """A swarm has no leader to ask: every member is away, or the run is stopping and may only save."""
 
 
-class MemberGroup(Protocol):
-    """The members that train a run, as the loop sees them."""
+class Leader(Protocol):
+    """The part of a `Member` that stands for a whole run."""
+
+    def is_finite(self) -> bool: ...
+
+    def score(self, tokens: np.ndarray, positions: np.ndarray | None = None) -> Scores: ...
+
+    def generate(
+        self, prompts: np.ndarray, length: int, sampling: Sampling, seed: int
+    ) -> Iterator[np.ndarray]: ...
+
+    def save(self, path: Path, extras: Mapping[str, np.ndarray]) -> None: ...
+
+    def wait_for_save(self) -> None: ...
+
+    def save_graph(self, folder: Path) -> None: ...
+
+
+class MemberGroup(training.Trainer):
+    """The members that train a run: one, or a swarm, whose `advance` may count no step or many."""
+
+    def __init__(
+        self, cursor: Cursor, plan: Plan, backend: str, emit: events.Emit, peak_flops: float | None = None
+    ) -> None:
+        self._cursor, self._plan, self._emit = cursor, plan, emit
+        peak = peak_flops and peak_flops / plan.hparams.training_flops(plan.context)
+        self.reporter = training.StepReporter(emit, plan.job.steps, peak)
+        saving, saved = plan.job.saving, cursor.step if plan.start.resumed else None
+        policy = training.SavePolicy(saving.save_every, saving.save_time, saving.max_to_keep)
+        self.saves = training.CheckpointManager(plan.folder, backend, policy, emit, saved, plan.is_writer)
+        self._corpus, self._best_loss = Corpus.open(plan.val_files), plan.best_loss
+
+    @abc.abstractmethod
+    def load(self, stop: threading.Event) -> None:
+        """Give the members the plan's starting state."""
+
+    @abc.abstractmethod
+    def leader(self) -> Leader:
+        """The member that stands for the run."""
+
+    def train(self) -> int:
+        """Train to the job's last step, or until a signal asks to stop. Saves, and returns the step reached."""
+        job = self._plan.job
+        validation = training.Hook(job.validation.val_every, self._validate)
+        sampling = training.Hook(job.samples.sample_every, self._sample)
+        reached = training.train(self, job.steps, validation, sampling)
+        if reached.stopped and job.debugging.debug_on_ctrlc:
+            pdb.set_trace()
+        return reached.step
+
+    @property
+    def step(self) -> int:
+        return self._cursor.step
 
     def begin(self, stop: threading.Event) -> None:
-        """Load the plan's starting state. A signal will set `stop`."""
+        self.load(stop)
+        with contextlib.suppress(NoLiveMember):
+            _show_internals(self, self._plan, self._emit)
 
-    def advance(self, cursor: Cursor) -> None:
-        """Train on, and emit each step that `cursor` counts: one as a rule, but a swarm may count none or many."""
+    def write(self, path: Path) -> training.Wait:
+        return self._write_from(self.leader(), path)
 
-    def settle(self, is_last: bool) -> None:
-        """Count the steps that are under way, ahead of a save that is off the schedule or is the last."""
+    def _write_from(self, leader: Leader, path: Path) -> training.Wait:
+        position = self._cursor.position()
+        # A loss comes from before its update, so a finite loss does not vouch for the weights after it.
+        if not leader.is_finite():
+            raise JobFailed(
+                f"the weights are not finite after step {position.step}; the run stops without saving them"
+            )
+        leader.save(path, position.to_tensors())
 
-    def leader(self) -> Leader:
-        """The member that stands for the run, with every counted step finished and reported."""
+        def wait() -> None:
+            leader.wait_for_save()
+            if self._plan.is_writer and path.parent == self._plan.folder:
+                # The original wrote the examples seen so far, and resumed from one more.
+                files.write_text(path.parent / "counter", f"{position.counter - 1}\n")
+
+        return wait
+
+    def is_intact_after(self, error: Exception) -> bool:
+        # A pod's hosts may notice at different steps, and can save only together.
+        return isinstance(error, DatasetChanged) and self._plan.hosts == 1
+
+    def _validate(self) -> None:
+        with contextlib.suppress(NoLiveMember):
+            leader = self.leader()
+            loss = validation_loss(leader, self._corpus, self._plan)
+            self._emit(events.Validation(self.step, {"val_loss": loss}))
+            if self._plan.job.saving.keep_best and loss < self._best_loss:
+                self._best_loss = loss
+                self.saves.save_as_best(self.step, functools.partial(self._write_from, leader), loss)
+
+    def _sample(self) -> None:
+        with contextlib.suppress(NoLiveMember):
+            self._emit(samples(self.leader(), self._cursor, self._plan))
+
+
+class SingleMember(MemberGroup):
+    """One `Member`, which may span a pod."""
+
+    def __init__(self, member: Member, plan: Plan, emit: events.Emit) -> None:
+        super().__init__(Cursor(plan), plan, member.backend, emit, member.peak_flops())
+        self._member = member
+
+    def load(self, stop: threading.Event) -> None:
+        self._emit(events.Note(f"Training on {self._member.describe()}"))
+        load_start(self._member, self._plan.start, self._plan.job, self._plan.hparams)
+
+    def advance(self, limit: int | None) -> bool:
+        outcome = self._member.step(*self._cursor.draw())
+        self._cursor.count()
+        self.reporter.defer(self.step, lambda: training.Metrics(*outcome), self._plan.tokens_per_step)
+        if isinstance(outcome.loss, float):  # the back end has already waited for it
+            self.reporter.flush()
+        return True
+
+    def leader(self) -> Member:
+        return self._member
 
     def agree(self, stop: bool, save: bool) -> Sequence[bool]:
-        """Whether to stop and to save. A pod's hosts must decide alike, and a swarm has reasons of its own."""
+        return self._member.any_host(stop, save)
 
 
 def train_alone(member: Member, plan: Plan, emit: events.Emit) -> int:
-    return train(SingleMember(member, plan, emit), Cursor(plan), plan, emit)
-
-
-def train(group: MemberGroup, cursor: Cursor, plan: Plan, emit: events.Emit) -> int:
-    """Train to the job's last step, or until a signal asks to stop. Saves, and returns the step reached."""
-    job, saves, corpus = plan.job, Saves(plan, emit), Corpus.open(plan.val_files)
-
-    def is_finished() -> bool:
-        return job.steps is not None and cursor.step >= job.steps
-
-    def is_due(every: int) -> bool:
-        return every > 0 and cursor.step // every > before // every
-
-    with stop_request() as stop:
-        group.begin(stop)
-        with contextlib.suppress(NoLiveMember):
-            _show_internals(group, plan, emit)
-        try:
-            stopping = False
-            while not stopping and not is_finished():
-                before = cursor.step
-                group.advance(cursor)
-                stopping, overdue = group.agree(stop.is_set(), saves.is_overdue())
-                if overdue:
-                    group.settle(is_last=False)
-                if stopping or is_finished():
-                    group.settle(is_last=True)
-                if stopping:  # first, since the machine may be about to go
-                    saves.save(group.leader(), cursor.position())
-                if is_due(job.validation.val_every):
-                    with contextlib.suppress(NoLiveMember):
-                        _validate(group.leader(), corpus, cursor, saves, plan, emit)
-                if overdue or is_due(job.saving.save_every):
-                    saves.save(group.leader(), cursor.position())
-                if is_due(job.samples.sample_every) and not stopping:
-                    with contextlib.suppress(NoLiveMember):
-                        emit(samples(group.leader(), cursor, plan))
-                saves.poll()
-            saves.save(group.leader(), cursor.position())
-        except DatasetChanged:
-            if plan.hosts == 1:  # a pod's hosts may notice at different steps, and can save only together
-                saves.save(group.leader(), cursor.position())
-            raise
-        finally:
-            saves.finish()
-    if stopping and job.debugging.debug_on_ctrlc:
-        pdb.set_trace()
-    return cursor.step
-
-
-def _validate(
-    leader: Leader, corpus: Corpus, cursor: Cursor, saves: Saves, plan: Plan, emit: events.Emit
-) -> None:
-    loss = validation_loss(leader, corpus, plan)
-    emit(events.Validation(cursor.step, {"val_loss": loss}))
-    if plan.job.saving.keep_best:
-        saves.save_if_best(leader, cursor.position(), loss)
+    return SingleMember(member, plan, emit).train()
 
 
 def validation_loss(member: Leader, corpus: Corpus, plan: Plan) -> float:
@@ -138,56 +185,3 @@ def _show_internals(group: MemberGroup, plan: Plan, emit: events.Emit) -> None:
         group.leader().save_graph(plan.folder)
     if debugging.debug_before_training:
         pdb.set_trace()
-
-
-class SingleMember:
-    """Starts each step before it reads the loss of the one before, so the cores never wait for a log line."""
-
-    def __init__(self, member: Member, plan: Plan, emit: events.Emit) -> None:
-        self._member, self._plan, self._emit = member, plan, emit
-        self._under_way: tuple[int, Outcome] | None = None
-        self._since = 0.0
-        self._tokens, peak = plan.tokens_per_step, member.peak_flops()
-        self._seconds_at_peak = (
-            self._tokens * plan.hparams.training_flops(plan.context) / peak if peak else None
-        )
-
-    def begin(self, stop: threading.Event) -> None:
-        self._emit(events.Note(f"Training on {self._member.describe()}"))
-        load_start(self._member, self._plan.start, self._plan.job, self._plan.hparams)
-
-    def advance(self, cursor: Cursor) -> None:
-        if self._under_way is None:
-            self._since = time.monotonic()
-        outcome = self._member.step(*cursor.draw())
-        cursor.count()
-        self._report()
-        self._under_way = (cursor.step, outcome)
-        if isinstance(outcome.loss, float):  # the back end has already waited for it
-            self._report()
-
-    def settle(self, is_last: bool) -> None:
-        self._report()
-
-    def leader(self) -> Member:
-        self._report()
-        return self._member
-
-    def agree(self, stop: bool, save: bool) -> Sequence[bool]:
-        return self._member.any_host(stop, save)
-
-    def _report(self) -> None:
-        if self._under_way is None:
-            return
-        (step, outcome), self._under_way = self._under_way, None
-        loss, rate = float(outcome.loss), float(outcome.learning_rate)
-        if not math.isfinite(loss):
-            raise JobFailed(
-                f"the loss is {loss} at step {step}; the run stops, and its checkpoints are untouched"
-            )
-        now = time.monotonic()
-        seconds, self._since = max(now - self._since, 1e-9), now
-        share = self._seconds_at_peak and self._seconds_at_peak / seconds
-        self._emit(
-            events.Step(step, loss, rate, self._tokens / seconds, self._plan.job.steps, share_of_peak=share)
-        )

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping
 
 import numpy as np
 
-from ferry_core.errors import JobFailed, UserError
+from ferry_core.errors import UserError
 from ferry_core.events import Event
 from ferry_core.swag.config import BertConfig
 from ferry_core.swag.job import SwagJob
+from ferry_core.training import SavePolicy
 
 HEAD_DROPOUT = 0.1  # the tutorial's head ignored the config's rate
 CHECKPOINTS_KEPT = 5
@@ -73,6 +73,10 @@ class Plan:
     def warmup_steps(self) -> int:
         return int(self.steps * self.job.training.warmup_proportion)
 
+    @property
+    def save_policy(self) -> SavePolicy:
+        return SavePolicy(every=self.job.actions.save_every, keep=CHECKPOINTS_KEPT)
+
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return {**self.config.weight_shapes(), **self.config.head_shapes()}
 
@@ -111,24 +115,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Reached:
-    """Where a stretch of training ended. That step is saved."""
-
-    step: int
-    stopped: bool  # a signal asked to stop
-
-
-@dataclass(frozen=True)
 class WorkerLost(Event):
     """A call to a dead or frozen TF1 worker never returns, so whoever hears this must end the job."""
 
     cause: str
-
-
-def check_finite(step: int, loss: float, gradient_norm: float) -> None:
-    """Called before a step's result may be saved."""
-    if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
-        raise JobFailed(
-            f"training diverged at step {step} (loss {loss:.4g}, gradient norm {gradient_norm:.4g}), "
-            "and that step was not saved; try a lower --learning_rate"
-        )

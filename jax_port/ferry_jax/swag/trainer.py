@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import threading
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from ferry_convert import open_model
-from ferry_core import checkpoints, events, stopping
+from ferry_core import events, training
 from ferry_core.swag.config import GLOBAL_STEP
 from ferry_core.swag.features import Features
 from ferry_core.swag.pieces import choose_buckets, deal
-from ferry_core.swag.plan import CHECKPOINTS_KEPT, Plan, Reached, Start, check_finite
+from ferry_core.swag.plan import Plan, Start
 from ferry_jax import devices, pod
 from ferry_jax.fast.packing import Inputs, Packer
 from ferry_jax.layout import Layout
 from ferry_jax.saving import Saver
 from ferry_jax.swag import step as steps
-
-
-class _Running(NamedTuple):
-    """A step that has been handed to the devices."""
-
-    step: int
-    tokens: int
-    outcome: steps.Outcome
 
 
 def choose_layout(plan: Plan) -> Layout:
@@ -62,11 +52,11 @@ def load_state(plan: Plan, start: Start, layout: Layout, weights_only: bool = Fa
     }
 
 
-class Trainer:
+class Trainer(training.Trainer):
     def __init__(
         self, plan: Plan, splits: Mapping[str, Features], start: Start, folder: Path, emit: events.Emit
     ) -> None:
-        self._plan, self._splits, self._folder, self._emit = plan, splits, folder, emit
+        self._plan, self._splits, self._emit = plan, splits, emit
         self._layout = choose_layout(plan)
         self._step = start.step
         trains = plan.job.actions.do_train and start.step < plan.steps
@@ -76,8 +66,10 @@ class Trainer:
         self._score_step = steps.jit_score_step(model, self._layout)
         self._any_host = pod.Vote(self._layout)
         self._saver = Saver()
-        self._saving: int | None = None
-        self._reported_at = 0.0
+        self.reporter = training.StepReporter(emit, plan.steps)
+        self.saves = training.CheckpointManager(
+            folder, "jax", plan.save_policy, emit, start.step, is_writer=jax.process_index() == 0
+        )
         if trains:
             self._packer = steps.train_packer(plan, len(self._layout.devices))
             lengths = splits["train"].lengths()
@@ -86,20 +78,12 @@ class Trainer:
                 [self._packer.need(lengths[r]) for r in plan.batches(0, plan.steps)]
             )
 
-    def train(self, until: int) -> Reached:
+    def train(self, until: int) -> training.Reached:
         """Train up to step `until`, or until a signal asks to stop, and save."""
-        with stopping.stop_request() as request:
-            try:
-                while True:
-                    every = self._plan.job.actions.save_every
-                    self._advance(min(until, (self._step // every + 1) * every), request)
-                    self._save()
-                    # A signal may reach only one host of a pod, and all must stop at the same step.
-                    if self._step == until or any(pod.gather(request.is_set())):
-                        break
-            finally:
-                self._finish_save()
-            return Reached(self._step, stopped=any(pod.gather(request.is_set())))
+        self._rows = iter(self._plan.batches(self._step, until))
+        reached = training.train(self, until)
+        # A late signal may reach only one host of a pod, and all must stop at the same step.
+        return reached._replace(stopped=any(pod.gather(reached.stopped)))
 
     def score(self, split: str) -> np.ndarray:
         """Logits [questions, choices]."""
@@ -119,49 +103,28 @@ class Trainer:
         self._emit(events.Progress(f"scoring {split}", len(features), len(features)))
         return np.concatenate(rows)[: len(features)]
 
-    def _put(self, inputs: Inputs, axis: int) -> Inputs:
-        return jax.tree.map(lambda array: self._layout.put(array, self._layout.rows(axis)), inputs)
+    @property
+    def step(self) -> int:
+        return self._step
 
-    def _advance(self, until: int, request: threading.Event) -> None:
-        """A step is read back only once the next is under way, so the devices never wait for a log line."""
-        self._reported_at = time.perf_counter()
-        running = None
-        for rows in self._plan.batches(self._step, until):
-            earlier, running = running, self._start_step(self._splits["train"][rows])
-            if earlier:
-                self._report(earlier)
-            if any(self._any_host(request.is_set())):
-                break
-        if running:
-            self._report(running)
-
-    def _start_step(self, batch: Features) -> _Running:
+    def advance(self, limit: int | None) -> bool:
+        batch = self._splits["train"][next(self._rows)]
         inputs = self._put(self._packer.pack(batch, self._buckets), steps.DEVICE_AXIS)
         state, outcome = self._train_step(steps.State.from_named(self._tensors, self._plan), inputs)
         self._tensors = state.named()
         self._step += 1
-        return _Running(self._step, int(batch.lengths().sum()), outcome)
+        loss, norm, rate = outcome
+        self.reporter.defer(
+            self._step, lambda: training.Metrics(loss, rate, norm), int(batch.lengths().sum())
+        )
+        return True
 
-    def _report(self, running: _Running) -> None:
-        loss, norm, rate = map(float, running.outcome)
-        check_finite(running.step, loss, norm)
-        before, self._reported_at = self._reported_at, time.perf_counter()
-        speed = running.tokens / (self._reported_at - before)
-        self._emit(events.Step(running.step, loss, rate, speed, self._plan.steps))
+    def agree(self, stop: bool, save: bool) -> Sequence[bool]:
+        return self._any_host(stop, save)
 
-    def _save(self) -> None:
-        self._finish_save()
-        tensors = {**self._tensors, GLOBAL_STEP: np.asarray(self._step, np.int64)}
-        path = checkpoints.path_for(self._folder, self._step, "jax")
-        if jax.process_index() == 0:
-            checkpoints.reserve(path)
-        self._saver.save(path, tensors)
-        self._saving = self._step
+    def write(self, path: Path) -> training.Wait:
+        self._saver.save(path, {**self._tensors, GLOBAL_STEP: np.asarray(self._step, np.int64)})
+        return self._saver.wait
 
-    def _finish_save(self) -> None:
-        step, self._saving = self._saving, None
-        if step is not None:
-            self._saver.wait()
-            if jax.process_index() == 0:
-                checkpoints.prune(self._folder, CHECKPOINTS_KEPT)
-            self._emit(events.Saved(step, str(checkpoints.path_for(self._folder, step, "jax"))))
+    def _put(self, inputs: Inputs, axis: int) -> Inputs:
+        return jax.tree.map(lambda array: self._layout.put(array, self._layout.rows(axis)), inputs)

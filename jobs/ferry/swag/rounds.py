@@ -14,7 +14,8 @@ from ferry.swag.prepare import Prepared
 from ferry_core import events
 from ferry_core.errors import JobFailed
 from ferry_core.swag.config import HEAD_WEIGHTS
-from ferry_core.swag.plan import Reached, Round
+from ferry_core.swag.plan import Round
+from ferry_core.training import Reached
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,17 +6,16 @@ import contextlib
 import os
 import tempfile
 import threading
-import time
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from ferry_core import checkpoints, events, stopping
+from ferry_core import checkpoints, events, stopping, training
 from ferry_core.errors import JobFailed
 from ferry_core.swag.features import Features
-from ferry_core.swag.plan import CHECKPOINTS_KEPT, Plan, Reached, Start, check_finite
+from ferry_core.swag.plan import CHECKPOINTS_KEPT, Plan, Start
 from ferry_tf1 import saving
 from ferry_tf1.swag import master, records
 from ferry_tf1.swag.estimator import HISTORY, make_estimator
@@ -75,7 +74,7 @@ class Trainer:
             for split, features in splits.items():
                 records.write(self._records(split), features)
 
-    def train(self, until: int) -> Reached:
+    def train(self, until: int) -> training.Reached:
         """Train up to step `until`, or until a signal asks to stop, and save."""
         lengths = self._splits["train"].lengths()
         input_fn = records.training_input(self._records("train"), self._plan, lengths, self._step, until)
@@ -84,7 +83,7 @@ class Trainer:
             hook = _Progress(self._plan, self._folder, self._step, tokens, request, self._emit)
             self._estimator(tf.estimator.ModeKeys.TRAIN).train(input_fn, hooks=[hook], max_steps=until)
         self._step, self._saved = hook.step, f"{self._folder}/model.ckpt-{hook.step}"
-        return Reached(self._step, stopped=request.is_set())
+        return training.Reached(self._step, stopped=request.is_set())
 
     def score(self, split: str) -> np.ndarray:
         """Logits [questions, choices]."""
@@ -131,6 +130,8 @@ class _Progress(tf.train.SessionRunHook):
         self._plan, self._folder, self._request, self._emit = plan, folder, request, emit
         self.step = self._saved = self._first = step
         self._tokens = tokens  # of each step to come
+        self._reporter = training.StepReporter(emit, plan.steps)
+        self._saves = training.CheckpointManager(Path(folder), "tf1", plan.save_policy, emit)
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         graph = session.graph
@@ -138,39 +139,38 @@ class _Progress(tf.train.SessionRunHook):
         (self._saver,) = graph.get_collection(tf.GraphKeys.SAVERS)
         if not tf.io.gfile.exists(f"{self._folder}/{GRAPH_FILE}"):
             tf.io.write_graph(graph, self._folder, GRAPH_FILE)
-        self._reported_at = time.perf_counter()
+
+    def before_run(self, run_context: tf.train.SessionRunContext) -> None:
+        self._reporter.start_clock()
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         reached, history = run_context.session.run(self._fetches)
-        taken = self._tokens[self.step - self._first : reached - self._first]
-        speed = float(taken.sum() / (time.perf_counter() - self._reported_at))
-        for index in range(self.step, reached):
-            loss, norm, rate = history[index % len(history)].tolist()
-            check_finite(index + 1, loss, norm)
-            self._emit(events.Step(index + 1, loss, rate, speed, self._plan.steps))
-        self.step, every = int(reached), self._plan.job.actions.save_every
+        tokens = self._tokens[self.step - self._first : reached - self._first].sum()
+        loss, norm, rate = history[np.arange(self.step, reached) % len(history)].T
+        self.step, every = int(reached), self._plan.save_policy.every
+        self._reporter.report(self.step, training.Metrics(loss, rate, norm), int(tokens))
         if self.step // every > self._saved // every:
             self._save(run_context.session)
         if self._request.is_set():
             run_context.request_stop()
-        self._reported_at = time.perf_counter()
 
     def end(self, session: tf.Session) -> None:
         if self.step > self._saved:
             self._save(session)
 
     def _save(self, session: tf.Session) -> None:
-        prefix, is_local = f"{self._folder}/model.ckpt-{self.step}", "://" not in self._folder
-        if is_local:
-            checkpoints.reserve(Path(prefix))
-        # With its state, the Saver would also prune, and it cannot tell whose saves it deletes.
-        self._saver.save(session, f"{self._folder}/model.ckpt", self.step, write_state=False)
-        self._saved = self.step
-        if is_local:
-            checkpoints.prune(Path(self._folder), CHECKPOINTS_KEPT)
+        def write(prefix: Path | str) -> None:
+            # With its state, the Saver would also prune, and it cannot tell whose saves it deletes.
+            self._saver.save(session, str(prefix), write_state=False)
+
+        if "://" in self._folder:  # a worker's bucket, which only TensorFlow can reach
+            prefix = f"{self._folder}/model.ckpt-{self.step}"
+            write(prefix)
+            _prune_bucket(self._folder, os.path.basename(prefix))
+            self._emit(events.Saved(self.step, prefix))
         else:
-            _prune_bucket(self._folder, f"model.ckpt-{self.step}")
-        self._emit(events.Saved(self.step, prefix))
+            self._saves.save(self.step, write)
+        self._saved = self.step
 
 
 def _prune_bucket(folder: str, newest: str) -> None:

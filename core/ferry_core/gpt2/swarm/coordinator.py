@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -41,11 +42,10 @@ class ConnectedSwarm:
             raise
 
     def train(self, plan: Plan, emit: events.Emit) -> Ending:
-        cursor = Cursor(plan)
-        with self.coordinating(cursor, plan, emit) as group:
+        with self.coordinating(Cursor(plan), plan, emit) as group:
             control_folder = ControlFolder(plan.folder, group.status, group.execute)
             with control_folder.watching():
-                return Ending(loop.train(group, cursor, plan, emit), group.is_quitting)
+                return Ending(group.train(), group.is_quitting)
 
     @contextlib.contextmanager
     def coordinating(self, cursor: Cursor, plan: Plan, emit: events.Emit) -> Iterator[Coordinator]:
@@ -56,12 +56,12 @@ class ConnectedSwarm:
         self.membership.close()
 
 
-class Coordinator:
-    """A `MemberGroup`. Only the loop's thread emits; `status` and `execute` are for any thread."""
+class Coordinator(loop.MemberGroup):
+    """Only the loop's thread emits; `status` and `execute` are for any thread."""
 
     def __init__(self, swarm: ConnectedSwarm, cursor: Cursor, plan: Plan, emit: events.Emit) -> None:
         self.membership, self.averaged, self._joining = swarm.membership, swarm.averaged, swarm.joining
-        self._cursor, self._plan, self._emit = cursor, plan, emit
+        super().__init__(cursor, plan, self.membership.fleet.backend, emit)
         self.averager = Averager(self.membership, self.averaged, plan)
         scheduler = LockStep if plan.job.swarm.sync_every else Asynchronous
         self._scheduler = scheduler(self.membership, self.averager, cursor, plan, emit)
@@ -69,15 +69,16 @@ class Coordinator:
         self._executing = threading.Lock()
         self._by_loss = self._is_deserted = self.is_quitting = False
 
-    def begin(self, stop: threading.Event) -> None:
+    def load(self, stop: threading.Event) -> None:
         self.membership.stop = stop
         self._joining.found(self._plan)
         self._scheduler.begin()
         self._report()
 
-    def advance(self, cursor: Cursor) -> None:
-        self._scheduler.advance()
+    def advance(self, limit: int | None) -> bool:
+        self._scheduler.advance(math.inf if limit is None else limit)
         self._report()
+        return True
 
     def settle(self, is_last: bool) -> None:
         (self._scheduler.finish if is_last else self._scheduler.settle)()

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Leader:
-    """See `ferry_core.gpt2.saves.Leader`. As in the original, it is the member with the most steps."""
+    """See `ferry_core.gpt2.loop.Leader`. As in the original, it is the member with the most steps."""
 
     def __init__(
         self,
@@ -41,7 +41,6 @@ class Leader:
         )
         self._shapes = state_shapes(plan.job, plan.hparams)
         self._chosen: tuple[MemberState, Connection] | None = None
-        self.backend = membership.fleet.backend
 
     def is_finite(self) -> bool:
         """`save` passes over members that are not, and the shared weights always are."""

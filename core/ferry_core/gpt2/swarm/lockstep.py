@@ -36,9 +36,9 @@ def lockstep(plan: Plan, *members: Member) -> Result:
     seen: list[events.Event] = []
     cursor = Cursor(plan)
     with ConnectedSwarm(_Ready(members), plan.job.swarm).coordinating(cursor, plan, seen.append) as group:
-        group.begin(threading.Event())
+        group.load(threading.Event())
         while cursor.step < plan.job.steps:
-            group.advance(cursor)
+            group.advance(plan.job.steps)
             for event in seen:
                 if isinstance(event, events.Note) and event.warning:  # a result without a member is no result
                     raise JobFailed(event.text)

@@ -47,8 +47,8 @@ class Scheduler:
     def begin(self) -> None:
         """Start what runs in the background. The members hold the run's state by now."""
 
-    def advance(self) -> None:
-        """Count a step, or return after a short wait for one."""
+    def advance(self, next_stop: float) -> None:
+        """Count a step, or return after a short wait for one. After `next_stop` the leader has work."""
         raise NotImplementedError
 
     def settle(self) -> None:
@@ -68,12 +68,6 @@ class Scheduler:
 
     def _last_step(self) -> float:
         return math.inf if self._job.steps is None else self._job.steps
-
-    def _next_stop(self) -> float:
-        """The next step after which the loop has work for the leader."""
-        job, step = self._job, self._cursor.step
-        periods = (job.validation.val_every, job.saving.save_every, job.samples.sample_every)
-        return min([self._last_step(), *(step - step % every + every for every in periods if every > 0)])
 
     def _start(self, member: MemberState, connection: Connection, ahead: int) -> Future[Taken]:
         batch, info = self._cursor.draw(member.number, ahead)
@@ -116,13 +110,13 @@ class LockStep(Scheduler):
         self._rounds = 0
         self._had_turn: set[MemberState] = set()
 
-    def advance(self) -> None:
+    def advance(self, next_stop: float) -> None:
         if not self._taken:
-            self._play()
+            self._play(next_stop)
         if self._taken:
             self._count()
 
-    def _play(self) -> None:
+    def _play(self, next_stop: float) -> None:
         """The rest of a round, or as much of it as comes before the loop's next stop."""
         with self._membership.changed:
             if not self._membership.changed.wait_for(
@@ -134,7 +128,7 @@ class LockStep(Scheduler):
             for member, connection in self._membership.present(TRAINING)
             if member not in self._had_turn
         ]
-        players = waiting[: int(min(len(waiting), self._next_stop() - self._cursor.step))]
+        players = waiting[: int(min(len(waiting), next_stop - self._cursor.step))]
         steps = [self._start(member, connection, ahead) for ahead, (member, connection) in enumerate(players)]
         for (member, connection), stepping in zip(players, steps):
             self._accept(connection, stepping, counts=True)
@@ -162,11 +156,11 @@ class Asynchronous(Scheduler):
     def begin(self) -> None:
         self._averaging = self._membership.guarded(self._average)
 
-    def advance(self) -> None:
+    def advance(self, next_stop: float) -> None:
         changed = self._membership.changed
         with changed:
             self.held = None
-            self._limit = self._next_stop() if self._waits_for_leader() else self._last_step()
+            self._limit = next_stop if self._waits_for_leader() else self._last_step()
             for member, connection in self._membership.present(TRAINING, FRESH):
                 self._keep_busy(member, connection)
             if not self._taken:

@@ -5,7 +5,6 @@ import pytest
 
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.gpt2 import loop
 from ferry_core.gpt2.plan import Cursor
 from ferry_core.gpt2.swarm import connection
 from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
@@ -85,7 +84,7 @@ def test_averaging_waits_for_a_slow_start(tmp_path):
         cursor, plan, events.ignore
     ) as group:
         time.sleep(0.2)
-        assert loop.train(group, cursor, plan, events.ignore) == 20
+        assert group.train() == 20
 
 
 def test_a_deserted_run_can_be_stopped(tmp_path):
