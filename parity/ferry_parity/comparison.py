@@ -17,6 +17,8 @@ AGREES, DIFFERS, UNJUDGED = "agrees", "differs", "unjudged"
 STAGES = {
     "weight": "starting weights",
     "input": "inputs",
+    "count": "side effects",
+    "fetch": "fetched values",
     "activation": "activations",
     "logits": "logits",
     "loss": "loss",

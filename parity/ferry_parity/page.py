@@ -14,10 +14,12 @@ from ferry_parity.floors import MARGIN, agrees
 
 _PANELS = {
     ("activation", "logits"): ("Forward pass", "activations and logits, by layer"),
+    ("fetch",): ("Fetched values", "in the order of the call"),
     ("gradient",): ("Backward pass", "gradients, last layer first"),
     ("slot",): ("Optimizer state", "each kind of slot, by layer"),
     ("update",): ("Weight updates", "change of each weight, by layer"),
 }
+_WHOLE = {"pinned": "pinned step", "call": "call"}  # the phases in which a step is seen whole
 _LEADING_FACTS = ("model", "start", "batch", "optimizer", "swarm", "changed")
 
 
@@ -71,19 +73,19 @@ def _drawable(rows: Iterable[Row]) -> list[Row]:
 
 
 def _layer_chart(result: Result, kinds: tuple[str, ...]) -> str:
-    """Of the pinned step in which the traces part, or else of the last."""
-    rows = _drawable(row for row in result.judged if row.phase == "pinned" and row.kind in kinds)
+    """Of the step or call in which the traces part, or else of the last."""
+    rows = _drawable(row for row in result.judged if row.phase in _WHOLE and row.kind in kinds)
     rows = [row for row in rows if row.kind != "gradient" or not agrees(row.size, row.floor)]
     if not rows:
         return ""
-    first, steps = result.first_divergence, {row.step for row in rows}
-    step = first.step if first and first.phase == "pinned" and first.step in steps else max(steps)
+    first, steps = result.first_divergence, {(row.phase, row.step) for row in rows}
+    phase, step = (first.phase, first.step) if first and (first.phase, first.step) in steps else max(steps)
     title, subject = _PANELS[kinds]
-    rows = [row for row in rows if row.step == step]
+    rows = [row for row in rows if (row.phase, row.step) == (phase, step)]
     if kinds == ("slot",):  # each kind of slot has a floor of its own, and side by side they would zigzag
         rows.sort(key=lambda row: row.name.rpartition("/")[2])
     chart = charts.errors(rows, title, first)
-    return _figure(title, f"{subject}; pinned step {step}", chart)
+    return _figure(title, f"{subject}; {_WHOLE[phase]} {step}", chart)
 
 
 def _loss_charts(result: Result) -> str:

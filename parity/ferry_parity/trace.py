@@ -109,7 +109,10 @@ _DAMAGE = (
 
 def describe(key: Key) -> str:
     """For example `gradient model/wte in pinned step 1`."""
-    what = key.name if key.kind in ("loss", "rate", "logits") else f"{key.kind} {key.name}"
+    kind = "side effect" if key.kind == "count" else key.kind
+    what = key.name if kind in ("loss", "rate", "logits") else f"{kind} {key.name}"
+    if key.phase == "call":
+        return f"{what} in call {key.step}"
     return f"starting {what}" if key.phase == "start" else f"{what} in {key.phase} step {key.step}"
 
 

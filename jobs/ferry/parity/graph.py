@@ -6,6 +6,7 @@ import itertools
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from ferry_core import events, files, options
 from ferry_core.errors import UserError
 from ferry_core.installation import DISTRIBUTION
 from ferry_graph import Step, restore
+from ferry_graph.passes import nhwc
 from ferry_graph.runner import Batch
 from ferry_parity import report as reports
 from ferry_parity.comparison import Result
@@ -68,7 +70,9 @@ def compare_step(
     ):
         devices = ours.find("devices:choose")(wanted.max_cores, wanted.platform)
         both = Backends(
-            reference=lambda step, state, watched: Tf1Runner(child, step, state, seed, watched),
+            reference=lambda step, state, watched: Tf1Runner(
+                child, replace(step, graph=nhwc.channels_last(step.graph)), state, seed, watched
+            ),
             candidate=lambda step, state: JaxRunner(step, state, seed, devices),
         )
         result = runs.compare(step, restored, batches, first, seed, both, emit)
