@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,10 @@ import jax
 import numpy as np
 
 Tensor = Any  # a NumPy array if its value is known while tracing, which is called static; else a JAX array
+Check = Callable[[Tensor, str], None]  # fails the step with the message, unless the scalar is true
+Capacity = Callable[[Tensor, int], int]  # a static bound for a traced size, given a first guess
+
+DROPPED = np.iinfo(np.int32).max  # an index that stands for padding
 
 
 class Unsupported(Exception):

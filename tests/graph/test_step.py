@@ -122,7 +122,7 @@ def test_reports_are_passed_over_and_assertions_hold(saved, tf1):
     step = find_step(graph := saved("reporting"), "Print")
     session, batch = session_of(graph), programs.batch(tf1)
     loss = session.train(step, batch, 0).scalar(step.loss)
-    with pytest.raises(JobFailed, match="assertion failed too long"):
+    with pytest.raises(JobFailed, match=r"assertion failed: \[too long\]"):
         session.train(step, programs.batch(tf1, 2), 1).scalar(step.loss)
     with pytest.raises(JobFailed, match="GatherV2: an index is not in"):
         session.train(step, batch | {"ids:0": batch["ids:0"] + 1}, 1).scalar(step.loss)

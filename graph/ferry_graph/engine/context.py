@@ -119,15 +119,19 @@ class Context:
         """There each shard has its own draws, an index out of range is clamped, and assertions are ignored."""
         return self.node.replicated or self.path.startswith("TPU:")
 
+    @property
+    def checks_indices(self) -> bool:
+        return calling.is_checked(self.node, self.on_tpu)
+
     def call(self, inputs: Sequence[Any]) -> list[Any]:
         """The node's function from the registry."""
-        check = (lambda ok, message: None) if self.on_tpu else self.check
-        return calling.call(self.node, list(map(bounds.plain, inputs)), self.key, check)
+        plain = list(map(bounds.plain, inputs))
+        return calling.call(self.node, plain, self.key, self.check, self.capacity, self.on_tpu)
 
     def key(self) -> jax.Array:
-        """As in TensorFlow, two nodes that were given the same seeds draw alike."""
+        """As in TensorFlow, two nodes with the same seeds draw alike, unless in different calls or on a TPU."""
         seeds = self.attrs.get("seed", 0), self.attrs.get("seed2", 0)
-        name = str(seeds) if any(seeds) else self.path + self.node.name
+        name = self.path + (str(seeds) if any(seeds) and not self.on_tpu else self.node.name)
         parts = [np.uint32(zlib.crc32(name.encode())), *(loop.number for loop in self.loops)]
         if self.trace.shards > 1 and self.on_tpu:
             parts.append(jax.lax.axis_index(SHARD_AXIS))
@@ -184,10 +188,10 @@ class Context:
         if not (is_static(ok) and ok):
             self.store(OVERFLOW, self.memory.read(OVERFLOW) | (~jnp.asarray(ok) & self.holds(self.guard)))
 
-    def capacity(self, size: Any) -> int:
+    def capacity(self, size: Any, guess: int = 0) -> int:
         """A static bound on the scalar `size`."""
         if np.isfinite(high := bounds.interval(size)[1]):
             return max(int(high), 0)
-        guess = self.trace.guess * self.trace.room
+        guess = max(guess, self.trace.guess) * self.trace.room
         self.fit(bounds.plain(size) <= guess)
         return guess

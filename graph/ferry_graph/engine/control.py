@@ -59,7 +59,9 @@ def assertion(context: Context, condition: Tensor) -> list[Any]:
         for each in known
         if each is not None and each.dtype == object and each.size == 1
     ]
-    context.check(condition.reshape(()), " ".join(["assertion failed", *filter(None, texts[:2])]))
+    context.check(
+        condition.reshape(()), "assertion failed:" + "".join(f" [{text}]" for text in texts[:2] if text)
+    )
     return []
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ferry_graph.ops.maths import conjugate
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor, Unsupported, ints, static
+from ferry_graph.values import Check, Tensor, Unsupported, ints, static
 
 
 @op("Pack")
@@ -79,9 +79,14 @@ def reverse(x: Tensor, flags: Tensor, *, xp: ModuleType) -> Tensor:
 
 
 @op("ReverseSequence")
-def reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int = 0) -> Tensor:
+def reverse_sequence(x: Tensor, lengths: Tensor, *, check: Check, seq_dim: int, batch_dim: int = 0) -> Tensor:
+    check(
+        ((lengths >= 0) & (lengths <= x.shape[seq_dim])).all(),
+        f"seq_lens is not in [0, input.dims({seq_dim})]",
+    )
+
     def one(sequence: Tensor, length: Tensor) -> Tensor:
-        steps = jnp.arange(x.shape[seq_dim])
+        steps = jnp.arange(x.shape[seq_dim], dtype=np.int32)
         order = jnp.where(steps < length, length - 1 - steps, steps)
         return jnp.take(sequence, order, seq_dim - (batch_dim < seq_dim), mode="clip")
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ferry_graph.ops.indexing import Check, check_indices
+from ferry_graph.ops.indexing import check_indices
 from ferry_graph.ops.maths import quotient
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Padded, Tensor, Unsupported, ints
+from ferry_graph.values import Check, Padded, Tensor, Unsupported, ints
 
 
 def _crop(

@@ -1,6 +1,7 @@
 """Gathers and scatters, and ops that find or partition elements.
 
-A gather with an index out of range fails the step, as on TensorFlow's CPU. A scatter drops such an index.
+An index out of range fails the step, as on TensorFlow's CPU. Where it goes unchecked, a scatter drops it, and a gather
+gives zeros on a GPU and the nearest element on a TPU.
 """
 
 from __future__ import annotations
@@ -13,19 +14,37 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Padded, Tensor, ints, is_static, static
+from ferry_graph.values import DROPPED, Check, Padded, Tensor, ints, is_static, static
 
 INT32 = np.dtype(np.int32)
-Check = Callable[[Tensor, str], None]
 
 
 def check_indices(check: Check, indices: Tensor, limits: Tensor, what: str = "an index") -> None:
-    check(((indices >= 0) & (indices < limits)).all(), f"{what} is not in [0, {limits})")
+    """With a vector of `limits`, the last axis of `indices` holds coordinates."""
+    inside = ((indices >= 0) & (indices < limits)) | (indices == DROPPED)
+    where = f"does not index into shape {limits.tolist()}" if np.ndim(limits) else f"is not in [0, {limits})"
+    check(inside.all(), f"{what} {where}")
+
+
+def check_coordinates(check: Check, indices: Tensor, shape: tuple[int, ...]) -> None:
+    check_indices(check, indices, np.array(shape[: indices.shape[-1]], np.int32))
+
+
+def stable_order(keys: Tensor) -> Tensor:
+    """The permutation that sorts a vector. `argsort` would make it int64, which a TPU has to emulate."""
+    return jax.lax.sort_key_val(jnp.asarray(keys), jnp.arange(len(keys), dtype=np.int32))[1]
 
 
 @op("Gather", "GatherV2")
 def gather(
-    params: Tensor, indices: Tensor, axis: Tensor = None, *, xp: ModuleType, check: Check, batch_dims: int = 0
+    params: Tensor,
+    indices: Tensor,
+    axis: Tensor = None,
+    *,
+    xp: ModuleType,
+    check: Check,
+    platform: str,
+    batch_dims: int = 0,
 ) -> Tensor:
     batch_dims += indices.ndim if batch_dims < 0 else 0
     along = batch_dims if axis is None else ints(axis)[0] % params.ndim
@@ -34,15 +53,25 @@ def gather(
         return xp.zeros(
             params.shape[:along] + indices.shape[batch_dims:] + params.shape[along + 1 :], params.dtype
         )
-    if not batch_dims:
+    if not batch_dims and platform != "gpu":
         return xp.take(params, indices, along, mode="clip")
 
     def take(params: Tensor, indices: Tensor) -> Tensor:
-        return jnp.take(params, indices, along - batch_dims, mode="clip")
+        return _read(params, (*[slice(None)] * (along - batch_dims), indices), platform)
 
     for _ in range(batch_dims):
         take = jax.vmap(take)
     return take(params, indices)
+
+
+def _read(x: Tensor, index: tuple[Tensor, ...], platform: str) -> Tensor:
+    mode = "fill" if platform == "gpu" else "clip"
+    return jnp.asarray(x).at[index].get(mode=mode, fill_value=0, wrap_negative_indices=False)
+
+
+def rows_at(x: Tensor, indices: Tensor) -> Tensor:
+    """The rows that `indices` name, or the nearest. If `x` has none, the indices can only be padding."""
+    return jnp.take(x, indices, 0, mode="clip") if len(x) else jnp.zeros(indices.shape + x.shape[1:], x.dtype)
 
 
 def coordinates(indices: Tensor) -> tuple[Tensor, ...]:
@@ -51,80 +80,75 @@ def coordinates(indices: Tensor) -> tuple[Tensor, ...]:
 
 
 @op("GatherNd")
-def gather_nd(params: Tensor, indices: Tensor, *, check: Check) -> Tensor:
+def gather_nd(params: Tensor, indices: Tensor, *, check: Check, platform: str) -> Tensor:
     depth = indices.shape[-1]
     if not depth:
         return jnp.broadcast_to(params, indices.shape[:-1] + params.shape)
-    check_indices(check, indices, np.array(params.shape[:depth], np.int32))
-    return jnp.asarray(params).at[coordinates(indices)].get(mode="clip", wrap_negative_indices=False)
+    check_coordinates(check, indices, params.shape)
+    if not params.size:
+        return jnp.zeros(indices.shape[:-1] + params.shape[depth:], params.dtype)
+    return _read(params, coordinates(indices), platform)
 
 
 def scatter(how: str, x: Tensor, index: Tensor | tuple[Tensor, ...], updates: Tensor) -> Tensor:
     """`x.at[index].how(updates)`, without the indices that are negative or past the end."""
+    if not x.size:
+        return x
     return getattr(jnp.asarray(x).at[index], how)(updates, mode="drop", wrap_negative_indices=False)
 
 
-def overwrite(x: Tensor, index: tuple[Tensor, ...], updates: Tensor) -> Tensor:
-    """Of several updates to one place the last stays, as on TensorFlow's CPU. XLA would keep any of them."""
+def _combine(how: str, x: Tensor, index: tuple[Tensor, ...], updates: Tensor) -> Tensor:
+    if how == "divide":
+        return jax.lax.div(x, scatter("multiply", jnp.ones_like(x), index, updates))
+    if how != "set" or not x.size:
+        return scatter("max" if x.dtype == bool else how, x, index, updates)
+    # Of several updates to one place the last stays, as on TensorFlow's CPU. XLA would keep any of them.
     order = jnp.arange(index[0].size, dtype=np.int32).reshape(index[0].shape)
     last = scatter("max", jnp.zeros(x.shape[: len(index)], np.int32), index, order)
     stays = last.at[index].get(mode="clip") == order
     return scatter("set", x, (jnp.where(stays, index[0], -1), *index[1:]), updates)
 
 
-def _scatter_rows(how: str) -> Callable[..., Tensor]:
-    return lambda x, indices, updates: scatter(how, x, indices, updates)
+def _by_rows(how: str) -> Callable[..., Tensor]:
+    def run(x: Tensor, indices: Tensor, updates: Tensor, *, check: Check) -> Tensor:
+        check_indices(check, indices, len(x))
+        return _combine(how, x, (indices,), updates)
+
+    return run
 
 
-for _name, _how in {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Min": "min", "Max": "max"}.items():
-    op(f"Scatter{_name}", f"ResourceScatter{_name}", updates=1)(_scatter_rows(_how))
+def _by_coordinates(how: str) -> Callable[..., Tensor]:
+    def run(x: Tensor, indices: Tensor, updates: Tensor, *, check: Check) -> Tensor:
+        indices = indices[:, None] if indices.ndim == 1 and updates.ndim == x.ndim else indices
+        check_coordinates(check, indices, x.shape)
+        return _combine(how, x, coordinates(indices), updates)
+
+    return run
 
 
-@op("ScatterDiv", "ResourceScatterDiv", updates=1)
-def scatter_div(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return jax.lax.div(x, scatter("multiply", jnp.ones_like(x), indices, updates))
-
-
-@op("ScatterUpdate", "ResourceScatterUpdate", updates=1)
-@op("InplaceUpdate")
-def scatter_update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return overwrite(x, (indices,), updates)
-
-
-op("InplaceAdd")(_scatter_rows("add"))
-op("InplaceSub")(_scatter_rows("subtract"))
-
-
-@op("ScatterNdAdd", "ResourceScatterNdAdd", updates=1)
-@op("TensorScatterAdd", "ScatterNdNonAliasingAdd")
-def scatter_nd_add(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return scatter("max" if x.dtype == bool else "add", x, coordinates(indices), updates)
-
-
-@op("ScatterNdSub", "ResourceScatterNdSub", updates=1)
-@op("TensorScatterSub")
-def scatter_nd_sub(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return scatter("subtract", x, coordinates(indices), updates)
-
-
-@op("ScatterNdUpdate", "ResourceScatterNdUpdate", updates=1)
-@op("TensorScatterUpdate")
-def scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return overwrite(x, coordinates(indices), updates)
+_SCATTERS = {"Update": "set", "Add": "add", "Sub": "subtract"}
+for _name, _how in (_SCATTERS | {"Mul": "multiply", "Div": "divide", "Min": "min", "Max": "max"}).items():
+    op(f"Scatter{_name}", f"ResourceScatter{_name}", updates=1)(_by_rows(_how))
+for _name, _how in _SCATTERS.items():
+    op(f"Inplace{_name}")(_by_rows(_how))
+    op(f"ScatterNd{_name}", f"ResourceScatterNd{_name}", updates=1)(_by_coordinates(_how))
+    op(f"TensorScatter{_name}")(_by_coordinates(_how))
+scatter_nd_add = op("ScatterNdNonAliasingAdd")(_by_coordinates("add"))
 
 
 @op("ScatterNd")
-def scatter_nd(indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
-    return scatter_nd_add(jnp.zeros(ints(shape), updates.dtype), indices, updates)
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Tensor, *, check: Check) -> Tensor:
+    return scatter_nd_add(jnp.zeros(ints(shape), updates.dtype), indices, updates, check=check)
 
 
 @op("DynamicStitch", "ParallelDynamicStitch")
-def dynamic_stitch(*inputs: Tensor, xp: ModuleType) -> Tensor:
+def dynamic_stitch(*inputs: Tensor, xp: ModuleType, check: Check) -> Tensor:
     indices, data = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     row = data[0].shape[indices[0].ndim :]
     rows = xp.concatenate([part.reshape(each.size, *row) for each, part in zip(indices, data, strict=True)])
     places = np.concatenate([static(each).reshape(-1) for each in indices])
     sources = np.zeros(places.max(initial=-1) + 1, np.int32)
+    check_indices(check, places, len(sources))
     sources[places] = np.arange(len(places))
     return rows[sources]
 
@@ -132,11 +156,14 @@ def dynamic_stitch(*inputs: Tensor, xp: ModuleType) -> Tensor:
 def compact(keep: Tensor, rows: Tensor) -> Padded:
     """The rows for which `keep` is true, in order."""
     places = jnp.where(keep, jnp.cumsum(keep, dtype=np.int32) - 1, -1)
-    return Padded.rows(scatter("set", jnp.zeros_like(rows), places, rows), jnp.count_nonzero(keep))
+    return Padded.rows(scatter("set", jnp.zeros_like(rows), places, rows), jnp.sum(keep, dtype=np.int32))
 
 
 @op("DynamicPartition")
-def dynamic_partition(data: Tensor, partitions: Tensor, *, num_partitions: int) -> list[Tensor | Padded]:
+def dynamic_partition(
+    data: Tensor, partitions: Tensor, *, check: Check, num_partitions: int
+) -> list[Tensor | Padded]:
+    check_indices(check, partitions, num_partitions, "a partition")
     rows, partitions = data.reshape(partitions.size, *data.shape[partitions.ndim :]), partitions.reshape(-1)
     if is_static(partitions):
         return [rows[np.flatnonzero(partitions == each)] for each in range(num_partitions)]
@@ -160,14 +187,14 @@ def list_diff(x: Tensor, y: Tensor, *, out_idx: np.dtype = INT32) -> list[Tensor
 @op("UniqueWithCounts")
 def unique_with_counts(x: Tensor, *, out_idx: np.dtype = INT32) -> list[Tensor | Padded]:
     """The values come in the order in which they first occur."""
-    order = jnp.argsort(x, stable=True)
-    ordered, positions = jnp.asarray(x)[order], jnp.arange(len(x))
+    order = stable_order(x)
+    ordered, positions = jnp.asarray(x)[order], jnp.arange(len(x), dtype=np.int32)
     starts = (positions == 0) | (ordered != jnp.roll(ordered, 1))
     first = jnp.zeros_like(order).at[order].set(order[jax.lax.cummax(jnp.where(starts, positions, 0))])
     is_first = first == positions
-    indices = (jnp.cumsum(is_first) - 1)[first].astype(out_idx)
+    indices = (jnp.cumsum(is_first, dtype=np.int32) - 1)[first].astype(out_idx)
     counts = jnp.zeros(len(x), out_idx).at[indices].add(1)
-    return [compact(is_first, x), indices, Padded.rows(counts, jnp.count_nonzero(is_first))]
+    return [compact(is_first, x), indices, Padded.rows(counts, jnp.sum(is_first, dtype=np.int32))]
 
 
 @op("Unique")

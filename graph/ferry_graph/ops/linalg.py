@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 
-from ferry_graph.ops.indexing import Check
 from ferry_graph.ops.maths import conjugate
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor, Unsupported, ints
+from ferry_graph.values import Check, Tensor, Unsupported, ints
 
 
 def _offsets(shape: tuple[int, ...], xp: ModuleType = jnp) -> Tensor:
@@ -79,7 +78,10 @@ def _adjoint(x: Tensor, wanted: bool = True) -> Tensor:
 @op("Cholesky")
 def cholesky(x: Tensor, *, check: Check) -> Tensor:
     factor = jnp.linalg.cholesky(_from_lower(x))
-    check(~jnp.isnan(factor).any(), "a matrix is not positive definite")
+    check(
+        ~jnp.isnan(factor).any(),
+        "Cholesky decomposition was not successful: a matrix is not positive definite",
+    )
     return factor
 
 
@@ -88,18 +90,31 @@ def _from_lower(x: Tensor) -> Tensor:
     return jnp.tril(x) + _adjoint(jnp.tril(x, -1))
 
 
+def _check_pivots(check: Check, triangular: Tensor) -> None:
+    check((abs(triangular.diagonal(0, -2, -1)) > 0).all(), "Input matrix is not invertible.")
+
+
 @op("MatrixInverse")
-def inverse(x: Tensor, *, adjoint: bool = False) -> Tensor:
-    return jnp.linalg.inv(_adjoint(x, adjoint))
+def inverse(x: Tensor, *, check: Check, adjoint: bool = False) -> Tensor:
+    return solve(
+        x, jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape), check=check, adjoint=adjoint
+    )
 
 
 @op("MatrixSolve")
-def solve(matrix: Tensor, right: Tensor, *, adjoint: bool = False) -> Tensor:
-    return jnp.linalg.solve(_adjoint(matrix, adjoint), right)
+def solve(matrix: Tensor, right: Tensor, *, check: Check, adjoint: bool = False) -> Tensor:
+    matrix = _adjoint(matrix, adjoint)
+    _check_pivots(
+        check, jax.lax.linalg.lu(matrix)[0]
+    )  # which XLA computes once, for this and for the solution
+    return jnp.linalg.solve(matrix, right)
 
 
 @op("MatrixTriangularSolve")
-def triangular_solve(matrix: Tensor, right: Tensor, *, lower: bool = True, adjoint: bool = False) -> Tensor:
+def triangular_solve(
+    matrix: Tensor, right: Tensor, *, check: Check, lower: bool = True, adjoint: bool = False
+) -> Tensor:
+    _check_pivots(check, matrix)
     return jax.scipy.linalg.solve_triangular(matrix, right, "C" if adjoint else "N", lower)
 
 

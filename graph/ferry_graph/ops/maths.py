@@ -13,11 +13,11 @@ from jax import lax
 from jax.scipy import special
 
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor, is_static
+from ferry_graph.values import Check, Tensor, is_static
 
 # fmt: off
 _UNARY_IN_NUMPY = {
-    "ComplexAbs": "abs", "Neg": "negative", "Sign": "sign", "Square": "square", "Sqrt": "sqrt",
+    "ComplexAbs": "abs", "Neg": "negative", "Square": "square", "Sqrt": "sqrt",
     "Reciprocal": "reciprocal", "Inv": "reciprocal", "Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p",
     "Floor": "floor", "Ceil": "ceil", "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "arcsin", "Acos": "arccos",
     "Atan": "arctan", "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh", "Asinh": "arcsinh", "Acosh": "arccosh",
@@ -26,7 +26,7 @@ _UNARY_IN_NUMPY = {
 }
 _BINARY_IN_NUMPY = {
     "Add": "add", "AddV2": "add", "Sub": "subtract", "Mul": "multiply",
-    "FloorMod": "mod", "Mod": "fmod", "TruncateMod": "fmod", "Atan2": "arctan2", "NextAfter": "nextafter",
+    "Atan2": "arctan2", "NextAfter": "nextafter",
     "Less": "less", "LessEqual": "less_equal", "Greater": "greater", "GreaterEqual": "greater_equal",
     "LogicalAnd": "logical_and", "LogicalOr": "logical_or",
     "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
@@ -71,6 +71,18 @@ def cast(x: Tensor, *, xp: ModuleType, DstT: np.dtype, Truncate: bool = False) -
         dropped = max(jnp.finfo(x.dtype).nmant - jnp.finfo(DstT).nmant, 0)
         bits = xp.asarray(x).view(f"uint{8 * x.dtype.itemsize}")
         x = xp.where(xp.isnan(x), x, (bits >> dropped << dropped).view(x.dtype))
+    if jnp.issubdtype(x.dtype, jnp.floating) and DstT.name in (
+        "int8",
+        "uint8",
+        "int16",
+        "uint16",
+        "int32",
+        "int64",
+    ):
+        # XLA saturates. An x86 gives the lowest integer for what does not fit in 32 or 64 bits, and wraps to fewer.
+        wide, x = np.promote_types(DstT, np.int32), xp.asarray(x, jnp.promote_types(x.dtype, np.float32))
+        least = np.array(np.iinfo(wide).min, wide)
+        x = xp.where(xp.abs(x) < -float(least), x.astype(wide), least)
     return xp.asarray(x).astype(DstT)
 
 
@@ -84,20 +96,35 @@ def add_n(*terms: Tensor, xp: ModuleType) -> Tensor:
     return functools.reduce(xp.add, terms)
 
 
-def _with_slope(name: str, slope: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """NumPy's function `name`. At its kink `jax.grad` takes the side that TensorFlow's gradient takes."""
-    function = jax.custom_jvp(lambda *inputs: getattr(jnp, name)(*inputs))
-    function.defjvp(lambda inputs, tangents: (function(*inputs), slope(*inputs, *tangents)))
-
-    def run(*inputs: Tensor, xp: ModuleType) -> Tensor:
-        return function(*inputs) if xp is jnp and not is_integer(inputs[0]) else getattr(xp, name)(*inputs)
-
-    return run
+@jax.custom_jvp
+def _abs(x: Tensor) -> Tensor:
+    return jnp.abs(x)
 
 
-op("Abs")(_with_slope("abs", lambda x, dx: jnp.sign(x) * dx))
-op("Maximum")(_with_slope("maximum", lambda x, y, dx, dy: jnp.where(x >= y, dx, dy)))
-op("Minimum")(_with_slope("minimum", lambda x, y, dx, dy: jnp.where(x <= y, dx, dy)))
+_abs.defjvps(lambda dx, _, x: jnp.sign(x) * dx)  # at 0, TensorFlow's slope is 0 and JAX's is 1
+
+
+@op("Abs")
+def absolute(x: Tensor, *, xp: ModuleType) -> Tensor:
+    return _abs(x) if xp is jnp and not is_integer(x) else xp.abs(x)
+
+
+@op("Sign")
+def sign(x: Tensor, *, xp: ModuleType) -> Tensor:
+    return xp.where(xp.isnan(x), np.zeros((), x.dtype), xp.sign(x))
+
+
+# As in C++, the first operand stays unless the second beats it: in a tie, and if either is NaN.
+
+
+@op("Maximum")
+def maximum(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
+    return xp.where(x < y, y, x)
+
+
+@op("Minimum")
+def minimum(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
+    return xp.where(y < x, y, x)
 
 
 def quotient(x: Tensor, y: Tensor, xp: ModuleType = jnp) -> Tensor:
@@ -109,16 +136,29 @@ def quotient(x: Tensor, y: Tensor, xp: ModuleType = jnp) -> Tensor:
     return xp.divide(x, y)
 
 
-@op("RealDiv", "Div", "TruncateDiv")
 def divide(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
     """Integers are rounded towards zero, as in C."""
     return xp.floor_divide(x - xp.fmod(x, y), y) if is_integer(x) else quotient(x, y, xp)
 
 
-@op("FloorDiv")
 def floor_divide(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
     """TensorFlow floors the rounded quotient, so 1 // 0.1 is 10, where NumPy has 9."""
     return xp.floor_divide(x, y) if is_integer(x) else xp.floor(quotient(x, y, xp))
+
+
+def _division(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(x: Tensor, y: Tensor, *, xp: ModuleType, check: Check) -> Tensor:
+        if is_integer(x) and x.size:
+            check((y != 0).all(), "Integer division by zero")
+        return function(x, y, xp=xp)
+
+    return run
+
+
+op("RealDiv", "Div", "TruncateDiv")(_division(divide))
+op("FloorDiv")(_division(floor_divide))
+op("FloorMod")(_division(_in_numpy("mod")))
+op("Mod", "TruncateMod")(_division(_in_numpy("fmod")))
 
 
 def _zero_where(
@@ -149,7 +189,9 @@ def xlogy(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
 
 
 @op("Pow")
-def power(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
+def power(x: Tensor, y: Tensor, *, xp: ModuleType, check: Check) -> Tensor:
+    if is_integer(x) and x.size:
+        check((y >= 0).all(), "Integers to negative integer powers are not allowed")
     if xp is jnp and is_static(y) and y.ndim == 0 and y.item() in (1, 2, 3, 4):
         return lax.integer_pow(x, int(y.real))  # GELU's cube: two products cost far less than a power
     return xp.power(x, y)
@@ -173,7 +215,7 @@ def squared_difference(x: Tensor, y: Tensor, *, xp: ModuleType) -> Tensor:
 
 @op("ClipByValue")
 def clip(x: Tensor, low: Tensor, high: Tensor, *, xp: ModuleType) -> Tensor:
-    return xp.maximum(xp.minimum(x, high), low)
+    return maximum(minimum(x, high, xp=xp), low, xp=xp)
 
 
 @op("Equal")

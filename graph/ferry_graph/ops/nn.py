@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.ops.arrays import channel_axis
-from ferry_graph.ops.indexing import Check, check_indices
 from ferry_graph.ops.maths import widened
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor
+from ferry_graph.values import Check, Tensor
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
@@ -132,12 +131,17 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @op("SparseSoftmaxCrossEntropyWithLogits")
-def sparse_cross_entropy(logits: Tensor, labels: Tensor, *, check: Check) -> tuple[Tensor, Tensor]:
+def sparse_cross_entropy(
+    logits: Tensor, labels: Tensor, *, check: Check, platform: str
+) -> tuple[Tensor, Tensor]:
     classes = logits.shape[1]
-    check_indices(check, labels, classes, "a label")
+    is_known = (labels >= 0) & (labels < classes)
+    check(is_known.all(), f"Received a label value which is outside the valid range of [0, {classes})")
     shifted, log_total, probabilities = _softmax_parts(logits)
     loss = log_total - jnp.take_along_axis(
         shifted, labels[:, None], 1, mode="fill", wrap_negative_indices=False
     )
     gradient = probabilities - (labels[:, None] == jnp.arange(classes, dtype=np.int32))
+    if platform != "cpu":  # where nothing is checked
+        gradient = jnp.where(is_known[:, None], gradient, np.nan)
     return loss[:, 0].astype(logits.dtype), gradient.astype(logits.dtype)

@@ -7,11 +7,12 @@ import inspect
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from ferry_graph.ops.indexing import scatter
+from ferry_graph.ops.indexing import check_indices, scatter, stable_order
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor
+from ferry_graph.values import Check, Tensor
 
 State = tuple[Tensor, ...]  # a variable and its slots
 Rule = Callable[..., State]
@@ -30,7 +31,8 @@ def optimizer(
             return rule(*map(jnp.asarray, inputs), **attributes)
 
         @functools.wraps(rule)
-        def on_rows(*inputs: Tensor, **attributes: bool) -> State:
+        def on_rows(*inputs: Tensor, check: Check, **attributes: bool) -> State:
+            check_indices(check, inputs[position + 1], len(inputs[0]))
             others = *inputs[variables : position + 1], *inputs[position + 2 :]
             return _update_rows(
                 lambda *rows: on_all(*rows, *others, **attributes), inputs[:variables], inputs[position + 1]
@@ -47,17 +49,18 @@ def optimizer(
 
 def _update_rows(rule: Rule, state: State, indices: Tensor) -> State:
     """A row that is named twice is updated twice, in order. `tf.train` names each once, which takes one round."""
-    order = jnp.argsort(indices, stable=True)
-    ordered, positions = jnp.asarray(indices)[order], jnp.arange(len(indices))
+    indices = jnp.where((indices >= 0) & (indices < len(state[0])), indices, -1).astype(np.int32)
+    order = stable_order(indices)
+    ordered, positions = indices[order], jnp.arange(len(indices), dtype=np.int32)
     repeats = positions - lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
-    rounds = jnp.where((indices >= 0) & (indices < len(state[0])), repeats.at[order].set(repeats), -1)
+    rounds = jnp.where(indices >= 0, repeats.at[order].set(repeats), -1)
 
     def one_round(number: Tensor, state: State) -> State:
         rows = rule(*(each.at[indices].get(mode="clip") for each in state))
         chosen = jnp.where(rounds == number, indices, -1)
         return tuple(scatter("set", each, chosen, new) for each, new in zip(state, rows, strict=True))
 
-    return lax.fori_loop(0, rounds.max(initial=-1) + 1, one_round, state)
+    return lax.fori_loop(np.int32(0), rounds.max(initial=-1) + 1, one_round, state)
 
 
 @optimizer("GradientDescent", 1)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ferry_graph.ops.maths import widened
-from ferry_graph.ops.reductions import extremes
+from ferry_graph.ops.reductions import extremes, lowest
 from ferry_graph.ops.registry import op
 from ferry_graph.ops.windows import Sizes, Window
 from ferry_graph.values import Tensor, ints
@@ -42,6 +42,7 @@ def _pool(*names: str, v2: str = "") -> Callable[[Pool], Pool]:
 
 @_pool("MaxPool", "MaxPool3D", v2="MaxPoolV2")
 def max_pool(x: Tensor, window: Window) -> Tensor:
+    x = jnp.where(x > lowest(x.dtype), x, lowest(x.dtype))  # where TensorFlow starts, and no NaN beats it
     return lax.reduce_window(x, extremes(x.dtype)[0], lax.max, window.sizes, window.strides, window.padding)
 
 
@@ -50,7 +51,10 @@ def _at_maxima(candidates: list[Tensor], values: list[Tensor]) -> Tensor:
     best, *others = candidates
     chosen = jnp.broadcast_to(values[0], best.shape)
     for candidate, value in zip(others, values[1:], strict=True):
-        best, chosen = jnp.maximum(candidate, best), jnp.where(candidate > best, value, chosen)
+        best, chosen = (
+            jnp.where(candidate > best, candidate, best),
+            jnp.where(candidate > best, value, chosen),
+        )
     return chosen
 
 
@@ -68,9 +72,14 @@ def max_pool_grad(x: Tensor, _y: Tensor, dy: Tensor, window: Window) -> Tensor:
     return window.overlap_add(_routed(dy, window.slices(x, -np.inf)), x.shape)
 
 
-@_pool("MaxPool3DGrad")
-def max_pool_3d_grad(x: Tensor, y: Tensor, dy: Tensor, window: Window) -> Tensor:
+@op("MaxPool3DGrad")
+def max_pool_3d_grad(
+    x: Tensor, y: Tensor, dy: Tensor, *, platform: str, ksize: Sizes, strides: Sizes, padding: str
+) -> Tensor:
     """In three dimensions, TensorFlow's CPU gives the whole gradient to every element near the maximum."""
+    window = Window(ksize, strides, padding)
+    if platform != "cpu":
+        return max_pool_grad(x, y, dy, window)
     return window.overlap_add(
         [jnp.where(jnp.abs(each - y) < 1e-5, dy, 0) for each in window.slices(x)], x.shape
     )

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ferry_graph.ops.indexing import compact
+from ferry_graph.ops.indexing import compact, stable_order
 from ferry_graph.ops.maths import widened
 from ferry_graph.ops.registry import op
 from ferry_graph.values import Padded, Tensor, Unsupported, ints
 
 INT64 = np.dtype(np.int64)
+_LEADING_BITS = 10  # log-uniform classes that share so many differ in probability by under 0.2%
 
 
 @op("RandomUniform")
@@ -74,11 +75,11 @@ def shuffle(x: Tensor, *, key: jax.Array) -> Tensor:
 
 @op("Multinomial")
 def multinomial(logits: Tensor, count: Tensor, *, key: jax.Array, output_dtype: np.dtype = INT64) -> Tensor:
-    """TensorFlow never draws a class whose logit is not finite."""
+    """TensorFlow never draws a class whose logit is not finite. If all are so, it gives one past the last."""
     logits = jnp.where(jnp.isfinite(logits), widened(logits), -np.inf)
-    return jax.random.categorical(key, logits[:, None], shape=(len(logits), *ints(count))).astype(
-        output_dtype
-    )
+    noise = jax.random.gumbel(key, (len(logits), *ints(count), logits.shape[1]), logits.dtype)
+    drawn = lax.argmax(logits[:, None] + noise, 2, np.int32)
+    return jnp.where(jnp.isfinite(logits).any(1, keepdims=True), drawn, logits.shape[1]).astype(output_dtype)
 
 
 def _candidates(
@@ -87,41 +88,43 @@ def _candidates(
     count: int,
     unique: bool,
     classes: int,
-    quantile: Callable[[Tensor], Tensor],
+    sample: Callable[[jax.Array], Tensor],
     probability: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`count` classes, and how often each true class and each of those could be expected among them."""
+    """`count` classes, and how often each true class and each of those could be expected among them.
+
+    All is computed in 32 bits, since a TPU has to emulate 64.
+    """
 
     def draw(number: Tensor) -> Tensor:
-        fractions = jax.random.uniform(jax.random.fold_in(key, number), (count,), float)
-        return jnp.clip(quantile(fractions).astype(int), 0, classes - 1)
+        return sample(jax.random.fold_in(key, number))
 
     def draw_more(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Keep the new classes of another `count` draws, and count the draws up to the last that was needed."""
         chosen, found, tries = state
         drawn = draw(tries)
         seen = jnp.concatenate([chosen, drawn])
-        order = jnp.argsort(seen, stable=True)
-        is_first = jnp.diff(seen[order], prepend=-1) != 0
+        order = stable_order(seen)
+        is_first = jnp.diff(seen[order], prepend=np.int32(-1)) != 0
         is_new = is_first.at[order].set(is_first)[count:]
-        totals = found + jnp.cumsum(is_new)
+        totals = found + jnp.cumsum(is_new, dtype=np.int32)
         chosen = chosen.at[jnp.where(is_new, totals - 1, count)].set(drawn, mode="drop")
-        return chosen, totals[-1], tries + jnp.sum(totals - is_new < count)
+        return chosen, totals[-1], tries + jnp.sum(totals - is_new < count, dtype=np.int32)
 
     if not unique:
-        sampled, tries = draw(0), jnp.asarray(count)
+        sampled, tries = draw(np.int32(0)), jnp.int32(count)
     elif count > classes:
         raise Unsupported(f"it draws {count} different classes from {classes}")
     else:
-        start = jnp.full(count, -1, int), jnp.zeros((), int), jnp.zeros((), int)
+        start = jnp.full(count, -1, np.int32), jnp.int32(0), jnp.int32(0)
         sampled, _, tries = lax.while_loop(lambda state: state[1] < count, draw_more, start)
 
     def expected(ids: Tensor) -> Tensor:
-        chance = probability(ids).astype(np.float32)
+        chance = probability(ids.astype(np.int32))
         at_least_once = -jnp.expm1(jnp.float32(tries) * jnp.log1p(-chance))
         return jnp.where(tries == count, chance * count, at_least_once)
 
-    return sampled, expected(true_classes), expected(sampled)
+    return sampled.astype(int), expected(true_classes), expected(sampled)
 
 
 @op("UniformCandidateSampler")
@@ -129,11 +132,12 @@ def uniform_candidates(
     true_classes: Tensor, *, key: jax.Array, num_sampled: int, unique: bool, range_max: int
 ) -> tuple[Tensor, ...]:
     def probability(ids: Tensor) -> Tensor:
-        return jnp.full(ids.shape, 1 / range_max)
+        return jnp.full(ids.shape, 1 / range_max, np.float32)
 
-    return _candidates(
-        key, true_classes, num_sampled, unique, range_max, lambda u: u * range_max, probability
-    )
+    def sample(key: jax.Array) -> Tensor:
+        return jax.random.randint(key, (num_sampled,), np.int32(0), np.int32(range_max), np.int32)
+
+    return _candidates(key, true_classes, num_sampled, unique, range_max, sample, probability)
 
 
 @op("LogUniformCandidateSampler")
@@ -143,11 +147,20 @@ def log_uniform_candidates(
     span = float(np.log1p(range_max))
 
     def probability(ids: Tensor) -> Tensor:
-        return jnp.log1p(1 / (ids + 1.0)) / span
+        return jnp.log1p(1 / (ids.astype(np.float32) + 1)) / span
 
-    return _candidates(
-        key, true_classes, num_sampled, unique, range_max, lambda u: jnp.expm1(u * span), probability
-    )
+    def sample(key: jax.Array) -> Tensor:
+        """A float32 would skip rare classes, so it gives only an id's leading bits. The others are drawn evenly."""
+        coarse, fine = jax.random.split(key)
+        ids = jnp.expm1(jax.random.uniform(coarse, (num_sampled,), np.float32) * span).astype(np.int32)
+        ids = jnp.minimum(ids, range_max - 1)
+        low_bits = jnp.maximum(32 - lax.clz(ids) - _LEADING_BITS, 0)
+        first = ids >> low_bits << low_bits
+        return jax.random.randint(
+            fine, ids.shape, first, jnp.minimum(first + (1 << low_bits), range_max), np.int32
+        )
+
+    return _candidates(key, true_classes, num_sampled, unique, range_max, sample, probability)
 
 
 @op("FixedUnigramCandidateSampler")
@@ -170,12 +183,15 @@ def unigram_candidates(
         raise Unsupported(f"it draws {num_sampled} different classes from {np.count_nonzero(weights)}")
     chances = weights / weights.sum()
 
-    def quantile(fractions: Tensor) -> Tensor:
-        return jnp.searchsorted(np.cumsum(chances), fractions, "right")
+    ends = np.minimum(np.cumsum(np.trim_zeros(chances, "b"))[:-1] * 2.0**32, 2**32 - 1).astype(np.uint32)
 
-    return _candidates(
-        key, true_classes, num_sampled, unique, len(weights), quantile, lambda ids: jnp.take(chances, ids)
-    )
+    def sample(key: jax.Array) -> Tensor:
+        return jnp.searchsorted(ends, jax.random.bits(key, (num_sampled,), np.uint32), "right")
+
+    def probability(ids: Tensor) -> Tensor:
+        return jnp.take(chances.astype(np.float32), ids)
+
+    return _candidates(key, true_classes, num_sampled, unique, len(weights), sample, probability)
 
 
 @op("AllCandidateSampler")
@@ -191,7 +207,7 @@ def all_candidates(true_classes: Tensor, *, num_sampled: int) -> tuple[Tensor, .
 def accidental_hits(true_classes: Tensor, sampled: Tensor) -> list[Padded]:
     """Where a true class was also sampled: its row, its last place among the samples, and a very low logit."""
     matches = true_classes.reshape(-1, 1) == sampled
-    places = jnp.where(matches, jnp.arange(len(sampled)), -1).max(1)
+    places = jnp.where(matches, jnp.arange(len(sampled), dtype=np.int32), -1).max(1).astype(int)
     rows = jnp.repeat(jnp.arange(len(true_classes), dtype=np.int32), true_classes.shape[1])
     logits = jnp.full(len(rows), np.finfo(np.float32).min, np.float32)
     return [compact(places >= 0, each) for each in (rows, places, logits)]

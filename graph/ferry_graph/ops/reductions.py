@@ -12,7 +12,7 @@ from jax import lax
 
 from ferry_graph.ops.maths import conjugate, divide, is_integer, widened
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor, ints, static
+from ferry_graph.values import Check, Tensor, ints, static
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
@@ -26,6 +26,11 @@ def extremes(dtype: np.dtype) -> tuple[Tensor, Tensor]:
     """The values that leave a maximum and a minimum unchanged."""
     low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
     return np.array(low, dtype), np.array(high, dtype)
+
+
+def _without_nan(x: Tensor, side: int, xp: ModuleType) -> Tensor:
+    """TensorFlow's maxima (side 0) and minima (side 1) pass over NaN."""
+    return x if is_integer(x) else xp.where(xp.isnan(x), extremes(x.dtype)[side], x)
 
 
 def lowest(dtype: np.dtype) -> Tensor:
@@ -57,12 +62,22 @@ def reduce_prod(x: Tensor, axes: Tensor, *, xp: ModuleType, keep_dims: bool = Fa
 
 @op("Max")
 def reduce_max(x: Tensor, axes: Tensor, *, xp: ModuleType, keep_dims: bool = False) -> Tensor:
-    return xp.max(x, _axes(x, axes), keepdims=keep_dims, initial=None if x.size else extremes(x.dtype)[0])
+    return xp.max(
+        _without_nan(x, 0, xp),
+        _axes(x, axes),
+        keepdims=keep_dims,
+        initial=None if x.size else extremes(x.dtype)[0],
+    )
 
 
 @op("Min")
 def reduce_min(x: Tensor, axes: Tensor, *, xp: ModuleType, keep_dims: bool = False) -> Tensor:
-    return xp.min(x, _axes(x, axes), keepdims=keep_dims, initial=None if x.size else extremes(x.dtype)[1])
+    return xp.min(
+        _without_nan(x, 1, xp),
+        _axes(x, axes),
+        keepdims=keep_dims,
+        initial=None if x.size else extremes(x.dtype)[1],
+    )
 
 
 @op("All")
@@ -86,14 +101,19 @@ def l2_loss(x: Tensor) -> Tensor:
     return (jnp.sum(jnp.square(widened(x))) / 2).astype(x.dtype)
 
 
+def _place_of(extreme: str, x: Tensor, axis: Tensor, xp: ModuleType) -> Tensor:
+    along = range(x.ndim)[ints(axis)[0]]
+    return getattr(np, extreme)(x, along) if xp is np else getattr(lax, extreme)(x, along, np.int32)
+
+
 @op("ArgMax")
 def argmax(x: Tensor, axis: Tensor, *, xp: ModuleType, output_type: np.dtype = INT64) -> Tensor:
-    return xp.argmax(x, *ints(axis)).astype(output_type)
+    return _place_of("argmax", _without_nan(x, 0, xp), axis, xp).astype(output_type)
 
 
 @op("ArgMin")
 def argmin(x: Tensor, axis: Tensor, *, xp: ModuleType, output_type: np.dtype = INT64) -> Tensor:
-    return xp.argmin(x, *ints(axis)).astype(output_type)
+    return _place_of("argmin", _without_nan(x, 1, xp), axis, xp).astype(output_type)
 
 
 def _running(accumulate: Callable[..., Tensor], start: Callable[[np.dtype], float]) -> Callable[..., Tensor]:
@@ -118,8 +138,8 @@ op("CumulativeLogsumexp")(_running(lambda x, axis, xp: lax.cumlogsumexp(jnp.asar
 
 @op("TopKV2")
 def top_k(x: Tensor, k: Tensor) -> list[Tensor]:
-    """Of equal elements the first comes first. The result is sorted even where TensorFlow's need not be."""
-    return list(lax.top_k(x, *ints(k)))
+    """Of equal elements, -0 and 0 too, the first comes first. The result is always sorted."""
+    return list(lax.top_k(jnp.where(x == 0, 0, x), *ints(k)))
 
 
 @op("NthElement")
@@ -132,7 +152,7 @@ def in_top_k_v2(predictions: Tensor, targets: Tensor, k: Tensor) -> Tensor:
     """Classes that tie at the boundary are all in. A row with a value that is not finite is out."""
     chosen = jnp.take_along_axis(predictions, targets[:, None], 1, mode="clip")
     valid = (targets >= 0) & (targets < predictions.shape[1]) & jnp.isfinite(predictions).all(1)
-    return valid & (jnp.sum(predictions > chosen, 1) < k)
+    return valid & (jnp.sum(predictions > chosen, 1, np.int32) < k)
 
 
 @op("InTopK")
@@ -141,7 +161,8 @@ def in_top_k(predictions: Tensor, targets: Tensor, *, k: int) -> Tensor:
 
 
 @op("Bincount")
-def bincount(values: Tensor, size: Tensor, weights: Tensor) -> Tensor:
+def bincount(values: Tensor, size: Tensor, weights: Tensor, *, check: Check) -> Tensor:
+    check((values >= 0).all(), "Input arr must be non-negative!")
     counts = jnp.zeros(ints(size), weights.dtype).at[values.reshape(-1)]
     return counts.add(weights.reshape(-1) if weights.size else 1, mode="drop", wrap_negative_indices=False)
 

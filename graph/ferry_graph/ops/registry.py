@@ -24,11 +24,15 @@ values, so one function serves ref and resource variables. The interpreter order
 **Random ops** take the keyword `key`, a JAX key made from the seed, the step, the node, the iteration and the shard.
 
 **Checks.** The keyword `check` is a function: `check(ok, "what is wrong")` fails the step if the scalar `ok` is false.
+Check what TensorFlow's CPU kernel checks, in its words. Where a GPU's or a TPU's kernel gives another result, take the
+keyword `platform`, which says where the program put the node: "cpu", "gpu" or "tpu".
 
 **Sizes that depend on the data.** Such an op pads its result to a static bound and returns `Padded.rows(data, count)`;
-when folding it may return the exact array. No op receives a `Padded`: `engine/padding.py` has a rule for each op
-that may consume one, which masks the padding and calls the plain function, and any other op is refused by name. Those
-rules point padded indices past the end, so whatever scatters or sums by index must drop indices that are out of range.
+when folding it may return the exact array. If its inputs' shapes give no bound, it takes the keyword `capacity`:
+`capacity(count, guess)` is a static size of at least `guess`, which grows when `count` exceeds it. No op receives a
+`Padded`: `engine/dynamic/padding.py` has a rule for each op that may consume one, which masks the padding and calls the
+plain function, and any other op is refused by name. Those rules set padded indices to `DROPPED`, so whatever scatters
+or sums by index must pass over that one.
 
 **64 bits.** ferry's own commands trace with `jax.enable_x64`, so int64 and float64 are what they are in TensorFlow,
 and JAX's default dtypes are 64 bits wide: name every dtype. Under a user's own `jit` they may be narrowed to 32 bits.
@@ -59,7 +63,8 @@ OPS: dict[str, Op] = {}
 
 def op(*names: str, updates: int = 0) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters.values()
+        signatures = inspect.signature(function), inspect.signature(function, follow_wrapped=False)
+        parameters = [each for signature in signatures for each in signature.parameters.values()]
         keywords = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
         for name in names:
             assert name not in OPS, f"{name} is registered twice"

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph.ops.indexing import Check, check_indices, scatter
+from ferry_graph.ops.indexing import check_indices, rows_at, scatter
 from ferry_graph.ops.maths import divide
 from ferry_graph.ops.reductions import highest, lowest
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Padded, Tensor, ints, is_static
+from ferry_graph.values import DROPPED, Capacity, Check, Padded, Tensor, ints, is_static
 
 Reduction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the rows, their segments and the number of those
 Weights = Callable[[Tensor], Tensor]  # from the segments' sizes, what each one's sum is divided by
@@ -26,12 +26,11 @@ def _unsorted(how: str, start: Callable[[np.dtype], Tensor]) -> Reduction:
     return reduce
 
 
-unsorted_sum = op("UnsortedSegmentSum")(_unsorted("add", lambda dtype: 0))
-unsorted_max = op("UnsortedSegmentMax")(_unsorted("max", lowest))
-unsorted_min = op("UnsortedSegmentMin")(_unsorted("min", highest))
+unsorted_sum = _unsorted("add", lambda dtype: 0)
+unsorted_max = _unsorted("max", lowest)
+unsorted_min = _unsorted("min", highest)
 
 
-@op("UnsortedSegmentProd")
 def unsorted_prod(data: Tensor, ids: Tensor, count: Tensor) -> Tensor:
     """JAX has no derivative for a scatter that multiplies, so it is written out here."""
 
@@ -71,44 +70,70 @@ def _weighted(weights: Weights) -> Reduction:
     return reduce
 
 
-def _sorted(reduce: Reduction) -> Callable[..., Tensor | Padded]:
-    """The last id decides the size of the result. It is padded to one segment for each row."""
+def _checked(reduce: Reduction) -> Callable[..., Tensor]:
+    """A row whose id is negative is left out."""
 
-    def run(data: Tensor, ids: Tensor, *, check: Check) -> Tensor | Padded:
+    def run(data: Tensor, ids: Tensor, count: Tensor, *, check: Check) -> Tensor:
+        (limit,) = ints(count)
+        check(((ids < limit) | (ids == DROPPED)).all(), f"a segment id is out of range [0, {limit})")
+        return reduce(data, ids, count)
+
+    return run
+
+
+def _check_sorted(check: Check, ids: Tensor) -> None:
+    check((ids >= 0).all(), "segment ids must be >= 0")
+    check((ids[:-1] <= ids[1:]).all(), "segment ids are not increasing")
+
+
+def _sorted(reduce: Reduction) -> Callable[..., Tensor | Padded]:
+    """The last id decides the size of the result. Unless ids are skipped, that is at most one segment for each row."""
+
+    def run(data: Tensor, ids: Tensor, *, check: Check, capacity: Capacity) -> Tensor | Padded:
+        _check_sorted(check, ids)
         if is_static(ids):
             return reduce(data, ids, ids.max(initial=-1) + 1)
-        count = jnp.max(ids, initial=-1, where=ids < np.iinfo(np.int32).max) + 1
-        check(count <= len(ids), "it has more segments than rows, and ferry pads its result to that many")
-        return Padded.rows(reduce(data, ids, np.array(len(ids))), count)
+        count = jnp.max(ids, initial=-1, where=ids != DROPPED) + 1
+        most = capacity(count, len(ids))
+        return Padded.rows(reduce(data, ids, np.array(most)), jnp.minimum(count, most))
 
     return run
 
 
 def _rows(data: Tensor, indices: Tensor, check: Check) -> Tensor:
     check_indices(check, indices, len(data))
-    return jnp.take(data, indices, 0, mode="clip")
+    return rows_at(data, indices)
 
 
 def _register_sparse(name: str, reduce: Reduction) -> None:
     """These ops first gather the rows that `indices` name."""
 
     @op(f"SparseSegment{name}")
-    def counting(data: Tensor, indices: Tensor, ids: Tensor, *, check: Check) -> Tensor | Padded:
-        return _sorted(reduce)(_rows(data, indices, check), ids, check=check)
+    def counting(
+        data: Tensor, indices: Tensor, ids: Tensor, *, check: Check, capacity: Capacity
+    ) -> Tensor | Padded:
+        return _sorted(reduce)(_rows(data, indices, check), ids, check=check, capacity=capacity)
 
     @op(f"SparseSegment{name}WithNumSegments")
     def told(data: Tensor, indices: Tensor, ids: Tensor, count: Tensor, *, check: Check) -> Tensor:
-        return reduce(_rows(data, indices, check), ids, count)
+        _check_sorted(check, ids)
+        return _checked(reduce)(_rows(data, indices, check), ids, count, check=check)
 
 
 def _sparse_grad(weights: Weights) -> Callable[..., Tensor]:
-    def run(dy: Tensor, indices: Tensor, ids: Tensor, count: Tensor) -> Tensor:
+    def run(dy: Tensor, indices: Tensor, ids: Tensor, count: Tensor, *, check: Check) -> Tensor:
+        check_indices(check, indices, ints(count)[0])
+        check_indices(check, ids, len(dy), "a segment id")
         scaled = dy / _divisors(weights, dy, ids, np.array(len(dy)))
-        return unsorted_sum(jnp.take(scaled, ids, 0, fill_value=0), indices, count)
+        return unsorted_sum(rows_at(scaled, ids), indices, count)
 
     return run
 
 
+op("UnsortedSegmentSum")(_checked(unsorted_sum))
+op("UnsortedSegmentProd")(_checked(unsorted_prod))
+op("UnsortedSegmentMax")(_checked(unsorted_max))
+op("UnsortedSegmentMin")(_checked(unsorted_min))
 op("SegmentSum")(_sorted(unsorted_sum))
 op("SegmentProd")(_sorted(unsorted_prod))
 op("SegmentMax")(_sorted(_zero_if_empty(unsorted_max)))

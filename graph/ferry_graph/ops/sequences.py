@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jax.nn import sigmoid
 
-from ferry_graph.ops.indexing import Check, scatter
+from ferry_graph.ops.indexing import scatter
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor, Unsupported
+from ferry_graph.values import Check, Tensor, Unsupported
 
 # An LSTM's `weights` are w, the three peepholes (input, forget, output) and b. The columns of w and b are
 # the input gate, the cell's input, the forget gate and the output gate. Its `results` are i, cs, f, o, ci, co, h.
@@ -151,10 +151,16 @@ def ctc_loss(
     places = jnp.arange(len(rows)) - (jnp.cumsum(counts) - counts).at[rows].get(mode="clip")
     states = jnp.full((batch, 2 * min(steps, len(rows)) + 1), blank, np.int32)
     states = scatter("set", states, (rows, 2 * places + 1), values)
-    check(jnp.all(values < blank, where=rows < batch), "a label is the blank's class, or above it")
+    check(
+        jnp.all(values < blank, where=rows < batch),
+        "All labels must be under the blank's class, num_classes - 1",
+    )
     skipped = (lengths == 0) | (counts > lengths)
     if not ignore_longer_outputs_than_inputs:
-        check(jnp.all((counts <= lengths) | (lengths == 0)), "a sequence has more labels than steps")
+        check(
+            jnp.all((counts <= lengths) | (lengths == 0)),
+            "Not enough time for target transition sequence",
+        )
 
     def losses(logits: Tensor) -> Tensor:
         emitted = jnp.take_along_axis(jax.nn.log_softmax(logits), states[None], 2)

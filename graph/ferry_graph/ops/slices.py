@@ -1,22 +1,29 @@
-"""Slices, their gradients, and writes to them. `engine/reshaping.py` reads those whose bounds are traced."""
+"""Slices, their gradients, and writes to them. `engine/dynamic/slicing.py` reads those whose bounds are traced."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Tensor, ints, is_static, static
+from ferry_graph.values import Check, Tensor, ints, is_static, static
 
 
 @op("Slice")
-def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    spans = zip(ints(begin), ints(size), strict=True)
-    return x[tuple(slice(start, None if count == -1 else start + count) for start, count in spans)]
+def slice_(x: Tensor, begin: Tensor, size: Tensor, *, check: Check) -> Tensor:
+    spans = []
+    for axis, (length, start, count) in enumerate(zip(x.shape, ints(begin), ints(size), strict=True)):
+        check(np.bool_(0 <= start <= length), f"Expected begin[{axis}] in [0, {length}], but got {start}")
+        room = length - start
+        check(np.bool_(-1 <= count <= room), f"Expected size[{axis}] in [0, {room}], but got {count}")
+        spans.append(slice(start, None if count == -1 else start + count))
+    return x[tuple(spans)]
 
 
 @dataclass(frozen=True)
@@ -110,6 +117,7 @@ def select(
 def _strided(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """An op that passes its five masks on to `function`."""
 
+    @functools.wraps(function)
     def with_masks(
         *inputs: Tensor,
         begin_mask: int = 0,
@@ -117,8 +125,11 @@ def _strided(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         ellipsis_mask: int = 0,
         new_axis_mask: int = 0,
         shrink_axis_mask: int = 0,
+        **keywords: Any,
     ) -> Tensor:
-        return function(*inputs, (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask))
+        return function(
+            *inputs, (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask), **keywords
+        )
 
     return with_masks
 
@@ -141,6 +152,19 @@ def strided_slice_grad(
 @op("TensorStridedSliceUpdate")
 @_strided
 def strided_slice_update(
-    x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, value: Tensor, masks: tuple[int, ...]
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    value: Tensor,
+    masks: tuple[int, ...],
+    *,
+    check: Check,
 ) -> Tensor:
-    return select(x.shape, begin, end, strides, *masks).write(x, value)
+    selection = select(x.shape, begin, end, strides, *masks)
+    for axis, index in selection.offsets.items():
+        check(
+            (index >= -x.shape[axis]) & (index < x.shape[axis]),
+            f"slice index of dimension {axis} out of bounds",
+        )
+    return selection.write(x, value)

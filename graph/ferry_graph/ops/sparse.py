@@ -7,22 +7,31 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph.ops.indexing import compact, coordinates, scatter
+from ferry_graph.ops.indexing import (
+    check_coordinates,
+    check_indices,
+    compact,
+    coordinates,
+    rows_at,
+    scatter,
+    stable_order,
+)
 from ferry_graph.ops.maths import conjugate
 from ferry_graph.ops.reductions import lowest
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Padded, Tensor, Unsupported, ints, is_static
+from ferry_graph.values import Check, Padded, Tensor, Unsupported, ints, is_static
 
 
 @op("SparseToDense")
-def to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
-    return scatter(
-        "set", jnp.full(ints(shape), default), coordinates(indices.reshape(-1, len(shape))), values
-    )
+def to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor, *, check: Check) -> Tensor:
+    indices = indices.reshape(-1, len(shape))
+    check_coordinates(check, indices, ints(shape))
+    return scatter("set", jnp.full(ints(shape), default), coordinates(indices), values)
 
 
 @op("SparseTensorDenseAdd")
-def add_dense(indices: Tensor, values: Tensor, _shape: Tensor, dense: Tensor) -> Tensor:
+def add_dense(indices: Tensor, values: Tensor, _shape: Tensor, dense: Tensor, *, check: Check) -> Tensor:
+    check_coordinates(check, indices, dense.shape)
     return scatter("add", dense, coordinates(indices), values)
 
 
@@ -33,12 +42,15 @@ def matmul(
     shape: Tensor,
     dense: Tensor,
     *,
+    check: Check,
     adjoint_a: bool = False,
     adjoint_b: bool = False,
 ) -> Tensor:
     rows, columns = coordinates(indices)[:: -1 if adjoint_a else 1]
     values, dense = conjugate(values) if adjoint_a else values, conjugate(dense).T if adjoint_b else dense
-    terms = values[:, None] * jnp.take(dense, columns, 0, mode="clip")
+    check_indices(check, rows, ints(shape)[adjoint_a], "a row")
+    check_indices(check, columns, len(dense), "a column")
+    terms = values[:, None] * rows_at(dense, columns)
     return scatter("add", jnp.zeros((ints(shape)[adjoint_a], dense.shape[1]), terms.dtype), rows, terms)
 
 
@@ -169,21 +181,24 @@ def add_grad(dy: Tensor, first: Tensor, second: Tensor, summed: Tensor) -> tuple
 
 
 @op("SparseFillEmptyRows")
-def fill_empty_rows(indices: Tensor, values: Tensor, shape: Tensor, default: Tensor) -> tuple[Tensor, ...]:
+def fill_empty_rows(
+    indices: Tensor, values: Tensor, shape: Tensor, default: Tensor, *, check: Check
+) -> tuple[Tensor, ...]:
     """The entries with one more in each empty row; which rows those are; and where each old entry went."""
     height = ints(shape)[0]
+    check_indices(check, indices[:, 0], height, "a row")
     empty = scatter("set", jnp.ones(height, bool), indices[:, 0], False)
     fillers = jnp.zeros((height, indices.shape[1]), indices.dtype)
     indices = jnp.concatenate([indices, fillers.at[:, 0].set(jnp.where(empty, jnp.arange(height), height))])
-    order, count = jnp.argsort(indices[:, 0], stable=True).astype(int), jnp.sum(indices[:, 0] < height)
-    places = order.at[order].set(jnp.arange(len(order)))[: len(values)]
+    order, count = stable_order(indices[:, 0]), jnp.sum(indices[:, 0] < height)
+    places = order.at[order].set(jnp.arange(len(order), dtype=np.int32))[: len(values)].astype(int)
     values = jnp.concatenate([values, jnp.full(height, default)])
     return Padded.rows(indices[order], count), Padded.rows(values[order], count), empty, places
 
 
 @op("SparseFillEmptyRowsGrad")
 def fill_empty_rows_grad(places: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    return jnp.take(dy, places, mode="clip"), scatter("set", dy, places, 0).sum()
+    return rows_at(dy, places), scatter("set", dy, places, 0).sum()
 
 
 @op("DenseToDenseSetOperation")

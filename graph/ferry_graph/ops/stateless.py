@@ -44,7 +44,9 @@ def _philox(counter: Words, key: Words) -> Words:
             key[1] + _KEY_STEPS[1],
         )
 
-    return lax.fori_loop(0, 10, one_round, (tuple(jnp.broadcast_arrays(*counter)), key))[0]
+    return lax.fori_loop(np.int32(0), np.int32(10), one_round, (tuple(jnp.broadcast_arrays(*counter)), key))[
+        0
+    ]
 
 
 def _blocks(seed: Tensor, low: Tensor, high: Tensor = 0) -> Tensor:
@@ -122,8 +124,12 @@ def truncated_normal(shape: Tensor, seed: Tensor, *, dtype: np.dtype = FLOAT32) 
 @op("StatelessMultinomial")
 def multinomial(logits: Tensor, count: Tensor, seed: Tensor, *, output_dtype: np.dtype = INT64) -> Tensor:
     """The CPU's draws, where it gives all rows to one thread. With more threads they depend on their number."""
-    shape, dtype = np.array([len(logits), *ints(count)]), jnp.result_type(float)
+    # TensorFlow sums in float64. A TPU has none, and there a draw right beside a boundary may give the next class.
+    dtype = FLOAT32 if jax.default_backend() == "tpu" else jnp.result_type(float)
+    shape = np.array([len(logits), *ints(count)])
+    words = _words_for(seed, shape, np.dtype(np.float64))
+    fractions = ((words[::2] & 0xFFFFF).astype(dtype) + words[1::2].astype(dtype) / 2.0**32) / 2.0**20
     logits = jnp.where(jnp.isfinite(logits), logits, -np.inf).astype(dtype)
     totals = jnp.cumsum(jnp.exp(logits - logits.max(1, keepdims=True)), 1)
-    targets = uniform(shape, seed, dtype=dtype) * totals[:, -1:]
-    return jnp.sum(totals[:, None] <= targets[..., None], -1).astype(output_dtype)
+    targets = _shaped(jnp.minimum(fractions, 1 - jnp.finfo(dtype).epsneg), shape) * totals[:, -1:]
+    return jnp.sum(totals[:, None] <= targets[..., None], -1, np.int32).astype(output_dtype)

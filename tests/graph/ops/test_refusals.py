@@ -35,12 +35,11 @@ def test_unsupported_attributes(op, inputs, attributes, named):
     [
         ("Gather", [X, IDS], {}, "an index is not in [0, 3)"),
         ("Gather", [X, -IDS], {}, "an index is not in [0, 3)"),
-        ("GatherNd", [X, IDS[1:]], {}, "an index is not in [0, [3 3])"),
-        ("SparseSoftmaxCrossEntropyWithLogits", [X, IDS], {}, "a label is not in [0, 3)"),
-        ("CheckNumerics", [X * np.inf], {"message": "loss"}, "loss: a value is NaN or infinite"),
-        ("SegmentSum", [X, IDS], {}, "more segments than rows"),
+        ("GatherNd", [X, IDS[1:]], {}, "does not index into shape [3, 3]"),
+        ("SparseSoftmaxCrossEntropyWithLogits", [X, IDS], {}, "outside the valid range of [0, 3)"),
+        ("CheckNumerics", [X * np.inf], {"message": "loss"}, "loss : Tensor had Inf values"),
         ("Cholesky", [-X], {}, "not positive definite"),
-        ("CTCLoss", [*CTC, IDS[:2], np.int32([1])], {}, "more labels than steps"),
+        ("CTCLoss", [*CTC, IDS[:2], np.int32([1])], {}, "Not enough time"),
         ("CTCLoss", [*CTC, IDS[1:], np.int32([2])], {}, "blank"),
     ],
 )

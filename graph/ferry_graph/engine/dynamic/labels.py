@@ -17,11 +17,11 @@ import numpy as np
 from ferry_graph.engine.context import Context
 from ferry_graph.engine.dynamic.masking import Dim, common, data_of, dims, masked, padded
 from ferry_graph.engine.merging import resized
-from ferry_graph.values import NotStatic, Tensor
+from ferry_graph.values import DROPPED, NotStatic, Tensor
 
 Labels = Sequence[Hashable]
 
-LOWEST, HIGHEST, DROPPED = "lowest", "highest", np.iinfo(np.int32).max
+LOWEST, HIGHEST = "lowest", "highest"
 
 # `*` stands for any number of leading axes, and `-` for an input that is not padded. Nor may be any axis or input
 # after those that are labelled. Then come the fills that are not 0.
@@ -55,7 +55,7 @@ PATTERNS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("Multinomial", "StatelessMultinomial"), ("bc->b", LOWEST)),
     **{f"Segment{kind}": ("n,n->", 0, DROPPED) for kind in ("Sum", "Prod", "Max", "Min", "Mean")},
     **{
-        f"SparseSegment{kind}{told}": ("m,n,n->", 0, 0, DROPPED)
+        f"SparseSegment{kind}{told}": ("m,n,n->", 0, DROPPED, DROPPED)
         for kind in ("Sum", "Mean", "SqrtN")
         for told in ("", "WithNumSegments")
     },

@@ -12,7 +12,7 @@ import numpy as np
 from ferry_graph.engine.context import Context
 from ferry_graph.engine.dynamic import bounds
 from ferry_graph.engine.dynamic.bounds import Bounded, plain
-from ferry_graph.values import Padded, Tensor, Unsupported, is_static
+from ferry_graph.values import DROPPED, Padded, Tensor, Unsupported, is_static
 
 MAX_PADDED_ELEMENTS = (1 << 31) - 1  # sizes are int32
 
@@ -87,7 +87,7 @@ def masked(value: Any, fill: Any) -> Tensor:
 
 def past_the_end(indices: Any) -> Tensor:
     """Indices whose padding every scatter drops."""
-    return masked(indices, np.iinfo(np.int32).max)
+    return masked(indices, DROPPED)
 
 
 def common(context: Context, axes: Sequence[Dim]) -> Dim:

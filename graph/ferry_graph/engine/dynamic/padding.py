@@ -17,7 +17,6 @@ from ferry_graph.analysis import optimizers
 from ferry_graph.engine.context import Context
 from ferry_graph.engine.dynamic import reshaping, slicing
 from ferry_graph.engine.dynamic.labels import (
-    DROPPED,
     HIGHEST,
     LOWEST,
     PATTERNS,
@@ -32,7 +31,7 @@ from ferry_graph.engine.dynamic.labels import (
 from ferry_graph.engine.dynamic.masking import Dim, common, data_of, dim_of, dims, entries, masked, padded
 from ferry_graph.engine.merging import resized
 from ferry_graph.ops import OPS
-from ferry_graph.values import NotStatic, Padded, Tensor, ints, is_static
+from ferry_graph.values import DROPPED, NotStatic, Padded, Tensor, ints, is_static
 
 Rule = Callable[..., list[Tensor]]
 
@@ -92,7 +91,8 @@ def run(context: Context, inputs: list[Any]) -> list[Tensor]:
 
 def _elementwise(context: Context, *inputs: Any) -> list[Tensor]:
     labels = list(map(axes_of, inputs))
-    return run_labelled(context, inputs, labels, max(labels, key=len))
+    divides = context.node.op.endswith(("Div", "Mod"))
+    return run_labelled(context, inputs, labels, max(labels, key=len), fills=[0, 1] if divides else ())
 
 
 def _select(context: Context, condition: Any, *values: Any) -> list[Tensor]:
@@ -203,21 +203,30 @@ def _reverse_sequence(context: Context, value: Any, lengths: Any) -> list[Tensor
     )
 
 
+def _check_within(context: Context, indices: Any, axes: Sequence[Dim]) -> None:
+    """The op itself sees only these axes' capacities. With several, the last axis of `indices` holds coordinates."""
+    if context.checks_indices and any(dim.size is not None for dim in axes):
+        lengths = jnp.array([dim.length for dim in axes])
+        context.check((masked(indices, -1) < lengths).all(), "an index is out of range")
+
+
 def _gather(context: Context, params: Any, indices: Any, *axis: Tensor) -> list[Tensor]:
     outer, inner = axes_of(params, "p"), axes_of(indices, "i")
     batch = context.attrs.get("batch_dims", 0)
     batch += len(inner) * (batch < 0)
     at = ints(axis[0])[0] % len(outer) if axis else batch
     inner[:batch] = outer[:batch]
-    return run_labelled(
-        context, [params, indices, *axis], [outer, inner], [*outer[:at], *inner[batch:], *outer[at + 1 :]]
-    )
+    _check_within(context, indices, dims(params)[at : at + 1])
+    result = [*outer[:at], *inner[batch:], *outer[at + 1 :]]
+    return run_labelled(context, [params, indices, *axis], [outer, inner], result, fills=[0, DROPPED])
 
 
 def _gather_nd(context: Context, params: Any, indices: Any) -> list[Tensor]:
     outer, inner = axes_of(params, "p"), axes_of(indices, "i")[:-1]
+    depth = dims(indices)[-1].capacity
+    _check_within(context, indices, dims(params)[:depth])
     return run_labelled(
-        context, [params, indices], [outer, [*inner, "K"]], [*inner, *outer[dims(indices)[-1].capacity :]]
+        context, [params, indices], [outer, [*inner, "K"]], [*inner, *outer[depth:]], fills=[0, DROPPED]
     )
 
 
@@ -251,10 +260,9 @@ def _top_k(context: Context, value: Any, k: Any) -> list[Tensor]:
 
 def _unsorted_segments(context: Context, data: Any, ids: Any, count: Any) -> list[Tensor]:
     labels, rank = axes_of(data), len(dims(ids))
-    result = ["n", *labels[rank:]]
-    return _with_length(
-        context, [data, ids, count], 2, dim_of(context, count), [labels, labels[:rank]], result, [0, DROPPED]
-    )
+    result, length = ["n", *labels[rank:]], dim_of(context, count)
+    _check_within(context, ids, [length])
+    return _with_length(context, [data, ids, count], 2, length, [labels, labels[:rank]], result, [0, DROPPED])
 
 
 def _bincount(context: Context, values: Any, size: Any, weights: Any) -> list[Tensor]:
@@ -290,17 +298,21 @@ def _scattered(indices: Any, updates: Any, nd: bool) -> list[Labels]:
 def _scatter_nd(context: Context, indices: Any, updates: Any, shape: Any) -> list[Tensor]:
     axes = [dim_of(context, each) for each in entries(shape)]
     depth, rank = dims(indices)[-1].capacity, len(dims(indices)) - 1
+    _check_within(context, indices, axes[:depth])
     data = data_of(updates)
     updates = padded(
         resized(masked(updates, 0), (*data.shape[:rank], *(dim.capacity for dim in axes[depth:]))),
         [dim.size if at < rank else None for at, dim in enumerate(dims(updates))],
     )
     shape = np.array([dim.capacity for dim in axes], data_of(indices).dtype)
-    (result,) = run_labelled(context, [indices, updates, shape], _scattered(indices, updates, True), ())
+    (result,) = run_labelled(
+        context, [indices, updates, shape], _scattered(indices, updates, True), (), fills=[DROPPED]
+    )
     return [padded(result, [dim.size for dim in axes])]
 
 
 def _tensor_scatter(context: Context, tensor: Any, indices: Any, updates: Any) -> list[Tensor]:
+    _check_within(context, indices, dims(tensor)[: dims(indices)[-1].capacity])
     labels = [axes_of(tensor, "t"), *_scattered(indices, updates, True)]
     return run_labelled(context, [tensor, indices, updates], labels, labels[0], fills=[0, DROPPED])
 
