@@ -6,17 +6,15 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 ISOLATED := $(BIN)/python -m ferry_core.network
 # In the order of their folders, so that the quick tests come last and both processes end together.
 IN_PARALLEL := -q -n 2 --dist loadfile --no-loadscope-reorder
+OPTIMIZED := tests/graph/test_programs.py
 TF1_PYTHON = $(shell $(BIN)/python -c "from ferry.backends import tf1_runtime; print(tf1_runtime.existing() or '')")
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: setup demo test test-all lint test-py37 test-newest test-lowest bench bench-gpu lock
+.PHONY: setup runtime demo test test-all lint test-py37 test-newest test-lowest bench bench-gpu lock
 
-setup: .venv/dev-installed .venv/libtpu.log
-	$(BIN)/ferry doctor --install
+setup: runtime .venv/libtpu.log .venv/graphs.log
 	$(BIN)/python -c "from ferry import download; download('uncased_L-2_H-128_A-2', '.venv/models')"
-	@test ! -x ../shared/graphs/make || ../shared/graphs/make .venv/graphs > .venv/graphs.log 2>&1 || \
-	echo "Skipped some recorded graphs (optional): see .venv/graphs.log for why. The tests that need them will skip."
 	@$(BIN)/python tests/support/get_gcloud.py > .venv/gcloud.log 2>&1 || skipped=gcloud; \
 	$(BIN)/uv pip show --quiet --python $(BIN)/python libtpu || skipped="libtpu$${skipped:+ and $$skipped}"; \
 	test -z "$$skipped" || echo "Skipped $$skipped (optional): see .venv/*.log for why. The tests that need it will skip."
@@ -36,11 +34,22 @@ setup: .venv/dev-installed .venv/libtpu.log
 .venv/libtpu.log: requirements.txt | .venv/dev-installed
 	@$(INSTALL) "jax[tpu]==$(JAX_VERSION)" > $@ 2>&1 || true
 
+# So are the recorded graphs, which need other people's packages. Delete the log to build those that are missing.
+.venv/graphs.log: tests/recorded_graphs/build.py | runtime
+	@echo "Recording TF 1.15's results on other people's programs (once, about two minutes)"
+	@$(BIN)/python tests/recorded_graphs/build.py .venv/graphs > $@ 2>&1 || \
+	echo "Skipped some recorded graphs (optional): see $@ for why. The tests that need them will skip."
+
+runtime: .venv/dev-installed
+	$(BIN)/ferry doctor --install
+
 demo: .venv/installed
 	$(BIN)/ferry demo
 
+# Most tests turn XLA's optimizer off, to compile sooner. It has miscompiled loops, so the graph programs keep it.
 test: setup lint test-py37
-	$(ISOLATED) $(BIN)/pytest $(IN_PARALLEL) -m "not slow"
+	$(ISOLATED) $(BIN)/pytest $(IN_PARALLEL) -m "not slow" --ignore=$(OPTIMIZED)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(ISOLATED) $(BIN)/pytest -q -n 2 -m "not slow" $(OPTIMIZED)
 
 test-all: setup lint test-py37
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(ISOLATED) $(BIN)/pytest $(IN_PARALLEL)

@@ -162,10 +162,8 @@ def spawn(workdir):
 
 @pytest.fixture(scope="session")
 def graphs():
-    """Training runs of other people's programs, with TF's results, which `make setup` builds. Never write here."""
+    """The runs of tests/recorded_graphs, with TF's results, as `make setup` builds them. Never write here."""
     folder = Path(os.environ.get("FERRY_TEST_GRAPHS", TESTS.parent / ".venv" / "graphs"))
     if not any(folder.glob("*/case.json")):
-        pytest.skip(
-            f"no recorded graphs in {folder}; run `make setup` beside ../shared/graphs, or set FERRY_TEST_GRAPHS"
-        )
+        pytest.skip(f"no recorded graphs in {folder}; see tests/recorded_graphs/README.md")
     return folder
