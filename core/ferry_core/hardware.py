@@ -48,9 +48,12 @@ class Placement:
         None,
         "Fail unless JAX runs on this kind of device. Default: the best one present.",
         choices=("cpu", "gpu", "tpu"),
+        remembered=False,
     )
     precision: str | None = precision_option()
-    pod: bool = option(False, "Train one model on all hosts of a pod. Give every host the same command.")
+    pod: bool = option(
+        False, "Train one model on all hosts of a pod. Give every host the same command.", remembered=False
+    )
     fsdp: bool = option(
         False, "Shard weights and optimizer state over the devices, instead of copying them to each."
     )

@@ -36,7 +36,13 @@ BOOLEANS = {
     "no": False,
     "0": False,
 }
-_WANTED = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text"}
+_WANTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "tuple": "a list",
+}
 
 
 def option(
@@ -48,16 +54,23 @@ def option(
     maximum: float | None = None,
     positional: bool = False,
     rest: bool = False,
+    remembered: bool = True,
+    displaces: Sequence[str] = (),
 ) -> Any:
     """Declare a flag of type bool, int, float, str, `X | None` or `tuple[str, ...]`.
 
     A tuple is written with commas, or by repeating the flag; a positional tuple takes all remaining
     words. The `rest` tuple takes the words after a bare `--`, untouched; if it is also positional, those from
     the first that is no flag. A field named after a keyword of Python ends in `_`, and its flag does not.
+
+    A run that resumes keeps the flags that are `remembered`: all but those that say where it lies, how it began
+    and what one command does. A new value also drops the stored flags that it `displaces`.
     """
-    facts = {"choices": tuple(choices), "minimum": minimum, "maximum": maximum}
+    limits = {"choices": tuple(choices), "minimum": minimum, "maximum": maximum}
+    on_resume = {"remembered": remembered, "displaces": tuple(displaces)}
     return dataclasses.field(
-        default=default, metadata={"help": help, "positional": positional, "rest": rest, **facts}
+        default=default,
+        metadata={"help": help, "positional": positional, "rest": rest, **limits, **on_resume},
     )
 
 
@@ -80,6 +93,8 @@ class Flag:
     maximum: float | None
     positional: bool
     rest: bool
+    remembered: bool
+    displaces: tuple[str, ...]
 
     @property
     def kind(self) -> str:
@@ -87,15 +102,8 @@ class Flag:
 
     def parse(self, given: Any) -> Any:
         """The checked value for `given`, which is either command-line text or a Python value."""
-        if given is None and self.annotation.endswith("| None"):
+        if (given is None or str(given) == "None") and self.annotation.endswith("| None"):
             return None
-        if self.kind == "tuple":
-            parts = (
-                [part.strip() for part in given.split(",") if part.strip()]
-                if isinstance(given, str)
-                else given
-            )
-            return tuple(map(str, [parts] if isinstance(parts, os.PathLike) else parts))
         try:
             value = _convert(self.kind, given)
         except (ValueError, KeyError, TypeError):
@@ -110,6 +118,10 @@ class Flag:
 
 
 def _convert(kind: str, given: Any) -> Any:
+    if kind == "tuple":
+        if isinstance(given, str):
+            return tuple(part.strip() for part in given.split(",") if part.strip())
+        return tuple(map(str, [given] if isinstance(given, os.PathLike) else given))
     if kind == "str":
         if not isinstance(given, (str, os.PathLike)):
             raise TypeError(given)
@@ -141,16 +153,22 @@ def unknown_flag(name: str, known: Sequence[str]) -> UserError:
     )
 
 
-def build(cls: type[T], given: Mapping[str, Any]) -> T:
-    """Check flat `given` flags and make the nested dataclass from them."""
+def parse(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` flags, each checked by itself."""
     flags = {flag.name: flag for flag in declared(cls)}
     for name in given:
         if name not in flags:
             raise unknown_flag(name, list(flags))
-    for flag in flags.values():
+    return {name: flags[name].parse(value) for name, value in given.items()}
+
+
+def build(cls: type[T], given: Mapping[str, Any]) -> T:
+    """Check flat `given` flags and make the nested dataclass from them."""
+    values = parse(cls, given)
+    for flag in declared(cls):
         if flag.default is REQUIRED and flag.name not in given:
             raise UserError(f"{flag.name.upper() if flag.positional else '--' + flag.name} is required")
-    return _assemble(cls, {name: flags[name].parse(value) for name, value in given.items()})
+    return _assemble(cls, values)
 
 
 def split(cls: type[T], given: Mapping[str, Any]) -> tuple[T, dict[str, Any]]:

@@ -6,7 +6,7 @@ import optax
 import pytest
 from flax import nnx
 
-from ferry.swag.start import fresh_weights
+from ferry.swag.prepare import fresh_weights
 from ferry_convert import open_checkpoint
 from ferry_core.swag.features import Features
 from ferry_core.swag.pieces import MAX_BUCKETS, Bucket, choose_buckets

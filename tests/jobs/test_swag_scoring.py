@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ferry import backends
-from ferry.swag import checks
-from ferry.swag.outputs import Scores
+from ferry.swag import run
 from ferry.swag.prepare import prepare
+from ferry.swag.rounds import Scores
 from ferry_convert import open_checkpoint, write_checkpoint
 from ferry_core import events, network, options
 from ferry_core.errors import JobFailed, UserError
@@ -147,7 +147,7 @@ def test_a_run_is_not_resumed_with_another_vocabulary(tmp_path):
 )
 def test_a_worker_that_cannot_serve_is_known_from_the_flags_text_alone(flags, cause):
     with pytest.raises(UserError, match=cause):
-        checks.check_backend(swag.plan(do_train=False, **flags).job, "tf1", "out", events.ignore)
+        run.check_backend(swag.plan(do_train=False, **flags).job, "tf1", "out")
 
 
 @pytest.mark.servers

@@ -12,7 +12,7 @@ import pytest
 
 from ferry.backends import tf1_runtime
 from ferry.runs.recording import read_metrics
-from ferry.swag import destination
+from ferry.swag import rounds
 from ferry.swag.run import run_swag
 from ferry_convert import configs, open_checkpoint, write_checkpoint
 from ferry_core import checkpoints, events
@@ -120,7 +120,7 @@ def test_the_same_command_again_trains_nothing_says_so_and_makes_up_a_missed_val
         (folder / name).write_text("".join((source / name).read_text().splitlines(True)[:-1]))
     again = run_swag(on_event=heard.append, **{**swag.TRAINING, "seed": 1}, output_dir=folder)
     assert "nothing to train: the run is at step 20" in notes(heard)
-    assert "--seed was 0 and is now 1" in notes(heard)
+    assert "--seed 0 -> 1" in notes(heard)
     assert again == dataclasses.replace(first, output_dir=str(folder), test_accuracy=None, files=())
     assert (folder / "valaccs.csv").read_text() == (source / "valaccs.csv").read_text()
     assert column(folder, "val_accuracy") == column(source, "val_accuracy")
@@ -150,8 +150,8 @@ def test_eight_shards_agree_between_a_worker_with_a_bucket_and_eight_devices_and
     worker, one_layer, tmp_path, monkeypatch
 ):
     # TensorFlow reaches file:// through the same calls as gs://.
-    monkeypatch.setattr(destination, "BUCKET_SCHEMES", ("file://",))
-    monkeypatch.setattr(destination, "cache_folder", lambda purpose: tmp_path / purpose)
+    monkeypatch.setattr(rounds, "BUCKET_SCHEMES", ("file://",))
+    monkeypatch.setattr(rounds, "cache_folder", lambda purpose: tmp_path / purpose)
     sharded = {**one_layer, "train_batch_size": 8, "shuffle": True, "seed": 3}
     on_worker = {**sharded, "shards": 8, "master": worker[0], "output_dir": f"file://{tmp_path}/tf1"}
     assert run_swag(**on_worker).backend == "tf1"

@@ -20,23 +20,31 @@ class Model:
     """The model."""
 
     model_name: str = option(
-        "117M", "A name under models/, a folder, or a name to download. Gives weights only."
+        "117M", "A name under models/, a folder, or a name to download. Gives weights only.", remembered=False
     )
     restore_from: str = option(
         "latest",
         "Where a new run starts: `fresh` for the model's weights; `latest` for an old trainer's checkpoint in the "
         "run folder, else the same; or any checkpoint, whose step, optimizer state and data position carry over.",
+        remembered=False,
     )
-    fresh_model: bool = option(False, "Start from random weights.")
+    fresh_model: bool = option(False, "Start from random weights.", remembered=False)
     truncate_weights: bool = option(
-        False, "Cut or repeat weights whose shape does not fit, instead of refusing."
+        False, "Cut or repeat weights whose shape does not fit, instead of refusing.", remembered=False
     )
-    fill_missing: bool = option(False, "Take weights that the checkpoint lacks from --model_name.")
-    n_ctx: int = option(-1, "Positions; -1 keeps the model's.", minimum=-1)
-    n_embd: int = option(-1, "Width; -1 keeps the model's.", minimum=-1)
-    n_head: int = option(-1, "Attention heads; -1 keeps the model's.", minimum=-1)
-    n_layer: int = option(-1, "Blocks; -1 keeps the model's.", minimum=-1)
-    dtype: str = option("float32", "Precision of matrix products. Weights stay float32.", choices=DTYPES)
+    fill_missing: bool = option(
+        False, "Take weights that the checkpoint lacks from --model_name.", remembered=False
+    )
+    n_ctx: int = option(-1, "Positions; -1 keeps the model's.", minimum=-1, remembered=False)
+    n_embd: int = option(-1, "Width; -1 keeps the model's.", minimum=-1, remembered=False)
+    n_head: int = option(-1, "Attention heads; -1 keeps the model's.", minimum=-1, remembered=False)
+    n_layer: int = option(-1, "Blocks; -1 keeps the model's.", minimum=-1, remembered=False)
+    dtype: str = option(
+        "float32",
+        "Precision of matrix products. Weights stay float32.",
+        choices=DTYPES,
+        displaces=["precision"],
+    )
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,14 @@ class Data:
     """The data."""
 
     dataset: str | None = option(
-        None, "Text or token files: a file, folder, glob, comma list or hf://datasets/OWNER/NAME."
+        None,
+        "Text or token files: a file, folder, glob, comma list or hf://datasets/OWNER/NAME.",
+        displaces=["batches", "encoding"],
     )
     batches: str | None = option(
-        None, "Train on exactly the [step, row, token] batches of this .npy or .npz instead."
+        None,
+        "Train on exactly the [step, row, token] batches of this .npy or .npz instead.",
+        displaces=["dataset", "steps", "batch_size", "sample_ctx"],
     )
     combine: int = option(
         50000, "Join small text files into chunks of at least this many characters.", minimum=0
@@ -118,7 +130,9 @@ class Schedule:
     learning_rate: float = option(1.5e-4, "The rate, or a schedule's peak.", minimum=0)
     learning_rate_min: float = option(1e-5, "A schedule's floor.", minimum=0)
     learning_rate_cos: bool = option(
-        False, "The swarm's schedule: warm-up, then a repeating cosine, over examples."
+        False,
+        "The swarm's schedule: warm-up, then a repeating cosine, over examples.",
+        displaces=["learning_rate_decay_steps"],
     )
     learning_rate_warmup: int = option(
         100, "Length of a schedule's warm-up.", minimum=0, maximum=MAX_POSITION
@@ -134,6 +148,7 @@ class Schedule:
         "nanoGPT's schedule, over steps: warm-up, then one cosine that reaches the floor at this step.",
         minimum=0,
         maximum=MAX_POSITION,
+        displaces=["learning_rate_cos"],
     )
 
     def __post_init__(self) -> None:
@@ -201,7 +216,7 @@ class Tf1:
     """TF1 sessions."""
 
     dropout_masks: str | None = masks_option()
-    init_tpu: bool = option(False, "Initialize a target's TPU system first.")
+    init_tpu: bool = option(False, "Initialize a target's TPU system first.", remembered=False)
     allow_growth: bool = option(False, "Take GPU memory as it is needed.")
     allow_soft_placement: bool = option(False, "Run an op elsewhere if its core has no kernel for it.")
     disable_layout_optimizer: bool = option(False, "Turn off Grappler's layout pass.")
@@ -219,26 +234,35 @@ class Tf1:
 class Debugging:
     """Debugging."""
 
-    save_graph: bool = option(False, "Write the training step to the run folder: a TF graph, or StableHLO.")
-    debug_before_training: bool = option(False, "Enter pdb before the first step.")
-    debug_on_ctrlc: bool = option(False, "Enter pdb on Ctrl-C, after saving.")
-    debug_print_all_vars: bool = option(False, "List the weights and the optimizer's state.")
-    debug_print_trainable_vars: bool = option(False, "List the weights that are trained.")
+    save_graph: bool = option(
+        False, "Write the training step to the run folder: a TF graph, or StableHLO.", remembered=False
+    )
+    debug_before_training: bool = option(False, "Enter pdb before the first step.", remembered=False)
+    debug_on_ctrlc: bool = option(False, "Enter pdb on Ctrl-C, after saving.", remembered=False)
+    debug_print_all_vars: bool = option(
+        False, "List the weights and the optimizer's state.", remembered=False
+    )
+    debug_print_trainable_vars: bool = option(False, "List the weights that are trained.", remembered=False)
 
 
 @dataclass(frozen=True)
 class Job:
     run_name: str = option(
-        "run1", "The run's folder under checkpoint/, or a path that starts with /, ./ or gs://."
+        "run1",
+        "The run's folder under checkpoint/, or a path that starts with /, ./ or gs://.",
+        remembered=False,
     )
     backend: str | None = option(
-        None, "Default: the run's own; for a new run tf1 with --targets, else jax.", choices=("tf1", "jax")
+        None,
+        "Default: the run's own; for a new run tf1 with --targets, else jax.",
+        choices=("tf1", "jax"),
+        displaces=["ray_address"],
     )
     steps: int | None = option(
-        None, "Stop at this step. A rerun resumes up to it. Default: run until stopped.", minimum=0
+        None, "Stop at this step; None runs until stopped. Default: the run's own, else None.", minimum=0
     )
     config: str | None = option(
-        None, "Preset flags: shakespeare, openwebtext-10k, openwebtext, or a .toml file."
+        None, "Preset flags: shakespeare, openwebtext-10k, openwebtext, or a .toml file.", remembered=False
     )
     model: Model = group(Model)
     data: Data = group(Data)

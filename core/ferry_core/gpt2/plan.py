@@ -29,11 +29,14 @@ class Position:
     seed: int = 0
     rate_scale: float = 1.0
     data: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    scaled_rate: float | None = None  # the --learning_rate to which a swarm's commands applied `rate_scale`
 
     def to_tensors(self) -> dict[str, np.ndarray]:
         whole = {"format": FORMAT, "step": self.step, "counter": self.counter, "seed": self.seed}
         tensors = {f"ferry/{name}": np.array(value, np.int64) for name, value in whole.items()}
         tensors["ferry/rate_scale"] = np.array(self.rate_scale, np.float64)
+        if self.rate_scale != 1 and self.scaled_rate is not None:
+            tensors["ferry/scaled_rate"] = np.array(self.scaled_rate, np.float64)
         return {**tensors, "ferry/data": self.data} if self.data.size else tensors
 
     @classmethod
@@ -45,7 +48,8 @@ class Position:
             raise UserError("a newer ferry wrote this checkpoint", checkpoint.path, hint="upgrade ferry")
         step, counter, seed = (int(checkpoint[f"ferry/{name}"]) for name in ("step", "counter", "seed"))
         data = checkpoint["ferry/data"] if "ferry/data" in checkpoint.shapes else np.zeros(0, np.int64)
-        return cls(step, counter, seed, float(checkpoint["ferry/rate_scale"]), data)
+        rate = float(checkpoint["ferry/scaled_rate"]) if "ferry/scaled_rate" in checkpoint.shapes else None
+        return cls(step, counter, seed, float(checkpoint["ferry/rate_scale"]), data, rate)
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,7 @@ class Cursor:
     def __init__(self, plan: Plan) -> None:
         at = plan.start.position
         self.step, self.counter, self.seed, self.rate_scale = at.step, at.counter, at.seed, at.rate_scale
+        self._rate = plan.job.schedule.learning_rate
         self._examples = plan.shape.accumulated * plan.shape.rows
         self._batches = (
             FixedBatches(plan.batches, plan.shape)
@@ -179,4 +184,6 @@ class Cursor:
         self.counter += self._examples
 
     def position(self) -> Position:
-        return Position(self.step, self.counter, self.seed, self.rate_scale, self._batches.position())
+        return Position(
+            self.step, self.counter, self.seed, self.rate_scale, self._batches.position(), self._rate
+        )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ferry_core.errors import UserError
 from ferry_core.hardware import Placement, masks_option, precision_for
-from ferry_core.options import REQUIRED, group, option
+from ferry_core.options import group, option
 
 BASE, LARGE = "uncased_L-12_H-768_A-12", "uncased_L-24_H-1024_A-16"
 
@@ -16,7 +16,9 @@ class Data:
     """Questions."""
 
     input_data: str = option(
-        REQUIRED, "A file or folder of SWAG CSV or Parquet, HellaSwag JSONL or the tutorial's JSONL."
+        "",
+        "A file or folder of SWAG CSV or Parquet, HellaSwag JSONL or the tutorial's JSONL. A new run needs it.",
+        displaces=["encoding"],
     )
     encoding: str | None = option(None, "The encoding of those files, if it is not UTF-8.")
     do_lower_case: bool = option(True, "Lower the case and strip accents, as uncased models need.")
@@ -31,10 +33,14 @@ class Data:
 class Actions:
     """What to do, and where to put it."""
 
-    output_dir: str | None = option(None, "The run's folder. A run that is already there is resumed.")
-    do_train: bool = option(False, "Train, and score the val set after each round.")
-    predict_val: bool = option(False, "Write val-probs.npy.")
-    predict_test: bool = option(False, "Write test-probs.npy, and predictions if the set has no labels.")
+    output_dir: str | None = option(
+        None, "The run's folder. A run that is already there is resumed.", remembered=False
+    )
+    do_train: bool = option(False, "Train, and score the val set after each round.", remembered=False)
+    predict_val: bool = option(False, "Write val-probs.npy.", remembered=False)
+    predict_test: bool = option(
+        False, "Write test-probs.npy, and predictions if the set has no labels.", remembered=False
+    )
     predict_batch_size: int = option(16, "Questions scored at once.", minimum=1, maximum=1 << 16)
     vals_per_epoch: int = option(1, "Validation rounds in each epoch.", minimum=1)
     save_every: int = option(1000, "Steps between saves. Each round also ends with one.", minimum=1)
@@ -45,11 +51,13 @@ class Model:
     """The model."""
 
     model_name: str | None = option(
-        None, f"A folder in Google's layout, or a model to download. Default: the run's own, else {BASE}."
+        None,
+        f"A folder in Google's layout, or a model to download. Default: the run's own, else {BASE}.",
+        remembered=False,
     )
-    bert_large: bool = option(False, f"Short for --model_name={LARGE}.")
+    bert_large: bool = option(False, f"Short for --model_name={LARGE}.", remembered=False)
     init_checkpoint: str | None = option(
-        None, "First weights, in any format; False for random ones. Default: the model's."
+        None, "First weights, in any format; False for random ones. Default: the model's.", remembered=False
     )
     gelu: str = option(
         "erf", "The tutorial's erf, or the tanh of Google's later code.", choices=("erf", "tanh")
@@ -58,6 +66,7 @@ class Model:
         "float32",
         "Of matrix products. Weights and their state stay float32.",
         choices=("float32", "bfloat16"),
+        displaces=["precision"],
     )
 
     def __post_init__(self) -> None:
@@ -97,12 +106,14 @@ class Training:
 class Tpu:
     """TF1 workers and TPU Nodes."""
 
-    use_tpu: bool = option(False, "Run on a TPU. On JAX it must be this machine's.")
-    master: str | None = option(None, "A TF1 worker's address, grpc://HOST:PORT.")
-    tpu_name: str | None = option(None, "A TPU Node's address, or its name in the Cloud TPU API.")
-    tpu_zone: str | None = option(None, "The zone in which to look up --tpu_name.")
-    gcp_project: str | None = option(None, "The project in which to look up --tpu_name.")
-    num_tpu_cores: int = option(8, "The cores of the TPU Node.", minimum=1)
+    use_tpu: bool = option(False, "Run on a TPU. On JAX it must be this machine's.", remembered=False)
+    master: str | None = option(None, "A TF1 worker's address, grpc://HOST:PORT.", remembered=False)
+    tpu_name: str | None = option(
+        None, "A TPU Node's address, or its name in the Cloud TPU API.", remembered=False
+    )
+    tpu_zone: str | None = option(None, "The zone in which to look up --tpu_name.", remembered=False)
+    gcp_project: str | None = option(None, "The project in which to look up --tpu_name.", remembered=False)
+    num_tpu_cores: int = option(8, "The cores of the TPU Node.", minimum=1, remembered=False)
     iterations_per_loop: int = option(
         1000, "Steps that a TPU Node takes between reports.", minimum=1, maximum=1_000_000
     )

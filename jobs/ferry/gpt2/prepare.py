@@ -19,7 +19,7 @@ from ferry_core.errors import UserError, as_given
 from ferry_core.gpt2.batches import Corpus, open_fixed
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Data, Job, Regularization, Samples
-from ferry_core.gpt2.plan import Plan, batch_shape
+from ferry_core.gpt2.plan import Plan, Position, batch_shape
 from ferry_core.hardware import precision_for
 
 
@@ -32,6 +32,8 @@ def prepare(
     source = start.resolve(job, folder, emit)
     hparams = source.hparams
     position = replace(source.start.position, seed=host.first_hosts(source.start.position.seed))
+    saved = folders.resumed_job(folder, "gpt2") if folder else None
+    position = _with_rate_settled(position, job.schedule.learning_rate, saved, emit)
     batches = Path(buckets.local_dataset(job.data.batches, emit)) if job.data.batches else None
     data, steps = _fitted_to_batches(job, batches, hparams) if batches else (job.data, job.steps)
     if data.sample_ctx > hparams.n_ctx:
@@ -39,7 +41,7 @@ def prepare(
     continued = source.start.checkpoint.parent if source.start.checkpoint and position.step else None
     masks = job.tf1.dropout_masks or folders.dropout_masks(folder if source.start.resumed else continued)
     settled = replace(
-        with_models_settings(job, source.model_name, emit),
+        job if saved else with_models_settings(job, source.model_name, emit),
         data=replace(data, seed=position.seed),
         steps=steps,
         tf1=replace(job.tf1, dropout_masks=masks),
@@ -99,6 +101,17 @@ def with_models_settings(job: Job, local_name: str, emit: events.Emit) -> Job:
         emit(events.Note(f"As in the original, {job.model.model_name} implies {words}"))
     optimizer = replace(job.optimizer, **switches)  # type: ignore[arg-type]
     return replace(job, optimizer=optimizer, regularization=options.build(Regularization, given | rates))
+
+
+def _with_rate_settled(
+    position: Position, rate: float, saved: folders.SavedJob | None, emit: events.Emit
+) -> Position:
+    """What a swarm's commands did to the rate holds until --learning_rate names another."""
+    scaled = position.scaled_rate or (saved.flags.get("learning_rate") if saved else None)
+    if position.rate_scale == 1 or scaled not in (None, rate):
+        return replace(position, rate_scale=1.0)
+    emit(events.Note(f"Commands to the swarm have set the learning rate to {rate * position.rate_scale:.4g}"))
+    return position
 
 
 def _fitted_samples(job: Job, hparams: Hparams) -> Samples:

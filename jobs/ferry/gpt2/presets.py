@@ -5,11 +5,14 @@ from __future__ import annotations
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ferry_core import options, textfiles
 from ferry_core.errors import UserError
 from ferry_core.gpt2.job import Job
+
+if TYPE_CHECKING:
+    from ferry.runs.folders import SavedJob
 
 # How jax-nanoGPT trained, without its faults: see docs/migrate.md.
 _NANOGPT = {
@@ -52,16 +55,29 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def build_job(flags: Mapping[str, Any]) -> Job:
-    """The checked job that flags describe."""
+    """The checked job that flags describe, for a new run."""
+    return options.build(Job, with_config(flags))
+
+
+def with_config(flags: Mapping[str, Any], resumed: SavedJob | None = None) -> dict[str, Any]:
+    """`flags`, over those of their config. A run that resumes takes of its settings only those that are new.
+
+    The others would undo what flags have changed since the run began.
+    """
     config = flags.get("config")
     if config is None:
-        return options.build(Job, flags)
+        return dict(flags)
     preset = read(str(config))
+    if resumed:
+        is_same_preset = config == resumed.flags.get("config") and config in PRESETS
+        taken = resumed.preset or (preset if is_same_preset else {})
+        kept = [flag.name for flag in options.declared(Job) if flag.remembered and flag.name in taken]
+        preset = {name: value for name, value in preset.items() if name not in kept or taken[name] != value}
     if not {"model_name", "restore_from"}.isdisjoint(flags):  # to name weights is to ask for them
         preset.pop("fresh_model", None)
     if "batches" in flags:
         preset.pop("dataset", None)
-    return options.build(Job, {**preset, **flags})
+    return {**preset, **flags}
 
 
 def read(config: str) -> dict[str, Any]:

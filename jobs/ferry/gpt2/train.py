@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ferry.gpt2.prepare import prepare
 from ferry.gpt2.sample import Stream
 from ferry.gpt2.start import foreign_vocabulary, origin, readable_start
 from ferry.gpt2.swarm import connect
-from ferry.runs import buckets, folders, hosts, resuming
+from ferry.runs import buckets, folders, hosts, resuming, settings
 from ferry.runs.recording import Recorder, recording
 from ferry_convert import configs
 from ferry_convert.vocabulary import OPENAI_FILES
@@ -35,29 +35,30 @@ _IDLE_ON = {
     | {flag.name for flag in options.declared(Tf1)}
     | {"targets", "tpu_zone", "gcp_project", "skip_cores", "coreless"},
 }
-# Flags that are expected to differ from one command of a run to the next.
-_PASSING = {"steps", "backend", "restore_from", "fresh_model", "run_name", "model_name", "config"}
 
 
 def train_gpt2(*, on_event: events.Emit = events.ignore, **flags: Any) -> Path | str:
     """Train or resume a run, given the flags of `ferry gpt2 train`. Returns its folder or `gs://` path."""
-    return train(presets.build_job(flags), on_event)
+    flags = options.parse(Job, flags)
+    given = presets.with_config(flags)
+    run_name = given.get("run_name", Job.run_name)
+    if not buckets.is_url(run_name):
+        return _train_in(presets.run_folder(run_name), flags, on_event)
+    host = hosts.join(
+        given.get("backend") or "jax", options.split(Placement, given)[0], given.get("max_cores")
+    )
+    with buckets.working_folder(run_name, host, on_event) as (folder, mirroring):
+        _train_in(folder, flags, mirroring)
+    return run_name
 
 
-def train(job: Job, emit: events.Emit) -> Path | str:
-    if not buckets.is_url(job.run_name):
-        return _train_in(presets.run_folder(job.run_name), job, emit)
-    host = hosts.join(job.backend or "jax", job.placement, job.cores.max_cores)
-    with buckets.working_folder(job.run_name, host, emit) as (folder, mirroring):
-        _train_in(folder, job, mirroring)
-    return job.run_name
-
-
-def _train_in(folder: Path, job: Job, emit: events.Emit) -> Path:
-    saved = folders.saved_job(folder, "gpt2")
+def _train_in(folder: Path, flags: Mapping[str, Any], emit: events.Emit) -> Path:
+    saved, resumed = folders.saved_job(folder, "gpt2"), folders.resumed_job(folder, "gpt2")
+    given = presets.with_config(flags, resumed)
+    job = settings.build(Job, given, resumed, emit)
     backend, announcement = folders.choose_backend(job.backend, saved, names_tf1=bool(job.swarm.targets))
     emit(announcement)
-    if idle := sorted(_IDLE_ON[backend] & options.changed(job).keys()):
+    if idle := sorted(_IDLE_ON[backend] & options.changed(job).keys() & given.keys()):
         emit(events.Note(f"Without effect on {backend}: " + " ".join(f"--{name}" for name in idle)))
     host = hosts.join(backend, job.placement, job.cores.max_cores)
 
@@ -75,7 +76,7 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> Path:
         if host.is_first:
             resuming.take_over(folder, plan.start.position.step, emit)
             _write_model_files(plan, vocabulary)
-            _write_job(plan, backend, saved if plan.start.resumed else None, emit)
+            _write_job(plan, backend, resumed, emit)
             recorder = stack.enter_context(recording(folder, plan.start.position.step, emit))
             relay.emit = _with_samples(recorder, folder, vocabulary)
         start = stack.enter_context(readable_start(plan.start, backend))
@@ -134,7 +135,7 @@ def _write_model_files(plan: Plan, vocabulary: Path | None) -> None:
 
 def _write_job(plan: Plan, backend: str, resumed: folders.SavedJob | None, emit: events.Emit) -> None:
     model, flags = plan.job.model, options.flatten(plan.job) | {"backend": backend}
-    folders.note_changes(resumed, flags, _PASSING, emit)
+    settings.note_changes(plan.job, resumed, emit)
     inputs: dict[str, Sequence[Path]] = {
         "--dataset": plan.train_files,
         "--batches": [plan.batches] if plan.batches else [],
@@ -143,9 +144,9 @@ def _write_job(plan: Plan, backend: str, resumed: folders.SavedJob | None, emit:
     digests = {flag: datasets.digest(paths) for flag, paths in inputs.items() if paths}
     named = None if resumed and model.model_name == Model.model_name else model.model_name
     folders.note_inputs(plan.folder, named, digests, resumed, emit)
-    folders.save_job(
-        plan.folder, folders.SavedJob("gpt2", backend, flags, (resumed and resumed.origin) or origin(model))
-    )
+    began = (resumed and resumed.origin) or origin(model)
+    preset = presets.read(plan.job.config) if plan.job.config else resumed.preset if resumed else None
+    folders.save_job(plan.folder, folders.SavedJob("gpt2", backend, flags, began, preset))
 
 
 def _with_samples(recorder: Recorder, folder: Path, vocabulary: Path | None) -> events.Emit:

@@ -26,6 +26,7 @@ class SavedJob:
     backend: str
     flags: dict[str, Any]  # every flag, resolved, as last run
     origin: str | None = None  # where the first weights came from
+    preset: dict[str, Any] | None = None  # the flags that `--config` stood for
 
 
 def saved_job(folder: Path, kind: str | None = None) -> SavedJob | None:
@@ -47,12 +48,19 @@ def saved_job(folder: Path, kind: str | None = None) -> SavedJob | None:
         "backend": job.backend in ("tf1", "jax"),
         "flags": isinstance(job.flags, dict),
         "origin": isinstance(job.origin, str | None),
+        "preset": isinstance(job.preset, dict | None),
     }
     if odd := [name for name in sound if not sound[name]]:
         raise UserError(f"is damaged, or is not ferry's: it has no valid {odd[0]!r}", path, hint=hint)
     if kind not in (None, job.kind):
         raise UserError(f"this folder holds a {job.kind} run", folder, hint="choose another folder")
     return job
+
+
+def resumed_job(folder: Path, kind: str) -> SavedJob | None:
+    """The job whose settings a command keeps. A run that never came to a save starts anew."""
+    saved = saved_job(folder, kind)
+    return saved if checkpoints.stored(folder) else None
 
 
 def readable_job(folder: Path) -> SavedJob | None:
@@ -74,9 +82,12 @@ def dropout_masks(folder: Path | None) -> str:
 
 
 def save_job(folder: Path, job: SavedJob) -> None:
-    stored = dataclasses.asdict(job)
-    if job.backend == "tf1" or not job.flags.get("precision"):  # only a run that JAX has trained has one
+    stored, before = dataclasses.asdict(job), readable_job(folder)
+    has_trained_on_jax = job.backend == "jax" or (before and "precision" in before.flags)
+    if not (has_trained_on_jax and job.flags.get("precision")):
         stored["flags"].pop("precision", None)
+    if job.preset is None:
+        del stored["preset"]
     files.write_json(folder / JOB_FILE, {"format": FORMAT, **stored})
 
 

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ferry import backends
-from ferry.runs import buckets, folders, hosts, resuming
+from ferry.runs import buckets, folders, hosts, resuming, settings
 from ferry.runs.recording import METRICS_FILE, recording
-from ferry.swag import checks
-from ferry.swag.destination import Destination
 from ferry.swag.prepare import Prepared, prepare
-from ferry.swag.rounds import Rounds, SwagResult
+from ferry.swag.rounds import Destination, Rounds, SwagResult, is_bucket
 from ferry_convert import open_model
-from ferry_core import checkpoints, events, files, options
+from ferry_core import checkpoints, events, files, network, options
 from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_core.hardware import Placement
 from ferry_core.swag.config import HEAD_WEIGHTS
-from ferry_core.swag.job import SwagJob
+from ferry_core.swag.job import Actions, Machine, SwagJob
 from ferry_core.swag.plan import ACCURACIES_FILE, PREDICTIONS_FILE, Plan, Start, WorkerLost
 
 UNTRAINED = (
@@ -27,34 +28,41 @@ UNTRAINED = (
     "Add --do_train, or name a fine-tuned run with --output_dir or --init_checkpoint."
 )
 
+_NODE_FLAGS = ("master", "tpu_name", "tpu_zone", "gcp_project", "iterations_per_loop")
+_JAX_FLAGS = ("platform", "precision", "pod", "fsdp")
+
 
 def run_swag(*, on_event: events.Emit = events.ignore, **flags: Any) -> SwagResult:
     """Do what `ferry swag run` does, with its flags as keywords."""
-    return run(options.build(SwagJob, flags), on_event)
-
-
-def run(job: SwagJob, emit: events.Emit = events.ignore) -> SwagResult:
-    actions = job.actions
+    flags = options.parse(SwagJob, flags)
+    actions, machine = options.split(Actions, flags)[0], options.split(Machine, flags)[0]
     if not actions.output_dir:
         raise UserError("--output_dir is required")
     if not (actions.do_train or actions.predict_val or actions.predict_test):
         raise UserError("there is nothing to do", hint="give --do_train, --predict_val or --predict_test")
     # A TF1 worker reads and writes its bucket itself. Any other run in a bucket is mirrored there.
-    worker = job.machine.backend != "jax" and (job.machine.backend or job.tpu.master or job.tpu.tpu_name)
+    worker = machine.backend != "jax" and (machine.backend or flags.get("master") or flags.get("tpu_name"))
     if worker or not buckets.is_url(actions.output_dir):
-        return _run_in(Destination.named(actions.output_dir), job, emit)
-    host = hosts.join("jax", job.placement, job.machine.max_cores)
-    with buckets.working_folder(actions.output_dir, host, emit) as (folder, mirroring):
-        result = _run_in(Destination(folder), job, mirroring)
+        return _run_in(Destination.named(actions.output_dir), flags, on_event)
+    host = hosts.join("jax", options.split(Placement, flags)[0], machine.max_cores)
+    with buckets.working_folder(actions.output_dir, host, on_event) as (folder, mirroring):
+        result = _run_in(Destination(folder), flags, mirroring)
     return dataclasses.replace(result, files=tuple(map(as_given, result.files)))
 
 
-def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
-    actions = job.actions
+def _run_in(place: Destination, flags: Mapping[str, Any], emit: events.Emit) -> SwagResult:
     saved = folders.saved_job(place.folder, "swag")
+    resumed = (
+        _job_in_bucket(place.bucket, emit) if place.bucket else folders.resumed_job(place.folder, "swag")
+    )
+    job = settings.build(SwagJob, flags, resumed, emit)
+    actions = job.actions
     name, announcement = folders.choose_backend(job.machine.backend, saved, job.tpu.is_named)
     emit(announcement)
-    checks.check_backend(job, name, str(actions.output_dir), emit)
+    check_backend(job, name, str(actions.output_dir))
+    given = options.changed(job).keys() & flags.keys()
+    if unused := [f"--{flag}" for flag in _unused(job, name) if flag in given]:
+        emit(events.Note(f"no effect here: {' '.join(unused)}"))
     host = hosts.join(name, job.placement, job.machine.max_cores)
     for output in (ACCURACIES_FILE, PREDICTIONS_FILE, METRICS_FILE):
         files.check_not_an_input(place.folder / output, [job.data.input_data])
@@ -79,7 +87,7 @@ def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
             if host.is_first:
                 if not place.bucket:
                     resuming.take_over(place.folder, start.step if actions.do_train else None, emit)
-                _remember(prepared, name, place.folder, saved if start.step else None, origin, emit)
+                _remember(prepared, name, place.folder, resumed, origin, emit)
                 prepared.write_model_files(place.folder)
             with contextlib.ExitStack() as stack:
                 readable = stack.enter_context(_readable(start, name))
@@ -89,6 +97,15 @@ def _run_in(place: Destination, job: SwagJob, emit: events.Emit) -> SwagResult:
                 result = rounds.finish()
             place.copy_up(backend)
     return result
+
+
+def _job_in_bucket(bucket: str, emit: events.Emit) -> folders.SavedJob | None:
+    """The job of a worker's run that has a save. The bucket decides, since any machine may have written it."""
+    with backends.start("tf1", emit, cloud=True) as backend, tempfile.TemporaryDirectory() as folder:
+        if not backend.call(backend.find("swag.trainer:newest_checkpoint"), bucket):
+            return None
+        Destination(Path(folder), bucket).copy_down(backend, [Path(folder, folders.JOB_FILE)])
+        return folders.saved_job(Path(folder), "swag")
 
 
 class _Relay(events.Relay):
@@ -110,13 +127,13 @@ def _remember(
 ) -> None:
     """Write `job.json`. Scoring a trained run leaves the record of its training alone."""
     job = prepared.plan.job
-    flags = {**options.flatten(job), "backend": backend, "shards": job.shards, "precision": job.precision}
+    job = options.override(job, backend=backend, shards=job.shards, precision=job.precision)
     folders.note_inputs(folder, job.model.model_name, prepared.digests, resumed, emit)
-    if resumed:
-        checks.note_changes(job, resumed.flags, emit)
+    settings.note_changes(job, resumed, emit)
     if job.actions.do_train or not resumed:
         folders.save_job(
-            folder, folders.SavedJob("swag", backend, flags, resumed.origin if resumed else origin)
+            folder,
+            folders.SavedJob("swag", backend, options.flatten(job), resumed.origin if resumed else origin),
         )
 
 
@@ -168,3 +185,48 @@ def _readable(start: Start, backend: str) -> Iterator[Start]:
         return
     with backends.readable_by(backend, open_model(start.checkpoint)) as path:
         yield dataclasses.replace(start, checkpoint=path)
+
+
+def check_backend(job: SwagJob, backend: str, output_dir: str) -> None:
+    """Whether the flags make sense on this back end. Nothing here opens a connection."""
+    if backend == "tf1":
+        _check_worker(job, output_dir)
+    if backend == "tf1" and job.tpu.use_tpu:
+        _check_cores(job)
+
+
+def _unused(job: SwagJob, backend: str) -> list[str]:
+    node = job.tpu
+    if backend == "jax":
+        return ["dropout_masks", *_NODE_FLAGS, *([] if node.use_tpu else ["num_tpu_cores"])]
+    unused = [*_JAX_FLAGS, *([] if node.use_tpu else ["num_tpu_cores", "iterations_per_loop"])]
+    if not node.needs_lookup:
+        unused += ["tpu_zone", "gcp_project", *(["tpu_name"] if node.master or not node.address else [])]
+    return unused
+
+
+def _check_worker(job: SwagJob, output_dir: str) -> None:
+    address = job.tpu.address
+    if address and not re.fullmatch(r"grpc://([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address):
+        raise UserError(f"{address!r} is not a worker's address", hint="write it as grpc://HOST:PORT")
+    if job.tpu.use_tpu and not (address or job.tpu.needs_lookup):
+        hint = "or use --backend=jax for this machine's TPU, or --use_tpu=False --shards=8 for its arithmetic"
+        raise UserError("--use_tpu on TF1 needs a TPU Node: give --tpu_name or --master", hint=hint)
+    remote = job.tpu.needs_lookup or (address and not network.is_loopback(address))
+    if remote and not is_bucket(output_dir):
+        cause = (
+            f"is on this machine, and the worker {address or job.tpu.tpu_name} does the reading and writing"
+        )
+        raise UserError(cause, output_dir, hint="give --output_dir=gs://BUCKET/FOLDER")
+
+
+def _check_cores(job: SwagJob) -> None:
+    cores = job.tpu.num_tpu_cores
+    sizes = {"predict_batch_size": job.actions.predict_batch_size}
+    if job.actions.do_train:
+        sizes["train_batch_size"] = job.training.train_batch_size
+    for name, size in sizes.items():
+        if size % cores:
+            raise UserError(f"--{name}={size} does not divide over --num_tpu_cores={cores}")
+    if cores % job.shards and job.shards % cores:
+        raise UserError(f"--shards={job.shards} must divide --num_tpu_cores={cores}, or be a multiple of it")

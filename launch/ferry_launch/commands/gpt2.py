@@ -9,10 +9,9 @@ import itertools
 import sys
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ferry.gpt2.inference_options import EvalJob, SampleJob
-from ferry.gpt2.presets import build_job
 from ferry_core.errors import UserError
 from ferry_core.gpt2.job import Job
 from ferry_launch.command import command
@@ -22,19 +21,20 @@ from ferry_launch.command import command
     "gpt2 train",
     Job,
     example="ferry gpt2 train --dataset=corpus.npz --model_name=117M --optimizer=adam --batch_size=4 --steps=1000",
-    build=build_job,
+    build=dict,
 )
-def train(job: Job) -> None:
+def train(flags: dict[str, Any]) -> None:
     """Train GPT-2, or resume a run, on TF 1.15 or on JAX.
 
     Takes the flags of the old train_multi.py. Ctrl-C and SIGTERM save. Either back end continues the
-    other's run, with its optimizer state and its place in the data.
+    other's run, with its optimizer state and its place in the data. A resume keeps the run's settings, and
+    a flag that is given replaces its own.
     """
-    from ferry.gpt2 import train
+    from ferry.gpt2.train import train_gpt2
     from ferry_launch import console
 
     with console.showing() as emit:
-        train.train(job, emit)
+        train_gpt2(on_event=emit, **flags)
 
 
 if TYPE_CHECKING:

@@ -63,15 +63,23 @@ class Swarm:
     """The swarm. Its steps are those of all members together."""
 
     targets: tuple[str, ...] = option(
-        (), "TF1 servers, a member each: grpc://HOST:PORT, a TPU's name or auto. Add ::N to start at core N."
+        (),
+        "TF1 servers, a member each: grpc://HOST:PORT, a TPU's name or auto. Add ::N to start at core N.",
+        displaces=["workers", "ray_address"],
     )
     tpu_zone: str | None = option(None, "The zone in which to look up the TPU names among --targets.")
     gcp_project: str | None = option(None, "The project in which to look them up.")
     ray_address: str | None = option(
-        None, "JAX: a Ray cluster's HOST:PORT. Each node with the resource ferry_member is a member."
+        None,
+        "JAX: a Ray cluster's HOST:PORT. Each node with the resource ferry_member is a member.",
+        displaces=["workers", "targets"],
     )
     workers: int = option(
-        0, "Start a swarm of this many members on this machine.", minimum=0, maximum=MAX_WORKERS
+        0,
+        "Start a swarm of this many members on this machine.",
+        minimum=0,
+        maximum=MAX_WORKERS,
+        displaces=["targets", "ray_address"],
     )
     no_averaging: bool = option(False, "Let the members train without ever averaging their weights.")
     sync_every: int = option(
