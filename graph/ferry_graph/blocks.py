@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from ferry_graph import opsets
-from ferry_graph.graph import Function, Node, Nodes, in_order, is_merge, needed, node_name
+from ferry_graph.graph import Function, Node, Nodes, in_order, is_merge, needed, node_name, origin
 
 ENTERS, EXITS = ("Enter", "RefEnter"), ("Exit", "RefExit")
 
@@ -124,7 +124,12 @@ def schedule(nodes: Nodes, results: Sequence[str], targets: Iterable[str], fed: 
             [name for node in enters for name in node.controls],
             Block(nodes, block(frame, [predicate], given), parameters, [predicate]),
             Block(nodes, block(frame, results, given), parameters, results),
-            {node.name: outputs[node.inputs[0]] for node in inside if node.op in EXITS},
+            # `minimize` puts an Identity before some Exits of a gradient's loop.
+            {
+                node.name: outputs[origin(nodes, node.inputs[0], ("Identity", "RefIdentity"))]
+                for node in inside
+                if node.op in EXITS
+            },
         )
 
     position = {name: index for index, name in enumerate(nodes)}

@@ -68,6 +68,8 @@ _OUTPUTS = {
     r"BlockLSTMGrad(V2)?": "x_grad cs_prev_grad h_prev_grad w_grad wci_grad wcf_grad wco_grad b_grad",
     r"GRUBlockCell": "r u c h",
     r"GRUBlockCellGrad": "d_x d_h_prev d_c_bar d_r_bar_u_bar",
+    r"CudnnRNN(V.)?": "output output_h output_c reserve_space host_reserved",
+    r"CudnnRNNBackprop(V.)?": "input_backprop input_h_backprop input_c_backprop params_backprop",
     r"CTCLoss": "loss gradient",
     r".*CandidateSampler": "sampled_candidates true_expected_count sampled_expected_count",
     r"ComputeAccidentalHits": "indices ids weights",
@@ -89,6 +91,7 @@ _OUTPUTS = {
 _WRITES = re.compile(
     r"Assign(Add|Sub)?(VariableOp)?|(Resource)?(Sparse)?Apply[A-Z].*|(Resource)?(CountUpTo|StridedSliceAssign)"
     r"|(Resource)?Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)"
+    r"|Stateful(Uniform(Int)?|StandardNormalV2|TruncatedNormal)"
 )
 
 

@@ -63,7 +63,7 @@ class Draw:
         return choices[self.rng.integers(len(choices))]
 
 
-def compared(tolerance=None, *, outputs=None, compare=None, differentiable=True):
+def compared(tolerance=None, *, outputs=None, compare=None, differentiable=True, needs_x64=False):
     """Make a test of a generator. `outputs` leaves out those at the end that TensorFlow does not set."""
 
     def make_test(generate):
@@ -76,7 +76,8 @@ def compared(tolerance=None, *, outputs=None, compare=None, differentiable=True)
             firsts = {NodeDef.FromString(each[0]).op: each for each in reversed(recorded)}.values()
             typed = tf1.call("tf1_ops.typed_by_t", [node for node, _, _ in firsts])
             for (node, *record), flags in zip(firsts, typed, strict=True):
-                _trace_every_way(Node.decode(NodeDef.FromString(node)), *record, flags, differentiable)
+                with jax.enable_x64(needs_x64):
+                    _trace_every_way(Node.decode(NodeDef.FromString(node)), *record, flags, differentiable)
 
         test.cases = cases
         return test

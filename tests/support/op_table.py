@@ -1,4 +1,4 @@
-"""The table of ops in docs/graphs.md. Running this file writes it there."""
+"""The table of ops in docs/reference/ops.md. Running this file writes it there."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from ferry_graph.engine import OP_NAMES
 from ferry_graph.ops import OPS
 
-PAGE = Path(__file__).parents[2] / "docs" / "graphs.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "ops.md"
 
 
 def current_page():

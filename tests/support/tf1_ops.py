@@ -22,7 +22,7 @@ def run(cases):
             tensor = tf.placeholder(tf.as_dtype(value.dtype.name), value.shape)
             feeds[tensor] = value.copy()  # the Inplace ops write into an array that happens to be aligned
             if kind == "variable":
-                resource = op.startswith("Resource") or op.endswith("VariableOp")
+                resource = op.startswith(("Resource", "Stateful")) or op.endswith("VariableOp")
                 variables.append(tf.Variable(tensor, use_resource=resource))
                 tensor = variables[-1].handle if resource else variables[-1]._ref()
             given[tensor.name] = argument
@@ -42,7 +42,13 @@ def run(cases):
         outputs = session.run([(node, node.outputs) for node, _, _ in built], feeds)
         after = session.run([variables for _, _, variables in built])
     return [
-        (node.node_def.SerializeToString(), inputs, variables or results)
+        (
+            node.node_def.SerializeToString(),
+            inputs,
+            variables + results
+            if node.type.startswith(("Stateful", "ResourceCountUpTo", "CountUpTo"))
+            else variables or results,
+        )
         for (node, inputs, _), (_, results), variables in zip(built, outputs, after)
     ]
 

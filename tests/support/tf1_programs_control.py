@@ -130,6 +130,14 @@ def bidirectional_rnn(g):
     return tf.nn.bidirectional_dynamic_rnn(*cells, g.x, g.lengths, dtype=tf.float32)
 
 
+def encoder_and_decoder(g):
+    """The second loop starts from trained state, whose gradient `minimize` gates."""
+    _, state = tf.nn.dynamic_rnn(tf.nn.rnn_cell.BasicRNNCell(2, name="encoder"), g.x, dtype=tf.float32)
+    decoded, _ = tf.nn.dynamic_rnn(tf.nn.rnn_cell.BasicRNNCell(2, name="decoder"), g.x, initial_state=state)
+    loss = tf.reduce_mean(decoded**2)
+    return {"fetch": [loss], "train": tf.train.GradientDescentOptimizer(0.1).minimize(loss)}
+
+
 def functions(g):
     @function.Defun(tf.float32, tf.float32)
     def old(x, w):

@@ -124,3 +124,40 @@ def sparse_features(g):
         ),
         tf.sparse.to_dense(words),
     )
+
+
+def _ids_of_open_shape(g, least):
+    """As a host hands them over: nothing bounds the dense shape."""
+    places = tf.where(g.ids >= least)
+    shape = tf.cast(tf.reduce_max(g.lengths) * 0 + tf.shape(g.ids), tf.int64)
+    return tf.SparseTensor(places, tf.cast(tf.gather_nd(g.ids, places), tf.int64), shape)
+
+
+def feature_columns(g):
+    columns = tf.feature_column
+    features = {"some": _ids_of_open_shape(g, 5), "none": _ids_of_open_shape(g, 99), "x": g.x[:, 0]}
+    some, none = (columns.categorical_column_with_identity(name, 7, 0) for name in ("some", "none"))
+    x = columns.numeric_column("x", 3)
+    deep = [x, *(columns.embedding_column(each, 2) for each in (some, none)), columns.indicator_column(some)]
+    logits = tf.layers.dense(columns.input_layer(features, deep), 1)
+    logits += columns.linear_model(features, [some, none, columns.bucketized_column(x, [0.0, 1.0])])
+    loss = tf.losses.sigmoid_cross_entropy(tf.cast(g.lengths[:, None] > 2, tf.float32), logits)
+    return {"fetch": [logits, loss], "train": tf.train.FtrlOptimizer(0.3).minimize(loss)}
+
+
+def sparse_arithmetic_of_open_shape(g):
+    ids = _ids_of_open_shape(g, 4)
+    rows = tf.SparseTensor(ids.indices, tf.gather_nd(g.x[..., 0], ids.indices), ids.dense_shape)
+    return tf.sparse.sparse_dense_matmul(rows, g.table[:6]), tf.stop_gradient(tf.sparse.reduce_sum(rows, 1))
+
+
+def crf(g):
+    likelihood, _ = tf.contrib.crf.crf_log_likelihood(tf.layers.dense(g.x, 7), g.ids, g.lengths)
+    loss = -tf.reduce_mean(likelihood)
+    return {"fetch": [loss], "train": tf.train.AdagradOptimizer(0.1).minimize(loss)}
+
+
+def stateful_draws(g):
+    state = tf.Variable([1, 2, 3], dtype=tf.int64, use_resource=True, trainable=False)
+    shape = [2, tf.reduce_max(g.lengths)]
+    return {"fetch": [tf.raw_ops.StatefulUniform(resource=state.handle, algorithm=1, shape=shape)]}

@@ -182,9 +182,9 @@ def _evaluate(context: Context, inputs: list[Any]) -> list[Any]:
     )
     if not updated:
         return results
-    for ref, result in zip(updated, results, strict=True):
+    for ref, result in zip(updated, results, strict=False):
         context.write(ref.name, bounds.plain(result))
-    return [] if updated[0].resource else updated[:1]
+    return results[len(updated) :] or ([] if updated[0].resource else updated[:1])
 
 
 def compute(context: Context, inputs: list[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ferry_graph.ops import philox
 from ferry_graph.ops.indexing import compact, stable_order
 from ferry_graph.ops.maths import widened
 from ferry_graph.ops.registry import op
@@ -20,7 +21,8 @@ _LEADING_BITS = 10  # log-uniform classes that share so many differ in probabili
 
 @op("RandomUniform")
 def uniform(shape: Tensor, *, key: jax.Array, dtype: np.dtype) -> Tensor:
-    return jax.random.uniform(key, ints(shape), dtype)
+    """Dropout draws these. On a CPU, Philox is several times as fast as JAX's own generator."""
+    return philox.uniform(philox.of_key(key), shape, dtype)
 
 
 @op("RandomUniformInt")

@@ -19,7 +19,8 @@ so ops that occur in shape arithmetic take the keyword `xp`: NumPy when folding,
 array cannot be indexed by a traced one.
 
 **Variables.** With `updates=N` the first N inputs are variables. The function gets their values and returns their new
-values, so one function serves ref and resource variables. The interpreter orders and stores the writes.
+values, and then any outputs of its own. So one function serves ref and resource variables. The interpreter orders and
+stores the writes.
 
 **Random ops** take the keyword `key`, a JAX key made from the seed, the step, the node, the iteration and the shard.
 

@@ -36,8 +36,6 @@ PATTERNS: dict[str, tuple[Any, ...]] = {
     "Cumsum": ("*,-->*",),
     "Cumprod": ("*,-->*", 1),
     "Where": ("*->",),
-    "BiasAdd": ("*c,c->*c",),
-    "BiasAddGrad": ("*c->c",),
     "Conv2D": ("bHWC,-->bXYZ",),
     "Conv2DBackpropFilter": ("bHWC,-,bXYZ->",),
     "DepthwiseConv2dNative": ("bHWC,-->bXYZ",),
@@ -60,14 +58,9 @@ PATTERNS: dict[str, tuple[Any, ...]] = {
         for told in ("", "WithNumSegments")
     },
     **{f"SparseDenseCwise{kind}": ("n,n->n",) for kind in ("Add", "Mul", "Div")},
-    **dict.fromkeys(
-        ("SparseTensorDenseAdd", "SparseReduceSum", "SparseReduceMax", "SparseSlice"), ("n,n->", DROPPED)
-    ),
+    **dict.fromkeys(("SparseTensorDenseAdd", "SparseSlice"), ("n,n->", DROPPED)),
     **dict.fromkeys(("SparseReorder", "SparseSoftmax"), ("n,n->n", DROPPED)),
-    "SparseTensorDenseMatMul": ("n,n->", DROPPED),
-    "SparseToDense": ("n,-,n->", DROPPED),
     "SparseReshape": ("n->n,",),
-    "SparseFillEmptyRows": ("n,n->,,,n", DROPPED),
     "SparseFillEmptyRowsGrad": ("n,m->n,", DROPPED),
     "CTCLoss": ("tB,n,n->B,tB", 0, DROPPED),
 }
@@ -125,6 +118,13 @@ def sized(result: Any, labels: Labels, sizes: dict[Hashable, Dim]) -> Tensor:
     return padded(
         data_of(result), [mine if size is None else size for size, mine in zip(found, own, strict=True)]
     )
+
+
+def check_within(context: Context, indices: Any, axes: Sequence[Dim]) -> None:
+    """The op itself sees only these axes' capacities. With several, the last axis of `indices` holds coordinates."""
+    if context.checks_indices and any(dim.size is not None for dim in axes):
+        lengths = jnp.array([dim.length for dim in axes])
+        context.check((masked(indices, -1) < lengths).all(), "an index is out of range")
 
 
 def _completed(labels: Labels, value: Any) -> Labels:

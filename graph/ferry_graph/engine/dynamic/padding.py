@@ -15,7 +15,7 @@ import numpy as np
 
 from ferry_graph.analysis import optimizers
 from ferry_graph.engine.context import Context
-from ferry_graph.engine.dynamic import reshaping, slicing
+from ferry_graph.engine.dynamic import reshaping, slicing, sparse
 from ferry_graph.engine.dynamic.labels import (
     HIGHEST,
     LOWEST,
@@ -23,6 +23,7 @@ from ferry_graph.engine.dynamic.labels import (
     Labels,
     axes_of,
     by_pattern,
+    check_within,
     is_one,
     labelled,
     run_labelled,
@@ -31,6 +32,7 @@ from ferry_graph.engine.dynamic.labels import (
 from ferry_graph.engine.dynamic.masking import Dim, common, data_of, dim_of, dims, entries, masked, padded
 from ferry_graph.engine.merging import resized
 from ferry_graph.ops import OPS
+from ferry_graph.ops.arrays import channel_axis
 from ferry_graph.values import DROPPED, NotStatic, Padded, Tensor, ints, is_static
 
 Rule = Callable[..., list[Tensor]]
@@ -52,8 +54,10 @@ _DRAWS += [
     for kind in ("", "Stateless")
     for op in ("RandomUniform", "RandomUniformInt", "TruncatedNormal")
 ]
+_STATEFUL_DRAWS = [f"Stateful{op}" for op in ("Uniform", "UniformInt", "StandardNormalV2", "TruncatedNormal")]
 _NEUTRAL = {"Sum": 0, "Mean": 0, "Prod": 1, "Max": LOWEST, "Min": HIGHEST, "All": True, "Any": False}
 _NEUTRAL |= {"ArgMax": LOWEST, "ArgMin": HIGHEST, "EuclideanNorm": 0}
+_OF_DENSE_SHAPE = ("SparseFillEmptyRows", "SparseReduceSum", "SparseReduceMax", "SparseTensorDenseMatMul")
 
 # The inputs that give sizes. If one of these is traced, a rule is needed even though nothing is padded yet.
 _SIZES = {
@@ -63,7 +67,8 @@ _SIZES = {
     **dict.fromkeys(("Range", "BroadcastGradientArgs", "ConcatOffset"), slice(None)),
     **dict.fromkeys(("Slice", "StridedSlice"), slice(1, None)),
     "StridedSliceGrad": slice(4),
-    **dict.fromkeys(("ScatterNd", "SetSize"), slice(2, 3)),
+    **dict.fromkeys(("ScatterNd", "SetSize", *_STATEFUL_DRAWS, *_OF_DENSE_SHAPE), slice(2, 3)),
+    "SparseToDense": slice(1, 2),
     "Bincount": slice(1, 2),
     **dict.fromkeys(("SparseSegmentMeanGrad", "SparseSegmentSqrtNGrad"), slice(3, 4)),
 }
@@ -80,13 +85,13 @@ def run(context: Context, inputs: list[Any]) -> list[Tensor]:
     op = context.node.op
     if any(isinstance(each, Padded) for each in inputs[_SIZES.get(op, slice(0))]):
         raise NotStatic("the rank of its result depends on the data")
-    if op in PATTERNS and (op[:4] != "Bias" or context.attrs.get("data_format", "NHWC") == "NHWC"):
+    if op in PATTERNS:
         return by_pattern(context, inputs, *PATTERNS[op])
+    if op in _RULES:
+        return _RULES[op](context, *inputs)
     if OPS[op].updates:
         return _update(context, *inputs)
-    if op not in _RULES:
-        raise NotStatic("the size of an input depends on the data, which this op does not take")
-    return _RULES[op](context, *inputs)
+    raise NotStatic("the size of an input depends on the data, which this op does not take")
 
 
 def _elementwise(context: Context, *inputs: Any) -> list[Tensor]:
@@ -98,6 +103,15 @@ def _elementwise(context: Context, *inputs: Any) -> list[Tensor]:
 def _select(context: Context, condition: Any, *values: Any) -> list[Tensor]:
     axes = axes_of(values[0])
     return run_labelled(context, [condition, *values], [axes[: len(dims(condition))], axes, axes], axes)
+
+
+def _bias(context: Context, value: Any, *bias: Any) -> list[Tensor]:
+    """Adding one, or its gradient."""
+    labels = axes_of(value)
+    channels = [labels[channel_axis(context.attrs.get("data_format", "NHWC"))]]
+    return run_labelled(
+        context, [value, *bias], [labels, channels][: 1 + len(bias)], labels if bias else channels
+    )
 
 
 def _reduce(context: Context, value: Any, axes: Tensor) -> list[Tensor]:
@@ -203,20 +217,13 @@ def _reverse_sequence(context: Context, value: Any, lengths: Any) -> list[Tensor
     )
 
 
-def _check_within(context: Context, indices: Any, axes: Sequence[Dim]) -> None:
-    """The op itself sees only these axes' capacities. With several, the last axis of `indices` holds coordinates."""
-    if context.checks_indices and any(dim.size is not None for dim in axes):
-        lengths = jnp.array([dim.length for dim in axes])
-        context.check((masked(indices, -1) < lengths).all(), "an index is out of range")
-
-
 def _gather(context: Context, params: Any, indices: Any, *axis: Tensor) -> list[Tensor]:
     outer, inner = axes_of(params, "p"), axes_of(indices, "i")
     batch = context.attrs.get("batch_dims", 0)
     batch += len(inner) * (batch < 0)
     at = ints(axis[0])[0] % len(outer) if axis else batch
     inner[:batch] = outer[:batch]
-    _check_within(context, indices, dims(params)[at : at + 1])
+    check_within(context, indices, dims(params)[at : at + 1])
     result = [*outer[:at], *inner[batch:], *outer[at + 1 :]]
     return run_labelled(context, [params, indices, *axis], [outer, inner], result, fills=[0, DROPPED])
 
@@ -224,7 +231,7 @@ def _gather(context: Context, params: Any, indices: Any, *axis: Tensor) -> list[
 def _gather_nd(context: Context, params: Any, indices: Any) -> list[Tensor]:
     outer, inner = axes_of(params, "p"), axes_of(indices, "i")[:-1]
     depth = dims(indices)[-1].capacity
-    _check_within(context, indices, dims(params)[:depth])
+    check_within(context, indices, dims(params)[:depth])
     return run_labelled(
         context, [params, indices], [outer, [*inner, "K"]], [*inner, *outer[depth:]], fills=[0, DROPPED]
     )
@@ -261,20 +268,13 @@ def _top_k(context: Context, value: Any, k: Any) -> list[Tensor]:
 def _unsorted_segments(context: Context, data: Any, ids: Any, count: Any) -> list[Tensor]:
     labels, rank = axes_of(data), len(dims(ids))
     result, length = ["n", *labels[rank:]], dim_of(context, count)
-    _check_within(context, ids, [length])
+    check_within(context, ids, [length])
     return _with_length(context, [data, ids, count], 2, length, [labels, labels[:rank]], result, [0, DROPPED])
 
 
 def _bincount(context: Context, values: Any, size: Any, weights: Any) -> list[Tensor]:
     labels = [axes_of(values), None, axes_of(weights, "" if data_of(weights).size else "W")]
     return _with_length(context, [values, size, weights], 1, dim_of(context, size), labels, "n", [DROPPED])
-
-
-def _set_size(context: Context, indices: Any, values: Any, shape: Any) -> list[Tensor]:
-    axes = [dim_of(context, each) for each in entries(shape)[:-1]]
-    shape = np.array([*(dim.capacity for dim in axes), 1])
-    (sizes,) = run_labelled(context, [indices, values, shape], "nn", (), fills=[DROPPED])
-    return [padded(sizes, [dim.size for dim in axes])]
 
 
 def _sparse_segment_gradient(context: Context, *inputs: Any) -> list[Tensor]:
@@ -298,7 +298,7 @@ def _scattered(indices: Any, updates: Any, nd: bool) -> list[Labels]:
 def _scatter_nd(context: Context, indices: Any, updates: Any, shape: Any) -> list[Tensor]:
     axes = [dim_of(context, each) for each in entries(shape)]
     depth, rank = dims(indices)[-1].capacity, len(dims(indices)) - 1
-    _check_within(context, indices, axes[:depth])
+    check_within(context, indices, axes[:depth])
     data = data_of(updates)
     updates = padded(
         resized(masked(updates, 0), (*data.shape[:rank], *(dim.capacity for dim in axes[depth:]))),
@@ -312,7 +312,7 @@ def _scatter_nd(context: Context, indices: Any, updates: Any, shape: Any) -> lis
 
 
 def _tensor_scatter(context: Context, tensor: Any, indices: Any, updates: Any) -> list[Tensor]:
-    _check_within(context, indices, dims(tensor)[: dims(indices)[-1].capacity])
+    check_within(context, indices, dims(tensor)[: dims(indices)[-1].capacity])
     labels = [axes_of(tensor, "t"), *_scattered(indices, updates, True)]
     return run_labelled(context, [tensor, indices, updates], labels, labels[0], fills=[0, DROPPED])
 
@@ -364,6 +364,12 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(_DRAWS, reshaping.draw),
     **{f"UnsortedSegment{kind}": _unsorted_segments for kind in ("Sum", "Prod", "Max", "Min")},
     **{f"TensorScatter{kind}": _tensor_scatter for kind in ("Update", "Add", "Sub")},
+    **dict.fromkeys(_STATEFUL_DRAWS, reshaping.stateful_draw),
+    **dict.fromkeys(("BiasAdd", "BiasAddV1", "BiasAddGrad"), _bias),
+    **dict.fromkeys(("SparseReduceSum", "SparseReduceMax"), sparse.reduce),
+    "SparseFillEmptyRows": sparse.fill_empty_rows,
+    "SparseTensorDenseMatMul": sparse.matmul,
+    "SparseToDense": sparse.to_dense,
     "Bincount": _bincount,
     "BroadcastGradientArgs": reshaping.broadcast_gradient_args,
     "BroadcastTo": reshaping.broadcast_to,
@@ -381,7 +387,7 @@ _RULES: dict[str, Rule] = {
     "ReverseV2": _along(0, 1),
     "ScatterNd": _scatter_nd,
     "Select": _select,
-    "SetSize": _set_size,
+    "SetSize": sparse.set_size,
     "RandomShuffle": reshaping.shuffle,
     **dict.fromkeys(("SparseSegmentMeanGrad", "SparseSegmentSqrtNGrad"), _sparse_segment_gradient),
     "Size": reshaping.size,

@@ -28,6 +28,7 @@ from ferry_graph.engine.dynamic.masking import (
     shaped,
 )
 from ferry_graph.engine.merging import resized
+from ferry_graph.ops import philox
 from ferry_graph.values import Padded, Tensor, ints, is_static
 
 
@@ -118,6 +119,16 @@ def draw(context: Context, shape: Any, *others: Any) -> list[Tensor]:
     axes = [dim_of(context, each) for each in entries(shape)]
     (row,) = context.call([np.array([math.prod(capacities(axes))], np.int32), *others])
     return [reshape_to(context, Padded.rows(row, jnp.asarray(_total(axes))), axes)]
+
+
+def stateful_draw(
+    context: Context, state: Tensor, algorithm: Tensor, shape: Any, *others: Any
+) -> list[Tensor]:
+    """As `draw`. The state moves on by what was asked for, whatever the padding."""
+    axes = [dim_of(context, each) for each in entries(shape)]
+    _, row = context.call([state, algorithm, np.array([math.prod(capacities(axes))], np.int32), *others])
+    count = jnp.asarray(_total(axes))
+    return [philox.advanced(state, count), reshape_to(context, Padded.rows(row, count), axes)]
 
 
 def broadcast_to(context: Context, value: Any, shape: Any) -> list[Tensor]:
