@@ -94,6 +94,15 @@ _WRITES = re.compile(
     r"|Stateful(Uniform(Int)?|StandardNormalV2|TruncatedNormal)"
 )
 
+_RANDOM = re.compile(
+    r"Random(?!.*(Grad|Queue|Dataset)).*|.*(?<!Stateless)TruncatedNormal|Multinomial|(?!All).*CandidateSampler"
+    r"|SampleDistortedBoundingBox.*"
+)
+
+
+def is_random(op: str) -> bool:
+    return bool(_RANDOM.fullmatch(op))
+
 
 def writes(op: str) -> bool:
     """Whether the op changes the variable that is its first input."""

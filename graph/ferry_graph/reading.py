@@ -141,7 +141,7 @@ def _decode(meta: Any, path: Path, checkpoint: Path | None) -> Graph:
         raise ValueError("two nodes have the same name")
     outputs = {each.signature.name: [result.name for result in each.signature.output_arg] for each in library}
     functions = {each.signature.name: _function(each, outputs) for each in library}
-    graph = Graph(path, meta, sort(tpu_loops.one_iteration(sort(nodes))), functions)
+    graph = Graph(path, meta, sort(tpu_loops.one_iteration(sort(nodes), functions)), functions)
     graph.variables = saving.find_variables(graph)
     graph.checkpoint = checkpoint if graph.variables else None
     return graph

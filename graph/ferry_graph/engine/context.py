@@ -25,10 +25,10 @@ import numpy as np
 from ferry_graph import calling
 from ferry_graph.engine import merging
 from ferry_graph.engine.dynamic import bounds
+from ferry_graph.engine.shards import Shard
 from ferry_graph.graph import Graph, Node
 from ferry_graph.values import Tensor, Unsupported, is_static
 
-SHARD_AXIS = "shard"
 EVERY_WRITE = -1
 
 Guard = frozenset[tuple[int, bool]]  # each predicate's identity, and the value that it must have
@@ -84,7 +84,7 @@ class Trace:
     graph: Graph
     fed: Mapping[str, Any]
     key: jax.Array
-    shards: int
+    shard: Shard
     guess: int  # the capacity for a size that nothing bounds
     room: int  # multiplies each guess
     differentiable: bool
@@ -133,8 +133,8 @@ class Context:
         seeds = self.attrs.get("seed", 0), self.attrs.get("seed2", 0)
         name = self.path + (str(seeds) if any(seeds) and not self.on_tpu else self.node.name)
         parts = [np.uint32(zlib.crc32(name.encode())), *(loop.number for loop in self.loops)]
-        if self.trace.shards > 1 and self.on_tpu:
-            parts.append(jax.lax.axis_index(SHARD_AXIS))
+        if self.trace.shard.count > 1 and self.on_tpu:
+            parts.append(self.trace.shard.index)
         return functools.reduce(jax.random.fold_in, parts, self.trace.key)
 
     def value(self, value: Any, resources: bool = False) -> Any:

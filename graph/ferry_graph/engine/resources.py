@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph import calling, opsets
-from ferry_graph.engine.context import SHARD_AXIS, Context, Ref
+from ferry_graph.engine.context import Context, Ref
 from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.interpreter import compute, special
+from ferry_graph.engine.shards import Shard
 from ferry_graph.values import Tensor, Unsupported, static
 
 _ENDLESS = 1 << 62  # from here on, an int64 stands for "to the end"
@@ -64,93 +65,107 @@ def is_initialized(context: Context, handle: Ref) -> list[Any]:
     return [np.bool_(context.memory.read(handle.name) is not None)]
 
 
-# The whole graph is traced under one `vmap` over the shards. What does not depend on a shard is computed once.
-def _shard(context: Context) -> Tensor:
-    return jax.lax.axis_index(SHARD_AXIS) if context.trace.shards > 1 else np.int32(0)
-
-
-def _of_each_shard(context: Context, value: Tensor) -> Tensor:
-    value = jnp.asarray(plain(value))
-    return jax.lax.all_gather(value, SHARD_AXIS) if context.trace.shards > 1 else value[None]
+def _own(value: Tensor) -> jax.Array:
+    return jnp.asarray(plain(value))
 
 
 def _groups(context: Context, assignment: Tensor) -> np.ndarray:
-    """For each shard, the shards of its group."""
     groups = static(assignment)
-    if sorted(groups.flat) != list(range(context.trace.shards)):
-        raise Unsupported(f"its groups are not a division of {context.trace.shards} shards")
-    return groups[np.argsort(groups, axis=None) // groups.shape[1]]
+    if sorted(groups.flat) != list(range(context.trace.shard.count)):
+        raise Unsupported(f"its groups are not a division of {context.trace.shard.count} shards")
+    return groups
+
+
+def _of_group(shard: Shard, groups: np.ndarray, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The value of each shard in this one's group, and its own place there."""
+    group, place = jnp.divmod(
+        jnp.asarray(np.argsort(groups, axis=None), np.int32)[shard.index], groups.shape[1]
+    )
+    return shard.gather(_own(value))[jnp.asarray(groups)[group]], place
 
 
 @special("TPUReplicatedInput", refs=True)
 def replicated_input(context: Context, *values: Any) -> list[Any]:
-    if all(value is values[0] for value in values):
+    """Under the name of the first of a group of per-core variables, each shard has its own."""
+    if all(value is values[0] for value in values) or (isinstance(values[0], Ref) and values[0].resource):
         return [values[0]]
-    return [jnp.stack([plain(context.value(value)) for value in values])[_shard(context)]]
+    return [jnp.stack([plain(context.value(value)) for value in values])[context.trace.shard.index]]
 
 
 @special("TPUReplicatedOutput")
 def replicated_output(context: Context, value: Tensor) -> list[Any]:
-    return list(_of_each_shard(context, value))
+    return list(context.trace.shard.gather(_own(value)))
 
 
 @special("XlaReplicaId")
 def replica_id(context: Context) -> list[Any]:
-    return [_shard(context)]
+    return [jnp.int32(context.trace.shard.index)]
+
+
+@special("XlaSharding")
+def sharding(_: Context, value: Tensor) -> list[Any]:
+    """How a shard's work was split among its cores does not change its result."""
+    return [value]
 
 
 @special("CrossReplicaSum")
 def cross_replica_sum(context: Context, value: Tensor, assignment: Tensor) -> list[Any]:
-    if context.trace.shards == 1:
+    shard = context.trace.shard
+    if shard.count == 1:
         return [value]
     groups = _groups(context, assignment)
-    if groups.shape[1] == context.trace.shards:
-        return [jax.lax.psum(jnp.asarray(plain(value)), SHARD_AXIS)]
-    return [_of_each_shard(context, value)[jnp.asarray(groups)[_shard(context)]].sum(0, value.dtype)]
+    if len(groups) == 1:
+        return [shard.sum(_own(value))]
+    if shard.device_axis:
+        return [jax.lax.psum(_own(value), shard.device_axis, axis_index_groups=groups.tolist())]
+    return [_of_group(shard, groups, value)[0].sum(0, value.dtype)]
 
 
-@special("Conv2DBackpropFilter", "Conv3DBackpropFilterV2")
+@special("AllToAll")
+def all_to_all(context: Context, value: Tensor, assignment: Tensor) -> list[Any]:
+    shard, groups = context.trace.shard, _groups(context, assignment)
+    parts = jnp.stack(jnp.split(_own(value), context.attrs["split_count"], context.attrs["split_dimension"]))
+    if shard.device_axis:
+        received = jax.lax.all_to_all(parts, shard.device_axis, 0, 0, axis_index_groups=groups.tolist())
+    else:
+        sent, place = _of_group(shard, groups, parts)
+        received = sent[:, place]
+    return [jnp.concatenate(list(received), context.attrs["concat_dimension"])]
+
+
+@special("CollectivePermute")
+def collective_permute(context: Context, value: Tensor, pairs: Tensor) -> list[Any]:
+    """A shard to which nothing is sent gets zeros."""
+    shard, listed = context.trace.shard, static(pairs).tolist()
+    if shard.device_axis:
+        return [jax.lax.ppermute(_own(value), shard.device_axis, list(map(tuple, listed)))]
+    sources = {target: source for source, target in listed}
+    source = jnp.asarray([sources.get(each, -1) for each in range(shard.count)], np.int32)[shard.index]
+    return [jnp.where(source < 0, jnp.zeros_like(value), shard.gather(_own(value))[source])]
+
+
+@special("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
 def filter_gradient(context: Context, x: Any, shape: Any, dy: Any) -> list[Any]:
-    """Under `vmap` this is one grouped convolution, which takes a CPU five times as long as one for each shard."""
+    """Under `vmap` this is one grouped convolution. XLA does not partition that, and on a CPU it takes five times as
+    long as one convolution for each shard.
+    """
+    shard = context.trace.shard
     is_plain = isinstance(x, jax.Array) and isinstance(dy, jax.Array)
-    if (
-        context.trace.shards == 1
-        or context.trace.differentiable
-        or jax.default_backend() != "cpu"
-        or not is_plain
-    ):
+    if shard.count == 1 or context.trace.differentiable or not is_plain:
         return compute(context, [x, shape, dy])
 
-    @jax.custom_batching.custom_vmap
     def gradient(x: Tensor, dy: Tensor) -> Tensor:
         return context.call([x, shape, dy])[0]
 
-    @gradient.def_vmap
+    if jax.default_backend() != "cpu" or shard.local == 1:
+        return [shard.on_own_device(gradient)(x, dy)]
+    apart = jax.custom_batching.custom_vmap(gradient)
+
+    @apart.def_vmap
     def shard_by_shard(count: int, batched: list[bool], *inputs: Tensor) -> tuple[Tensor, bool]:
         shards = (
             [x[at] if own else x for x, own in zip(inputs, batched, strict=True)] for at in range(count)
         )
         return jnp.stack([gradient(*each) for each in shards]), True
 
-    return [gradient(x, dy)]
-
-
-@special("AllToAll")
-def all_to_all(context: Context, value: Tensor, assignment: Tensor) -> list[Any]:
-    groups, shard = _groups(context, assignment), _shard(context)
-    places = jnp.asarray([list(group).index(own) for own, group in enumerate(groups)])
-    received = [
-        jnp.stack(jnp.split(sent, context.attrs["split_count"], context.attrs["split_dimension"]))[
-            places[shard]
-        ]
-        for sent in _of_each_shard(context, value)[jnp.asarray(groups)[shard]]
-    ]
-    return [jnp.concatenate(received, context.attrs["concat_dimension"])]
-
-
-@special("CollectivePermute")
-def collective_permute(context: Context, value: Tensor, pairs: Tensor) -> list[Any]:
-    """A shard to which nothing is sent gets zeros."""
-    sources = {target: source for source, target in static(pairs).tolist()}
-    source = jnp.asarray([sources.get(shard, -1) for shard in range(context.trace.shards)])[_shard(context)]
-    return [jnp.where(source < 0, jnp.zeros_like(value), _of_each_shard(context, value)[source])]
+    return [shard.on_own_device(apart)(x, dy)]

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from ferry_convert.checkpoint import LazyTensor
 from ferry_core import xla
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import opsets, saving
-from ferry_graph.analysis.step import Step, may_write
+from ferry_graph.analysis.shards import per_core
+from ferry_graph.analysis.step import Computation, Step, may_write
+from ferry_graph.engine.shards import Spread
+from ferry_graph.engine.store import Group, LayoutFor, Replicated, Store, put, rows
 from ferry_graph.engine.tracing import Outcome, run_calls
 from ferry_graph.feeding import Call, as_constants
 from ferry_graph.graph import Graph, tensor_name
@@ -114,8 +118,8 @@ class Result(Mapping[str, np.ndarray]):
 class Session:
     """Like TensorFlow's: it holds the variables, and each call is compiled once for each shape of its feeds.
 
-    The variables are copied to each of `devices`. A TPU graph's shards, or else the rows of what is fed, are spread
-    over them. `variables` is replaced by each call that writes, and its old arrays are reused.
+    A TPU graph's shards, or else the rows of what is fed, are spread over `devices`. The variables lie on them as
+    `layout` says. A call that writes reuses the memory of the old values.
 
     A call in which a check fails spoils the variables, unless the session is `atomic`. Then it leaves them as they
     were, which costs a copy of what it writes, in calls that have checks.
@@ -129,33 +133,27 @@ class Session:
         devices: Sequence[Any] | None = None,
         precision: str = "highest",
         atomic: bool = False,
+        layout: LayoutFor = Replicated,
     ) -> None:
         self.graph, self.seed, self._precision, self._atomic = graph, seed, precision, atomic
-        self._offered = list(devices or jax.local_devices()[:1])
-        self.devices: list[Any] = []
-        self._compiled: dict[Any, tuple[Callable[..., Any], list[str]]] = {}
+        self._offered, self._layout_for = list(devices or jax.local_devices()[:1]), layout
+        self.devices = self._devices_for(graph)
+        self._compiled: dict[Any, _Compiled] = {}
         self._room = 1
-        self.variables: dict[str, jax.Array] = {}
-        self._spread(graph)
+        self.variables = Store(layout(self.devices))
+        self.expect(graph)
         self.assign(variables)
 
-    def _spread(self, graph: Graph) -> None:
-        """Use as many devices as the graph's shards divide among; evenly, so that each host of a pod has a share."""
-        count = len(self._offered)
-        devices = self._offered[:: count // math.gcd(count, graph.shards) if graph.shards > 1 else 1]
-        if devices != self.devices:
-            self.devices, self._mesh = devices, Mesh(np.array(devices), ("rows",))
-            for name in self.variables:
-                self.assign(self.read([name]))
-
-    def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        """Copies of these variables, as the host sees them. On a pod, every host must ask."""
-        return {name: np.array(self.variables[name]) for name in names}
+    def expect(self, graph: Graph) -> None:
+        """Before a graph's per-core variables are assigned, so that they are not copied to every device first."""
+        self.variables.per_core.update(*per_core(graph.nodes, graph.nodes.values()).values())
 
     def assign(self, variables: Mapping[str, Tensor]) -> None:
-        with jax.enable_x64(True):
-            for name, value in variables.items():
-                self.variables[name] = _put(value, self._sharding(), may_alias=False).block_until_ready()
+        self.variables.assign(variables)
+
+    def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Copies of these variables on the host. On a pod, every host must ask."""
+        return self.variables.read(names)
 
     def train(self, step: Step, batch: Mapping[str, Any], number: int, fetches: Sequence[str] = ()) -> Result:
         """One step, which `Step.feeds` checks `batch` for. `number` and the seed decide its random draws.
@@ -187,10 +185,6 @@ class Session:
             self.graph, (call,), [fed], as_constants(self.graph, constants or {}), number, everything
         )
 
-    def _sharding(self, shape: tuple[int, ...] = ()) -> NamedSharding:
-        divides = bool(shape) and shape[0] > 0 and shape[0] % len(self.devices) == 0
-        return NamedSharding(self._mesh, PartitionSpec("rows") if divides else PartitionSpec())
-
     def execute(
         self,
         graph: Graph,
@@ -201,17 +195,13 @@ class Session:
         everything: bool = False,
     ) -> Result:
         """Calls of any graph over this session's variables, such as a rewrite of its own or one that has grown."""
-        self._spread(graph)
-        fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
-        with jax.enable_x64(True), jax.default_matmul_precision(self._precision):
-            placed = jax.tree.map(lambda value: _put(value, self._sharding(value.shape)), feeds)
+        with self._prepared(graph) as mesh:
+            placed = jax.tree.map(lambda value: put(value, rows(mesh, value.shape)), feeds)
             while self._room <= MAX_ROOM:
-                if (key := (graph, calls, fixed, everything, self._room)) not in self._compiled:
-                    self._compiled[key] = self._compile(graph, calls, constants, everything)
-                function, names = self._compiled[key]
-                used = {name: self.variables[name] for name in names if name in self.variables}
+                function, names, groups = self._compile(graph, calls, constants, everything)
+                used = self.variables.take(names, groups)
                 after, outcome = function(used, placed, np.uint64(self.seed), np.uint32(number))
-                self.variables |= after
+                self.variables.keep(after, groups)
                 if outcome.overflow is None or not outcome.overflow:
                     return Result(graph, outcome)
                 self._room *= 2
@@ -219,37 +209,92 @@ class Session:
             f"{self.graph.path}: a size that depends on the data is over {MAX_ROOM} times ferry's guess"
         )
 
+    def lower(
+        self,
+        step: Computation,
+        variables: Mapping[str, Any],
+        feeds: list[dict[str, Any]],
+        platform: str | None = None,
+    ) -> jax.stages.Lowered:
+        """What `execute` would compile. Of `variables` and `feeds`, only the shapes and dtypes are looked at."""
+        with self._prepared(step.graph) as mesh:
+            function, names, groups = self._compile(step.graph, step.calls, step.constants, False)
+
+            def like(value: Any, place: Callable[..., Any], *leading: int) -> jax.ShapeDtypeStruct:
+                shape = (*leading, *value.shape)
+                return jax.ShapeDtypeStruct(shape, value.dtype, sharding=place(shape))
+
+            split = functools.partial(rows, mesh)
+            used = {name: like(variables[name], self.variables.layout.state) for name in names}
+            used |= {group[0]: like(variables[group[0]], split, len(group)) for group in groups}
+            traced = function.trace(
+                used, jax.tree.map(lambda x: like(x, split), feeds), np.uint64(0), np.uint32(0)
+            )
+            return traced.lower(lowering_platforms=(platform,) if platform else None)
+
+    def _devices_for(self, graph: Graph) -> list[Any]:
+        """As many as the graph's shards divide among; evenly, so that each host of a pod has a share."""
+        count = len(self._offered)
+        return self._offered[:: count // math.gcd(count, graph.shards) if graph.shards > 1 else 1]
+
+    @contextlib.contextmanager
+    def _prepared(self, graph: Graph) -> Iterator[Mesh]:
+        if (devices := self._devices_for(graph)) != self.devices:
+            self.devices = devices
+            self.variables.move(self._layout_for(devices))
+        with jax.enable_x64(True), jax.default_matmul_precision(self._precision):
+            yield self.variables.layout.mesh
+
     def _compile(
         self, graph: Graph, calls: tuple[Call, ...], constants: Mapping[str, np.ndarray], everything: bool
-    ) -> tuple[Callable[..., Any], list[str]]:
-        room = self._room
+    ) -> _Compiled:
+        room, layout = self._room, self.variables.layout
+        fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
+        if (known := (graph, calls, fixed, everything, room)) in self._compiled:
+            return self._compiled[known]
         nodes = graph.needed([name for call in calls for name in (*call.targets, *call.fetches)], constants)
-        writes = any(may_write(graph, node) for node in nodes)
+        writes, groups = any(may_write(graph, node) for node in nodes), per_core(graph.nodes, nodes)
+        members = {name for group in groups.values() for name in group}
+        self.variables.per_core |= members
+
+        def place(name: str, value: Tensor) -> NamedSharding:
+            return rows(layout.mesh, value.shape) if name in groups else layout.state(value.shape)
 
         def step(
             variables: dict[str, Tensor], feeds: list[Any], seed: Tensor, number: Tensor
         ) -> tuple[Any, Outcome]:
             key = jax.random.fold_in(jax.random.key(seed), number)
+            is_split = any(not place(*x).is_fully_replicated for x in variables.items() if x[0] not in groups)
+            spread = Spread(layout.mesh, automatic=is_split)
             outcome = run_calls(
-                graph, calls, variables, feeds, key, constants, everything=everything, room=room
+                graph,
+                calls,
+                variables,
+                feeds,
+                key,
+                constants,
+                everything=everything,
+                room=room,
+                spread=spread,
             )
             heeded = outcome if self._atomic else replace(outcome, failure=None)
             only_if = None if heeded.failure is None and heeded.overflow is None else heeded.ok
-            return outcome.updated(variables, only_if) if writes else {}, replace(outcome, variables={})
+            after = outcome.updated(variables, only_if) if writes else {}
+            placed = {name: jax.lax.with_sharding_constraint(x, place(name, x)) for name, x in after.items()}
+            return placed, replace(outcome, variables={})
 
         function = jax.jit(
             step,
             donate_argnums=(0,) if writes else (),
-            out_shardings=self._sharding(),
+            out_shardings=(None, rows(layout.mesh, ())),
             compiler_options=xla.step_options(self.devices[0].platform),
         )
-        return function, [node.name for node in nodes if node.op in opsets.VARIABLES]
+        names = [node.name for node in nodes if node.op in opsets.VARIABLES and node.name not in members]
+        self._compiled[known] = _Compiled(function, names, list(groups.values()))
+        return self._compiled[known]
 
 
-def _put(value: Tensor, sharding: NamedSharding, may_alias: bool | None = None) -> jax.Array:
-    if sharding.is_fully_addressable:
-        return jax.device_put(value, sharding, may_alias=may_alias)
-    whole = np.asarray(
-        value
-    )  # on a pod each host takes its own part, where `device_put` would compare them all
-    return jax.make_array_from_callback(whole.shape, sharding, lambda index: np.array(whole[index]))
+class _Compiled(NamedTuple):
+    function: Any
+    names: list[str]  # of the variables that it uses, but for those in `groups`
+    groups: list[Group]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,19 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_core.errors import JobFailed, UserError
-from ferry_graph import blocks, calling
+from ferry_graph import blocks, calling, opsets
 from ferry_graph.analysis.inputs import find_inputs
+from ferry_graph.analysis.shards import Dataflow, per_core
 from ferry_graph.engine import interpreter
-from ferry_graph.engine.context import FAILURE, NO_FAILURE, OVERFLOW, SHARD_AXIS, Context, Memory, Trace
+from ferry_graph.engine.context import FAILURE, NO_FAILURE, OVERFLOW, Context, Memory, Trace
 from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.dynamic.masking import masked
+from ferry_graph.engine.shards import Shard, Spread, first, on_each_shard
 from ferry_graph.feeding import Call
-from ferry_graph.graph import Graph
+from ferry_graph.graph import Graph, Node, node_name
+from ferry_graph.passes import tpu_loops
 from ferry_graph.protos import STRING
 from ferry_graph.support import check_runnable
 from ferry_graph.values import Padded, Tensor, Unsupported, is_static
 
 _LEAST_GUESS = 16
+
+Feeds = Sequence[Mapping[str, Tensor]]  # for each call
 
 
 class CheckFailed(JobFailed):
@@ -91,37 +96,35 @@ def run_calls(
     graph: Graph,
     calls: Sequence[Call],
     variables: Mapping[str, Tensor],
-    feeds: Sequence[Mapping[str, Tensor]],
+    feeds: Feeds,
     key: jax.Array,
     constants: Mapping[str, np.ndarray] | None = None,
     *,
     everything: bool = False,
     room: int = 1,
     differentiable: bool = False,
+    spread: Spread | None = None,
 ) -> Outcome:
     """Run the calls in order, each with its own feeds. Any tensor can be fed, and `constants` are folded.
 
     A tensor that is fed inside a loop has that value in each iteration. With several shards, what is fed inside the
-    TPU's computation has a leading axis for them, and the variables are those of the first shard, as on a TPU.
+    TPU's computation has a leading axis for them. Of a variable that they share, the first shard's value is kept.
     `everything` also fetches each tensor of numbers outside the loops, in the order in which they are computed.
     `differentiable` gives loops a form that `jax.grad` takes, where their length is bounded.
+    With `spread`, per-core variables come and go as `Store` holds them.
     """
     constants = constants or {}
     planned = [_plan(graph, call, {*constants, *fed}) for call, fed in zip(calls, feeds, strict=True)]
-    is_replicated = any(
-        node.replicated for call in calls for node in graph.needed([*call.targets, *call.fetches])
-    )
-    shards = graph.shards if is_replicated else 1
     longest = max((size for fed in feeds for value in fed.values() for size in value.shape), default=0)
     messages: list[str] = []
 
-    def on_one_shard(feeds: Sequence[Mapping[str, Tensor]]) -> Outcome:
+    def on_one_shard(shard: Shard, variables: Mapping[str, Tensor], feeds: Feeds, key: jax.Array) -> Outcome:
         state: dict[Any, Any] = {**variables, FAILURE: NO_FAILURE, OVERFLOW: np.False_}
         written: set[Any] = set()
         fetched: dict[str, Any] = {}
         for index, (block, fed) in enumerate(zip(planned, feeds, strict=True)):
             own_key, guess = jax.random.fold_in(key, index), max(longest, _LEAST_GUESS)
-            trace = Trace(graph, {**constants, **fed}, own_key, shards, guess, room, differentiable, messages)
+            trace = Trace(graph, {**constants, **fed}, own_key, shard, guess, room, differentiable, messages)
             context = Context(trace, Memory(state))
             fetched |= _fetch(context, block, everything)
             # TensorArrays and stacks last for one call.
@@ -139,9 +142,12 @@ def run_calls(
         )
 
     feeds = [{name: _as_fed(graph, name, value) for name, value in fed.items()} for fed in feeds]
+    nodes = graph.needed([name for call in calls for name in (*call.targets, *call.fetches)], constants)
     try:
         with jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "float32"):
-            return on_one_shard(feeds) if shards == 1 else _on_each_shard(graph, on_one_shard, feeds)
+            if graph.shards == 1 or not any(node.replicated for node in nodes):
+                return on_one_shard(Shard(), variables, feeds, key)
+            return _on_each_shard(graph, nodes, on_one_shard, variables, feeds, key, spread)
     except Unsupported as error:
         raise UserError(f"cannot be run: {error}", graph.path) from error
 
@@ -187,17 +193,52 @@ def _fetch(context: Context, block: blocks.Block, everything: bool) -> dict[str,
     return fetched
 
 
-def _on_each_shard(graph: Graph, run: Any, feeds: Sequence[Mapping[str, Tensor]]) -> Outcome:
-    axes = [{name: 0 if graph.node(name).replicated else None for name in fed} for fed in feeds]
-    outcome = jax.vmap(run, (axes,), axis_name=SHARD_AXIS, axis_size=graph.shards)(feeds)
+def _on_each_shard(
+    graph: Graph,
+    nodes: Sequence[Node],
+    run: Callable[[Shard, Mapping[str, Tensor], Feeds, jax.Array], Outcome],
+    variables: Mapping[str, Tensor],
+    feeds: Feeds,
+    key: jax.Array,
+    spread: Spread | None,
+) -> Outcome:
+    groups = per_core(graph.nodes, nodes)
+    members = {name for group in groups.values() for name in group}
+    outside = [node for node in nodes if not node.replicated and node.op != "TPUReplicatedInput"]
+    for name in (node_name(name) for node in outside for name in node.inputs):
+        if name in members and not groups.get(name, [name])[-1].startswith(tpu_loops.PREFIX):
+            raise Unsupported(f"one call uses {name} both inside the TPU's computation and outside it")
+    if spread:
+        stacks = {name: variables[name] for name in groups if name in variables}
+    else:
+        stacks = {name: jnp.stack([variables[x] for x in group]) for name, group in groups.items()}
+    own_feeds = [{name: x for name, x in fed.items() if graph.node(name).replicated} for fed in feeds]
+    shared_feeds = [{name: x for name, x in fed.items() if not graph.node(name).replicated} for fed in feeds]
+    differing = Dataflow(graph.nodes, graph.functions).differing([name for fed in own_feeds for name in fed])
+    differing |= {*groups, *(node_name(graph.origin(x.inputs[0])) for x in outside if opsets.writes(x.op))}
 
-    def first(value: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf[0], value)
+    def on_shard(shard: Shard, own: Any, shared: Any) -> tuple[Outcome, dict[str, Tensor]]:
+        (stacks, own_feeds), (others, shared_feeds, key) = own, shared
+        outcome = run(shard, others | stacks, list(map(dict.__or__, own_feeds, shared_feeds)), key)
+        alike = {name: x for name, x in outcome.variables.items() if name not in differing}
+        return replace(
+            outcome, variables={name: x for name, x in outcome.variables.items() if name in differing}
+        ), alike
+
+    others = {name: variables[name] for name in variables if name not in members}
+    outcome, written = on_each_shard(
+        on_shard, (stacks, own_feeds), (others, shared_feeds, key), graph.shards, spread
+    )
+    for name, stack in outcome.variables.items():
+        if spread and name in groups:
+            written[name] = stack
+        else:
+            written |= {each: stack[shard] for shard, each in enumerate(groups.get(name, [name]))}
 
     def of_tensors(values: list[Any]) -> list[Any]:
         pairs = zip(outcome.names, values, strict=True)
         return [value if graph.node(name).replicated else first(value) for name, value in pairs]
 
     failure, overflow = jax.tree.map(jnp.min, outcome.failure), jax.tree.map(jnp.any, outcome.overflow)
-    values, taken, variables = of_tensors(outcome.values), of_tensors(outcome.taken), first(outcome.variables)
-    return Outcome(outcome.names, values, taken, variables, failure, overflow, outcome.messages)
+    values, taken = of_tensors(outcome.values), of_tensors(outcome.taken)
+    return Outcome(outcome.names, values, taken, written, failure, overflow, outcome.messages)

@@ -10,8 +10,7 @@ import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from ferry_convert.bundle.entries import DTYPE_CODES
-from ferry_graph import Graph, Node
-from ferry_graph.graph import sort
+from ferry_graph.graph import Graph, Node, sort
 from ferry_graph.protos import STRING, Attributes
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)

@@ -7,13 +7,12 @@ give the same bits, so a step that is rewritten here draws alike after a resume,
 from __future__ import annotations
 
 import hashlib
-import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ferry_graph import Input, Node, Step, blocks
+from ferry_graph import Input, Node, Step, blocks, opsets
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.graph import node_name
 from ferry_graph.passes.editing import INT32, INT64, constant, make, with_nodes
@@ -28,14 +27,7 @@ _STATELESS = {
     "RandomUniformInt": ("StatelessRandomUniformInt", "Tout T"),
     "Multinomial": ("StatelessMultinomial", "output_dtype T"),
 }
-_RANDOM = re.compile(
-    r"Random(?!.*(Grad|Queue|Dataset)).*|.*(?<!Stateless)TruncatedNormal|Multinomial|(?!All).*CandidateSampler"
-    r"|SampleDistortedBoundingBox.*"
-)
-
-
-def is_random(op: str) -> bool:
-    return bool(_RANDOM.fullmatch(op))
+is_random = opsets.is_random
 
 
 def number_for(*parts: object) -> int:
