@@ -152,3 +152,15 @@ def test_each_device_does_an_eighth_of_a_resnets_work(saved, monkeypatch, layout
     whole, split = compiled(step, 1), compiled(step, 8, layout)
     assert split.cost_analysis()["flops"] == pytest.approx(whole.cost_analysis()["flops"] / 8, rel=0.15)
     assert not re.search(r"16,16,\d+\]\S* all-gather", split.as_text())
+
+
+def test_recomputed_activations_save_memory_and_change_no_result(saved):
+    plain, recomputed = saved("deep", False), saved("deep", True)
+    memory = [compiled(step, 1).memory_analysis().temp_size_in_bytes for step in (plain, recomputed)]
+    assert memory[1] < 0.6 * memory[0]
+    ends = []
+    for step in (plain, recomputed):
+        session = Session(step.graph, initial_state(plain.graph))
+        session.train(step, batch_for(step), 0)
+        ends.append(session.read(["block0/dense/kernel"])["block0/dense/kernel"])
+    np.testing.assert_allclose(*ends, rtol=1e-6)

@@ -133,3 +133,18 @@ def resnet():
         return _clipped(tf.reduce_mean(tf.layers.dense(tf.reduce_mean(x, [1, 2]), 8) ** 2))
 
     _loop(step, [4, 16, 16, 3], 8)
+
+
+def deep(recomputed):
+    """No TPU's graph: four blocks, whose activations are far larger than their weights."""
+
+    def block(x):
+        for _ in range(5):
+            x = tf.layers.dense(x, 8, tf.tanh)
+        return x
+
+    x = tf.placeholder(tf.float32, [1024, 8], "x")
+    for number in range(4):
+        with tf.variable_scope(f"block{number}"):
+            x = (tf.contrib.layers.recompute_grad(block) if recomputed else block)(x)
+    tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(x**2))

@@ -14,6 +14,7 @@ from ferry_graph.engine.context import Context, Ref
 from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.interpreter import compute, special
 from ferry_graph.engine.shards import Shard
+from ferry_graph.passes import recomputing
 from ferry_graph.values import Tensor, Unsupported, static
 
 _ENDLESS = 1 << 62  # from here on, an int64 stands for "to the end"
@@ -63,6 +64,19 @@ def variable_shape(context: Context, handle: Ref) -> list[Any]:
 @special("IsVariableInitialized", "VarIsInitializedOp", refs=True)
 def is_initialized(context: Context, handle: Ref) -> list[Any]:
     return [np.bool_(context.memory.read(handle.name) is not None)]
+
+
+@special(recomputing.BARRIER, refs=True)
+def barrier(_: Context, value: Any, *awaited: Any) -> list[Any]:
+    """`value`, by a choice that XLA cannot see through. Its CPU back end drops `optimization_barrier` too early."""
+
+    def is_computed(x: Any) -> bool:
+        return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating) and x.size > 0
+
+    for each in filter(is_computed, awaited if is_computed(value) else ()):
+        corner = each[(0,) * each.ndim]
+        value = jnp.where(jnp.isnan(corner) | (corner == corner), value, 0)
+    return [value]
 
 
 def _own(value: Tensor) -> jax.Array:

@@ -21,7 +21,7 @@ from ferry_graph.engine.dynamic.masking import masked
 from ferry_graph.engine.shards import Shard, Spread, first, on_each_shard
 from ferry_graph.feeding import Call
 from ferry_graph.graph import Graph, Node, node_name
-from ferry_graph.passes import tpu_loops
+from ferry_graph.passes import recomputing, tpu_loops
 from ferry_graph.protos import STRING
 from ferry_graph.support import check_runnable
 from ferry_graph.values import Padded, Tensor, Unsupported, is_static
@@ -114,6 +114,8 @@ def run_calls(
     With `spread`, per-core variables come and go as `Store` holds them.
     """
     constants = constants or {}
+    nodes = graph.needed([name for call in calls for name in (*call.targets, *call.fetches)], constants)
+    graph = graph if everything else recomputing.with_barriers(graph, nodes)
     planned = [_plan(graph, call, {*constants, *fed}) for call, fed in zip(calls, feeds, strict=True)]
     longest = max((size for fed in feeds for value in fed.values() for size in value.shape), default=0)
     messages: list[str] = []
@@ -142,7 +144,6 @@ def run_calls(
         )
 
     feeds = [{name: _as_fed(graph, name, value) for name, value in fed.items()} for fed in feeds]
-    nodes = graph.needed([name for call in calls for name in (*call.targets, *call.fetches)], constants)
     try:
         with jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "float32"):
             if graph.shards == 1 or not any(node.replicated for node in nodes):

@@ -9,7 +9,7 @@ import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from ferry_core.errors import UserError
-from ferry_graph import Computation, Graph, Node, blocks, opsets
+from ferry_graph import Call, Computation, Graph, Node, blocks, opsets
 from ferry_graph.analysis.inputs import describe
 from ferry_graph.analysis.shards import COLLECTIVES, per_core
 from ferry_graph.graph import ALIASES, node_name, output_index
@@ -65,8 +65,15 @@ def lowered(step: Computation) -> Graph:
         for shard in shards_of(graph, name):
             nodes += _input(step, name, shard)
     graph = with_nodes(graph, nodes)
-    wanted = [[placed(step, name) for name in (*call.targets, *call.fetches)] for call in step.calls]
-    return _without_races(graph, [graph.needed(names) for names in wanted])
+
+    def run_by(call: Call) -> list[Node]:
+        """On any shard, since a check may fetch what the step itself leaves out."""
+        own = step.graph.needed([*call.targets, *call.fetches], step.constants)
+        return graph.needed(
+            placed(step, x.name, shard) for x in own for shard in shards_of(step.graph, x.name)
+        )
+
+    return _without_races(graph, list(map(run_by, step.calls)))
 
 
 def _input(step: Computation, tensor: str, shard: int) -> list[Node]:

@@ -193,4 +193,5 @@ def _kept(node: Node, *names: str) -> dict[str, Any]:
 
 
 def _identity(node: Node, tensor: str) -> Node:
-    return replace(node, op="Identity", inputs=(tensor,), attrs=Attributes(_kept(node, "T", _CLUSTER)))
+    notes = (name for name in node.attrs if name.startswith("_"))
+    return replace(node, op="Identity", inputs=(tensor,), attrs=Attributes(_kept(node, "T", *notes)))
