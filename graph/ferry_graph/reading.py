@@ -17,7 +17,7 @@ from ferry_convert import locate
 from ferry_core.errors import UserError
 from ferry_graph import opsets, saving
 from ferry_graph.graph import Function, Graph, Node, sort
-from ferry_graph.passes import tpu_loops
+from ferry_graph.passes import collectives, tpu_loops
 from ferry_graph.protos import Attributes, decoding
 
 MAX_BYTES = (1 << 31) - 1  # protobuf's own limit
@@ -141,7 +141,8 @@ def _decode(meta: Any, path: Path, checkpoint: Path | None) -> Graph:
         raise ValueError("two nodes have the same name")
     outputs = {each.signature.name: [result.name for result in each.signature.output_arg] for each in library}
     functions = {each.signature.name: _function(each, outputs) for each in library}
-    graph = Graph(path, meta, sort(tpu_loops.one_iteration(sort(nodes), functions)), functions)
+    nodes = sort(collectives.in_one_process(nodes))
+    graph = Graph(path, meta, sort(tpu_loops.one_iteration(nodes, functions)), functions)
     graph.variables = saving.find_variables(graph)
     graph.checkpoint = checkpoint if graph.variables else None
     return graph

@@ -9,5 +9,8 @@ def test_every_op_has_a_case():
         each for path in Path(__file__).parent.glob("test_*.py") for each in runpy.run_path(path).values()
     ]
     tested = {op for test in tests if hasattr(test, "cases") for op, _ in test.cases()}
-    assert set(OPS) - tested == {"XlaEinsum"}  # which has no CPU kernel
+    on_gpus = {
+        name for name, op in OPS.items() if op.function.__module__.endswith(".cudnn")
+    }  # see test_gpu_graphs
+    assert set(OPS) - tested - on_gpus == {"XlaEinsum"}  # which has no CPU kernel
     assert OPS["XlaEinsum"] == OPS["Einsum"]
