@@ -98,6 +98,7 @@ class CallCheck:
         phase: str = "call",
     ) -> None:
         self.number, self._before, self._terms, self._draws = number, before, terms, 0
+        self._loss = loss
         self._fetches: dict[str, _Floats | _Exact | Row] = {}
         self._variables: dict[str, _Floats | _Exact | Row] = {}
         self._counts = [
@@ -156,7 +157,8 @@ class CallCheck:
             return
         for row in (row for row in rows if row.step == rows[0].step):
             named = self._variables if row.kind in ("slot", "update") else self._fetches
-            if isinstance(compared := named.get(row.name, named.get(f"{row.name}:0")), _Floats):
+            name = self._loss if row.kind == "loss" and self._loss else row.name
+            if isinstance(compared := named.get(name, named.get(f"{name}:0")), _Floats):
                 compared.least = max(compared.least, row.floor * math.sqrt(math.prod(compared.ours.shape)))
 
     def rows(self) -> list[Row]:

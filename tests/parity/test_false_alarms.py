@@ -27,7 +27,41 @@ def check(saved, workdir):
     )
 
 
-@pytest.mark.parametrize("program", ["channels_first"])
+def slow(*programs):
+    return [pytest.param(program, marks=pytest.mark.slow) for program in programs]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *("channels_first", "read_of_the_step", "optimizer_in_a_cond"),
+        *slow("batch_norm_of_equal_terms", "long_sums", "saturated", "relus", "relus_in_a_loop"),
+    ],
+)
 def test_a_right_program_passes(check, program):
     result = check(program)
     assert result.passed, result.summary()
+
+
+@pytest.mark.parametrize(
+    ("program", "op", "node"),
+    [
+        ("long_sums", "BiasAddGrad", "gradients/conv2d_1/BiasAdd_grad/BiasAddGrad"),
+        ("saturated", "EluGrad", "gradients/Elu_grad/EluGrad"),
+        ("batch_norm_of_equal_terms", "FusedBatchNormV3", "batch_normalization/FusedBatchNormV3"),
+        ("batch_norm_of_equal_terms", "ReluGrad", "gradients/Relu_grad/ReluGrad"),
+    ],
+)
+@pytest.mark.slow
+def test_a_mistake_is_not_taken_for_the_rounding_around_it(check, plant, program, op, node):
+    plant(op, lambda y: (y[0] * 1.001, *y[1:]) if isinstance(y, tuple) else y * 1.001)
+    assert check(program, steps=1).first_divergence.name == node
+
+
+def test_status_is_2_if_tensorflow_itself_diverges_or_fails(cli, saved):
+    for program, cause in {"diverged": "no finite loss", "asserting": "assertion failed"}.items():
+        folder = saved(program)
+        assert (
+            cause
+            in cli("parity", "graph", folder / "run", f"--batches={folder}/batches.npz", status=2).stderr
+        )

@@ -17,15 +17,6 @@ pytestmark = pytest.mark.tf1
 
 
 @pytest.fixture
-def plant(monkeypatch):
-    def change(op, wrong):
-        right = OPS[op].function
-        monkeypatch.setitem(OPS, op, replace(OPS[op], function=lambda *a, **k: wrong(right(*a, **k))))
-
-    return change
-
-
-@pytest.fixture
 def plain(old_run, workdir):
     np.savez("batches.npz", **graph_runs.batches())
     return old_run("plain") / "run"
@@ -62,6 +53,16 @@ def test_a_wrong_update_fails_at_its_variable_and_names_its_node(plain, plant):
     assert "Momentum/update_hidden/kernel/ApplyMomentum" in result.summary()
 
 
+def test_a_check_that_only_jax_fails_is_a_difference(plain, monkeypatch):
+    def fussy(x, check):
+        check(x.sum() > np.inf, "too small")
+        return x
+
+    monkeypatch.setitem(OPS, "Tanh", replace(OPS["Tanh"], function=fussy, keywords=frozenset({"check"})))
+    first = parity.check_graph(plain, batches="batches.npz", steps=1).first_divergence
+    assert (first.name, first.note) == ("hidden/Tanh", "only JAX fails its check: too small")
+
+
 def test_in_a_graph_too_large_to_watch_whole_the_node_is_still_found(plain, plant, monkeypatch):
     monkeypatch.setattr(nodes, "MAX_TENSORS", 6)
     plant("Tanh", lambda y: y * 1.0001)
@@ -71,9 +72,22 @@ def test_in_a_graph_too_large_to_watch_whole_the_node_is_still_found(plain, plan
 
 def test_an_op_that_only_magnifies_rounding_is_no_failure(old_run, plant, workdir):
     plant("Exp", lambda y: y * np.float32(1 - 2**-22))  # within rounding, and enough to cross the threshold
+    result = parity.check_graph(old_run("with_threshold") / "run", steps=2)
+    assert next(row.name for row in result.rows if row.note) == "GreaterEqual"
+    assert all(row.status == "agrees" for row in result.rows), result.summary()
+
+
+def test_a_wrong_op_below_one_that_magnifies_rounding_is_still_found(old_run, plant, workdir):
+    plant("Exp", lambda y: y * np.float32(1 - 2**-22))
+    plant("ApplyGradientDescent", lambda written: [written[0] * 1.00001])
     result = parity.check_graph(old_run("with_threshold") / "run", steps=1)
-    assert [row.name for row in result.rows if row.note] == ["GreaterEqual"]
-    assert all(row.status == "agrees" for row in result.rows if row.phase == "pinned")
+    assert (result.first_divergence.kind, result.first_divergence.name) == ("update", "weights")
+
+
+def test_one_wrong_number_in_an_update_is_found(plain, plant):
+    plant("ApplyMomentum", lambda written: (written[0].at[(0,) * written[0].ndim].add(1e-4), written[1]))
+    result = parity.check_graph(plain, batches="batches.npz", steps=1)
+    assert (result.first_divergence.kind, result.first_divergence.name) == ("update", "hidden/kernel")
 
 
 def test_a_step_of_several_calls_passes_and_a_wrong_op_in_its_loop_is_named(old_run, plant, workdir):

@@ -46,3 +46,122 @@ def channels_first():
     x = tf.nn.avg_pool3d(x, [1, 1, 2, 1, 1], [1] * 5, "VALID", data_format="NCDHW")
     tf.train.MomentumOptimizer(0.01, 0.9).minimize(tf.reduce_mean(x**2))
     return {"x": (2, 2, 8, 6)}
+
+
+def _digits(random):
+    """Mostly a plain background, so that a convolution gives the same number nearly everywhere."""
+    shape = (STEPS, 16, 28, 28, 1)
+    return (random.rand(*shape) * (random.rand(*shape) < 0.02)).astype(np.float32)
+
+
+def _bias():
+    return {"bias_initializer": tf.random_uniform_initializer(0.1, 0.5)}
+
+
+def batch_norm_of_equal_terms():
+    """The bias before the norm has a gradient that is zero but for rounding, which Adam magnifies."""
+    x = tf.layers.conv2d(_input(28, 28, 1), 4, 3, **_bias())
+    x = tf.nn.relu(tf.layers.batch_normalization(x, training=True))
+    loss = tf.reduce_mean((tf.layers.dense(tf.reduce_mean(x, [1, 2]), 3) - 1) ** 2)
+    with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+        tf.train.AdamOptimizer(0.01).minimize(loss)
+    return {"x": _digits}
+
+
+def long_sums():
+    x = tf.layers.conv2d(_input(28, 28, 1), 6, 3, activation=tf.sigmoid, **_bias())
+    tf.train.GradientDescentOptimizer(1e-7).minimize(tf.reduce_sum((tf.layers.conv2d(x, 6, 3) - 3) ** 2))
+    return {"x": _digits}
+
+
+def saturated():
+    """A confident classifier, whose loss and gradients are near nothing, after an ELU of tiny numbers."""
+    x = tf.nn.elu(tf.layers.dense(_input(5), 16) * 1e-4) * 1e3
+    logits = tf.layers.dense(x, 3, bias_initializer=tf.constant_initializer([15, 0, -1]))
+    labels = tf.zeros(tf.shape(x)[:1], tf.int32)
+    loss = tf.losses.sparse_softmax_cross_entropy(labels, logits) + tf.reduce_mean(tf.sigmoid(-logits[:, 0]))
+    tf.train.AdamOptimizer(0.01).minimize(loss)
+    return {"x": (8, 5)}
+
+
+def read_of_the_step():
+    step = tf.train.get_or_create_global_step()
+    with tf.control_dependencies([tf.reshape(step.initialized_value(), [1]) + 0]):
+        tf.train.AdagradOptimizer(0.1).minimize(tf.reduce_mean(tf.layers.dense(_input(3), 1) ** 2), step)
+    return {"x": (8, 3)}
+
+
+def unused_sum():
+    """Nothing reads the gradient of the ones, so Grappler feels free to change its shape."""
+    value = tf.reshape(tf.layers.dense(_input(3), 1), [-1])
+    bonus = tf.ones_like(value) * tf.reduce_mean(tf.Variable([0.1, 0.2]))
+    tf.train.AdamOptimizer(0.01).minimize(tf.reduce_mean(value**2 - bonus))
+    return {"x": (8, 3)}
+
+
+def optimizer_in_a_cond():
+    weights, step = tf.get_variable("weights", [8]), tf.train.get_or_create_global_step()
+    loss = tf.losses.mean_squared_error(tf.ones([4, 8]), _input(8) * weights)
+    gradients = tf.gradients(loss, weights)
+
+    def apply():
+        return tf.train.AdamOptimizer(0.05).apply_gradients(zip(gradients, [weights]))
+
+    with tf.control_dependencies([tf.cond(tf.equal(step % 2, 1), apply, tf.no_op)]):
+        tf.add_to_collection(tf.GraphKeys.TRAIN_OP, step.assign_add(1).op)
+    return {"x": (4, 8)}
+
+
+def adam_on_shards():
+    def step():
+        x = tf.raw_ops.InfeedDequeue(dtype=tf.float32, shape=[2, 3], name="x")
+        with tf.variable_scope("", use_resource=True):
+            loss = tf.reduce_mean((tf.layers.dense(x, 2, tf.tanh) - 1) ** 2)
+        with tf.control_dependencies(
+            [tf.tpu.CrossShardOptimizer(tf.train.AdamOptimizer(0.1)).minimize(loss)]
+        ):
+            return tf.identity(loss)
+
+    tf.tpu.shard(step, num_shards=8, outputs_from_all_shards=False)
+    return {"x": (16, 3)}
+
+
+def relus_in_a_loop():
+    """Rows that nearly cancel put many units next to their thresholds, where no node can be watched."""
+    weights = tf.get_variable("weights", initializer=tf.tile(tf.random.normal([1, 32]), [3, 1]))
+    hidden = tf.map_fn(lambda rows: tf.nn.relu(rows @ weights), _input(4, 3))
+    tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean((hidden - 1) ** 2))
+
+    def draw(random):
+        x = random.normal(size=(STEPS, 2, 4, 3))
+        x[:, 0, 0] -= x[:, 0, 0].mean(-1, keepdims=True)
+        return x.astype(np.float32)
+
+    return {"x": draw}
+
+
+def relus():
+    """The same outside a loop, with a layer on either side."""
+    weights = tf.get_variable("weights", initializer=tf.tile(tf.random.normal([1, 32]), [3, 1]))
+    x = _input(3) * tf.get_variable("scale", initializer=np.ones(3, np.float32))
+    hidden = tf.nn.relu(tf.tanh(x @ weights))
+    tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean((tf.layers.dense(hidden, 2) - 1) ** 2))
+
+    def draw(random):
+        x = random.normal(size=(STEPS, 64, 3))
+        x[:, 0] -= x[:, 0].mean(-1, keepdims=True)
+        return x.astype(np.float32)
+
+    return {"x": draw}
+
+
+def diverged():
+    tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(tf.sqrt(tf.layers.dense(_input(3), 8))))
+    return {"x": (8, 3)}
+
+
+def asserting():
+    x = _input(3)
+    with tf.control_dependencies([tf.assert_positive(x)]):
+        tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(tf.layers.dense(x, 1) ** 2))
+    return {"x": (8, 3)}

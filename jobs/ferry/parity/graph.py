@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -23,13 +24,14 @@ from ferry_convert.checkpoint import Tensors
 from ferry_core import events, files, options
 from ferry_core.errors import UserError
 from ferry_core.installation import DISTRIBUTION
-from ferry_graph import Step, restore
+from ferry_graph import Computation, Step, restore
 from ferry_graph.passes import nhwc
 from ferry_graph.runner import Batch
+from ferry_jax import devices as jax_devices
 from ferry_parity import report as reports
 from ferry_parity.comparison import Result
 from ferry_parity.graph import runs
-from ferry_parity.graph.steps import Backends
+from ferry_parity.graph.sides import Backends
 
 
 def check_graph(
@@ -40,20 +42,26 @@ def check_graph(
     if not tf1_runtime.is_supported():
         raise UserError("TensorFlow 1.15 has no build for this machine", hint="check the graph on an x86 one")
     files.check_writable(Path(report))
-    step, feeds = prepare.choose_step(prepare.open_graph(job.run, emit), job.choices, emit)
-    runners.check("jax", step)
-    restored, start = restore(step.graph, step.variables), saves.read_position(step)
-    with open_source(step, job.data, feeds, {}, start.step, emit) as source:
-        batches = [batch for batch, _ in itertools.islice(source.items, job.length.steps or DEFAULT_STEPS)]
-    origin = describe_start(step.graph.checkpoint, start.step, False)
-    result = compare_step(step, restored, origin, batches, start.step, job.data.seed, job.devices, emit)
+    step, restored, batches, first = load(job, emit)
+    origin = describe_start(step.graph.checkpoint, first, False)
+    result = compare_step(step, restored, origin, batches, first, job.data.seed, job.devices, emit)
     words = options.to_words({name: value for name, value in options.changed(job).items() if name != "run"})
     reports.write(Path(report), result, shlex.join(["ferry", "parity", "graph", os.fspath(run), *words]))
     return result
 
 
+def load(job: GraphSteps, emit: events.Emit) -> tuple[Step, Tensors, list[Batch], int]:
+    """The step, its variables, its next batches, and how many steps came before those."""
+    step, feeds = prepare.choose_step(prepare.open_graph(job.run, emit), job.choices, emit)
+    runners.check("jax", step)
+    restored, start = restore(step.graph, step.variables), saves.read_position(step)
+    with open_source(step, job.data, feeds, {}, start.step, emit) as source:
+        batches = [batch for batch, _ in itertools.islice(source.items, job.length.steps or DEFAULT_STEPS)]
+    return step, restored, batches, start.step
+
+
 def compare_step(
-    step: Step,
+    step: Computation,
     restored: Tensors,
     origin: str,
     batches: Sequence[Batch],
@@ -63,32 +71,41 @@ def compare_step(
     emit: events.Emit,
 ) -> Result:
     """From the variables in `restored`, which are those after step `first`. `origin` says where they come from."""
+    with both_backends(seed, wanted, emit) as (both, versions):
+        result = runs.compare(step, restored, batches, first, seed, both, emit)
+    for trace, ran in zip((result.reference, result.candidate), versions, strict=True):
+        trace.about |= {**_about(step, batches[0]), "start": origin, **ran}
+    return result
+
+
+@contextlib.contextmanager
+def both_backends(
+    seed: int, wanted: Devices, emit: events.Emit
+) -> Iterator[tuple[Backends, list[dict[str, str]]]]:
+    """TF 1.15 in a child and JAX in this process, and the versions of each."""
     with (
         backends.start("jax", emit) as ours,
-        ours.find("devices:explaining_exhaustion")(),
+        jax_devices.explaining_exhaustion(),
         runners.sealed_tf1(emit) as child,
     ):
-        devices = ours.find("devices:choose")(wanted.max_cores, wanted.platform)
+        devices = jax_devices.choose(wanted.max_cores, wanted.platform)
         both = Backends(
             reference=lambda step, state, watched: Tf1Runner(
                 child, replace(step, graph=nhwc.channels_last(step.graph)), state, seed, watched
             ),
             candidate=lambda step, state: JaxRunner(step, state, seed, devices),
         )
-        result = runs.compare(step, restored, batches, first, seed, both, emit)
-        about = {**_about(step, batches[0]), "start": origin}
-        result.reference.about |= about | child.call(child.find("versions:versions"))
-        result.candidate.about |= about | ours.find("versions:versions")()
-    return result
+        yield both, [each.call(each.find("versions:versions")) for each in (child, ours)]
 
 
-def _about(step: Step, batch: Batch) -> dict[str, str]:
+def _about(step: Computation, batch: Batch) -> dict[str, str]:
     graph = step.graph
-    return {
-        "model": f"the graph in {graph.path.name}: {len(step.nodes):,} nodes in a step"
-        + f", on {graph.shards} shards" * (graph.shards > 1),
+    shards = f", on {graph.shards} shards" if graph.shards > 1 else ""
+    about = {
+        "model": f"the graph in {graph.path.name}: {len(step.nodes):,} nodes in a step{shards}",
         "batch": ", ".join(f"{name} {list(value.shape)}" for name, value in batch.items()) or "no input",
-        "optimizer": ", ".join(each.name for each in step.optimizers) or "not recognised",
-        "step": f"{', '.join(step.train_ops)}, with the loss {step.loss}",
-        "ferry": metadata.version(DISTRIBUTION),
     }
+    if isinstance(step, Step):
+        about["optimizer"] = ", ".join(each.name for each in step.optimizers) or "not recognised"
+        about["step"] = f"{', '.join(step.train_ops)}, with the loss {step.loss}"
+    return about | {"ferry": metadata.version(DISTRIBUTION)}

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from ferry.graph.options import RUN_HELP
 from ferry.parity.options import GraphSteps, Length, ScriptSteps
 from ferry.parity.port import Comparing, load
 from ferry_core import options
+from ferry_core.errors import JobFailed, UserError
 from ferry_core.gpt2.job import Job
 from ferry_core.options import REQUIRED, group, option
 from ferry_core.swag.job import SwagJob
@@ -91,7 +92,21 @@ def _training_command(words: str, own: type, job: type, example: str) -> Callabl
         first: Any = group(own)
         second: Any = group(job)
 
-    return command(words, Flags, example, lambda given: Given(*options.split(own, given)))
+    register = command(words, Flags, example, lambda given: Given(*options.split(own, given)))
+    return lambda function: register(_without_verdict()(function))
+
+
+@contextlib.contextmanager
+def _without_verdict() -> Iterator[None]:
+    """Status 1 says that the two sides differ, so whatever else goes wrong ends with 2."""
+    try:
+        yield
+    except JobFailed as error:
+        raise UserError(f"could not compare: {error}") from None
+    except OSError as error:
+        if not error.filename:
+            raise
+        raise UserError(str(error.strerror), error.filename) from None
 
 
 @_training_command(
@@ -203,6 +218,7 @@ def port(given: Given) -> int:
 
 
 @command("parity compare", Compare, example="ferry parity compare tf1.trace tpu.trace --report=report")
+@_without_verdict()
 def compare(given: Compare) -> int:
     """Compare two traces. Needs neither TensorFlow nor the model.
 

@@ -8,26 +8,26 @@ from typing import Any
 
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
-from ferry_graph import Call, Graph, Node, Step, blocks
+from ferry_graph import Call, Computation, Graph, Node, blocks
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.graph import is_merge, node_name
 from ferry_graph.passes.editing import make, with_nodes
 from ferry_parity.comparison import DIFFERS, Row
 from ferry_parity.graph.nodes import find_watchable
-from ferry_parity.graph.steps import Backends, PinnedStep, Sides
+from ferry_parity.graph.sides import Sides
+from ferry_parity.graph.steps import PinnedStep
 
 
-def look_inside(pinned: PinnedStep, backends: Backends) -> tuple[list[Row], list[str]]:
+def look_inside(pinned: PinnedStep) -> tuple[list[Row], list[str]]:
     """If the step's first difference comes out of a loop: that loop's first iteration, node by node, and a note."""
-    step = pinned.sides.step
+    step, backends = pinned.sides.step, pinned.sides.backends
     assert pinned.culprit
     if (first := _first_iteration(step, pinned.culprit)) is None:
         return [], []
     graph, members = first
-    results = tuple(name for node in members if node.op == "NextIteration" for name in node.inputs)
     targets = tuple(node.name for node in members if node.op == "NextIteration")
     call = Call(targets, (), find_inputs(graph, targets, step.constants))
-    once = replace(step, graph=graph, calls=(call,), loss=results[0])
+    once = Computation(graph, (call,), step.constants)
     fed = step.feeds(pinned.batch)
     batch = next((each for each in fed if all(wanted.name in each for wanted in call.inputs)), {})
     with contextlib.suppress(UserError, JobFailed):  # not every loop can be cut short
@@ -35,7 +35,9 @@ def look_inside(pinned: PinnedStep, backends: Backends) -> tuple[list[Row], list
         watchable = find_watchable(once, pinned.state, batch)
         watchable = {name: each for name, each in watchable.items() if node_name(name) in inside}
         state = {name: pinned.state[name] for name in once.variables}
-        sides = Sides(once, backends.reference(once, state, list(watchable)), backends.candidate(once, state))
+        sides = Sides(
+            once, backends.reference(once, state, list(watchable)), backends.candidate(once, state), backends
+        )
         iteration = PinnedStep(sides, watchable, state, batch, pinned.number, pinned.label, events.ignore)
         rows = [row for row in iteration.compare() if row.status == DIFFERS]
         if iteration.culprit:
@@ -46,7 +48,7 @@ def look_inside(pinned: PinnedStep, backends: Backends) -> tuple[list[Row], list
     return [], []
 
 
-def _first_iteration(step: Step, culprit: Node) -> tuple[Graph, list[Node]] | None:
+def _first_iteration(step: Computation, culprit: Node) -> tuple[Graph, list[Node]] | None:
     """The graph with the loop that feeds `culprit` straightened, and that loop's nodes as they were."""
     graph, frames = step.graph, blocks.find_frames(step.graph.nodes)
     near = [

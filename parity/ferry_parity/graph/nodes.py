@@ -1,4 +1,4 @@
-"""Which of a step's tensors can be compared, which of them fit in memory at once, and one node run by itself."""
+"""Which of a step's tensors can be compared, how much rounding each carries, and which fit in memory at once."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from ferry_convert.checkpoint import Tensors
-from ferry_graph import Graph, Node, Step, calling, engine, opsets
-from ferry_graph.graph import ALIASES, node_name, output_index
-from ferry_graph.ops import OPS
+from ferry_graph import Computation, Graph, Node, Step, engine, opsets
+from ferry_graph.graph import ALIASES, is_merge, node_name, output_index
 from ferry_graph.values import Padded
+from ferry_parity.measuring import rounding
 
 MAX_NUMBERS, MAX_TENSORS = 1 << 27, 4000  # in one run of a step, on each side
 
+Shape = tuple[int, ...]
+
 _GRADIENT = re.compile(r"(.*/)?gradients(_\d+)?/")
 _SAME = {*ALIASES, "ReadVariableOp"}
+_VIEWS = {*ALIASES, "StopGradient", "Reshape", "Squeeze", "ExpandDims"}
 _KINDS = ("activation", "gradient", "optimizer")
 
 
@@ -29,10 +31,11 @@ class Watchable:
     kind: str
     size: int  # at most
     rounding: float  # of its dtype, as a share of a number
+    terms: float  # that its op adds up for each number
     is_conditional: bool
 
 
-def find_watchable(step: Step, state: Tensors, batch: Mapping[str, Any]) -> dict[str, Watchable]:
+def find_watchable(step: Computation, state: Tensors, batch: Mapping[str, Any]) -> dict[str, Watchable]:
     """The computed tensors that the step uses, outside its loops, each after those that it is computed from."""
     graph = step.graph
 
@@ -43,41 +46,82 @@ def find_watchable(step: Step, state: Tensors, batch: Mapping[str, Any]) -> dict
 
     with jax.enable_x64(True):
         outcome = jax.eval_shape(trace, dict(state), step.feeds(batch))
+    arrays = {
+        name: value.data if isinstance(value, Padded) else value
+        for name, value in zip(outcome.names, outcome.values, strict=True)
+    }
+    shapes = {f"{name}:0": value.shape for name, value in state.items()}
+    shapes |= {
+        name: x.shape[graph.shards > 1 and graph.node(name).replicated :] for name, x in arrays.items()
+    }
     used = {name for node in step.nodes for name in node.used_inputs}
     used |= {name for call in step.calls for name in call.fetches}
     kinds, found = _kinds(step), {}
     for name, value, taken in zip(outcome.names, outcome.values, outcome.taken, strict=True):
-        node, array = graph.node(name), value.data if isinstance(value, Padded) else value
-        is_given = node.op in (*_SAME, "Const", *opsets.SOURCES, *opsets.VARIABLES) or opsets.writes(node.op)
-        # What a batch norm hands to its gradient is each kernel's own affair.
-        is_private = node.op.startswith("FusedBatchNorm") and output_index(name) > 2
-        is_ours = node.name.startswith("ferry/") or "/ferry_" in node.name
+        node, array = graph.node(name), arrays[name]
         is_uneven = graph.shards > 1 and (taken is not None or isinstance(value, Padded))
-        if (
-            name in used
-            and name not in step.constants
-            and not (is_given or is_private or is_ours or is_uneven)
-        ):
+        if name in used and name not in step.constants and _is_computed(graph, name) and not is_uneven:
+            inputs = [shapes.get(each, shapes.get(graph.origin(each), ())) for each in node.used_inputs]
+            terms = _terms(node, inputs, shapes[name])
             found[name] = Watchable(
-                kinds[node.name], math.prod(array.shape), rounding(array.dtype), taken is not None
+                kinds[node.name], math.prod(array.shape), rounding(array.dtype), terms, taken is not None
             )
     place = {node.name: index for index, node in enumerate(step.nodes)}
     order = sorted(found, key=lambda name: (_KINDS.index(found[name].kind), place[node_name(name)]))
     return {name: found[name] for name in order}
 
 
-def rounding(dtype: np.dtype) -> float:
-    return 0.0 if dtype.kind in "biu" else float(jax.numpy.finfo(dtype).eps) / 2
+def _is_computed(graph: Graph, tensor: str) -> bool:
+    node = graph.node(tensor)
+    is_given = node.op in (*_SAME, "Const", *opsets.SOURCES)
+    # A batch norm's last output is scratch space for cuDNN.
+    is_private = node.op.startswith("FusedBatchNorm") and output_index(tensor) > 4
+    is_ours = node.name.startswith("ferry/") or "/ferry_" in node.name
+    return not (is_given or is_private or is_ours or _is_a_variables_memory(graph, tensor))
 
 
-def _kinds(step: Step) -> dict[str, str]:
+def _is_a_variables_memory(graph: Graph, tensor: str) -> bool:
+    """TensorFlow hands such a tensor over when the call ends, with every later write in it."""
+    node = graph.node(graph.origin(tensor, _VIEWS))
+    if is_merge(node):
+        return any(_is_a_variables_memory(graph, each) for each in node.inputs)
+    return node.op in opsets.VARIABLES or opsets.writes(node.op)
+
+
+def _terms(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+    def product(shape: Shape) -> int:
+        return max(math.prod(shape), 1)
+
+    if re.fullmatch(r"(Batch|Sparse)?MatMul(V2)?", node.op):
+        is_transposed = node.attrs.get("transpose_a") or node.attrs.get("adj_x")
+        return product(inputs[0][-2:-1] if is_transposed else inputs[0][-1:])
+    if re.fullmatch(r"Conv[23]D(BackpropInput(V2)?)?", node.op):
+        return product(inputs[1][:-2]) * max(inputs[1][-2:], default=1)
+    if "BackpropFilter" in node.op:
+        return product(inputs[2]) / product(output[-1:])
+    if node.op.startswith("FusedBatchNorm") and node.attrs.get("is_training", True):
+        return product(inputs[0]) / product(inputs[2])
+    if re.fullmatch(r".*Softmax.*", node.op):
+        return product(inputs[0][-1:])
+    if node.op == "Cumsum":
+        return max(inputs[0], default=1)
+    if re.fullmatch(
+        r".*(Sum|Mean)|Prod|BiasAddGrad|L2Loss|AvgPool(3D)?|.*Einsum|FusedBatchNormGrad.*", node.op
+    ):
+        return max(max(map(product, inputs)) / product(output), 1)
+    return 1
+
+
+def _kinds(step: Computation) -> dict[str, str]:
     """No node's kind comes before that of its inputs."""
+    results = [step.loss] if isinstance(step, Step) else [x for call in step.calls for x in call.fetches]
     backward = [node.name for node in step.nodes if _GRADIENT.match(node.name)]
-    forward = {node.name for node in step.graph.needed([step.loss], step.constants)}
-    both = {node.name for node in step.graph.needed(backward, step.constants)}
+    if not backward and not isinstance(step, Step):
+        return {node.name: _KINDS[0] for node in step.nodes}
+    forward = {node.name for node in step.graph.needed([*results, *backward], step.constants)}
     levels: dict[str, int] = {}
     for node in step.nodes:
-        own = 1 if _GRADIENT.match(node.name) else 0 if node.name in both or node.name in forward else 2
+        own = 1 if _GRADIENT.match(node.name) else 0 if node.name in forward else 2
         levels[node.name] = max([own, *(levels.get(parent, 0) for parent in node.parents)])
     return {name: _KINDS[level] for name, level in levels.items()}
 
@@ -96,32 +140,3 @@ def spread(names: Sequence[str], watchable: Mapping[str, Watchable], share: floa
 
 def sources(graph: Graph, node: Node) -> list[str]:
     return [graph.origin(name, _SAME) for name in node.used_inputs]
-
-
-def run_alone(graph: Graph, node: Node, values: Tensors) -> list[np.ndarray] | None:
-    """The engine's op on inputs from `values`, which has tensors and variables. None if that cannot be done.
-
-    The results are the node's outputs or, if it writes, its variables' new values.
-    """
-    inputs = [
-        values.get(
-            name,
-            values.get(node_name(name), graph.constant(name) if graph.node(name).op == "Const" else None),
-        )
-        for name in sources(graph, node)
-    ]
-    if node.op not in OPS or any(value is None for value in inputs):
-        return None
-    shards = graph.shards if node.replicated else 1
-    has_axis = [
-        shards > 1 and name in values and graph.node(name).replicated for name in sources(graph, node)
-    ]
-    results = []
-    with jax.enable_x64(True), jax.default_matmul_precision("float32"):
-        for shard in range(1 if OPS[node.op].updates else shards):
-            own = [value[shard] if split else value for value, split in zip(inputs, has_axis, strict=True)]  # type: ignore[index]
-            outputs = calling.call(node, own, lambda: jax.random.key(0), lambda ok, message: None)
-            results.append(
-                [each.trimmed() if isinstance(each, Padded) else np.asarray(each) for each in outputs]
-            )
-    return results[0] if len(results) == 1 else [np.stack(each) for each in zip(*results, strict=True)]

@@ -3,64 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ferry_convert.checkpoint import Checkpoint, LazyTensor, Tensors, without_bfloat16
+from ferry_convert.checkpoint import Tensors, without_bfloat16
 from ferry_core import events
-from ferry_core.errors import JobFailed
-from ferry_core.traces import ROUNDING, Entry, Key, distance, nudge
-from ferry_graph import Call, Node, Step, opsets
+from ferry_core.errors import JobFailed, some
+from ferry_core.nudging import DRAWS, NEAR_DRAWS
+from ferry_core.traces import ROUNDING, Entry, Key
+from ferry_graph import Node, Step, opsets
+from ferry_graph.engine import CheckFailed
 from ferry_graph.graph import node_name, output_index
 from ferry_graph.ops import OPS
 from ferry_graph.runner import Batch, Runner
 from ferry_parity import floors
-from ferry_parity.comparison import AGREES, DIFFERS, Row, row_of, status_of
-from ferry_parity.floors import FEW, agrees
-from ferry_parity.graph.nodes import Watchable, rounding, run_alone, sources, spread
+from ferry_parity.comparison import AGREES, DIFFERS, UNJUDGED, Row, row_of, status_of
+from ferry_parity.floors import FEW, MARGIN, agrees
+from ferry_parity.graph.alone import Alone
+from ferry_parity.graph.nodes import Watchable, sources, spread
+from ferry_parity.graph.sides import Sides, nudged
+from ferry_parity.measuring import FLUSHED, Noise, entry_of, gap, norm, rounding
 
 MAX_RUNS = 8  # of one step, in search of a node
-_FLUSHED = float(np.finfo(np.float32).tiny)  # a kernel may take any smaller number for 0
+_CLOSE = (
+    2.5  # a node within this factor of its limit is looked at closer, so that those below it are prepared
+)
 _HANDED_ON = 2.0  # a square doubles its input's error
 
-
-@dataclass(frozen=True)
-class Backends:
-    """How to start a step on each side, from given variables. The reference is also told what will be fetched."""
-
-    reference: Callable[[Step, Tensors, Sequence[str]], Runner]
-    candidate: Callable[[Step, Tensors], Runner]
-
-
-@dataclass(frozen=True)
-class Sides:
-    step: Step
-    reference: Runner
-    candidate: Runner
-
-    def fetching(self, tensors: Sequence[str], last: bool = False) -> list[Call]:
-        """The step's calls, with each tensor fetched by the first that computes it, or the `last`."""
-        step, left, calls = self.step, list(tensors), []
-        for call in step.calls[::-1] if last else step.calls:
-            runs = {node.name for node in step.graph.needed([*call.targets, *call.fetches], step.constants)}
-            own = [name for name in left if node_name(name) in runs]
-            calls.append(replace(call, fetches=tuple(dict.fromkeys([*call.fetches, *own]))))
-            left = [name for name in left if node_name(name) not in runs]
-        return calls[::-1] if last else calls
-
-
-def nudged(state: Tensors) -> Tensors:
-    """Each array is made when it is looked up. A scalar stays, since it may count steps."""
-    lazy = {
-        name: LazyTensor(x.shape, x.dtype, partial(nudge, x) if x.dtype == np.float32 and x.ndim else x.view)
-        for name, x in state.items()
-    }
-    return Checkpoint(Path(), "tf1", lazy)
+MAGNIFIES = "it only magnifies its inputs' rounding"
+ROUNDS = "the two kernels round differently, and agree in float64"
 
 
 class _Seen(NamedTuple):
@@ -71,10 +46,15 @@ class _Seen(NamedTuple):
 
 @dataclass(frozen=True)
 class _Measured:
-    ours: Entry  # with its noise
+    ours: Entry
     theirs: Entry
-    least: float  # the floor that its dtype sets
-    rounding: float
+    noise: Noise
+    rounding: float  # of its dtype, as a share of a number
+    whole: float  # the size of what is rounded, which for a change is its variable
+
+    @property
+    def error(self) -> float:
+        return gap(self.ours, self.theirs)
 
 
 class PinnedStep:
@@ -97,32 +77,47 @@ class PinnedStep:
         self._step, self._graph, self._watchable, self._emit = sides.step, sides.step.graph, watchable, emit
         self._measured: dict[str, _Measured] = {}
         self._values: tuple[dict[str, np.ndarray], dict[str, np.ndarray]] = ({}, {})  # of the latest run
-        self._magnified: dict[str, float] = {}  # each one's error, as a share of it
+        self._excused: dict[
+            str, str
+        ] = {}  # over their limits, each with the reason why that is only rounding
+        self._wrong: set[str] = set()  # whose ops differ even by themselves
         self._asked: set[str] = set()
         self._is_last = False  # whether a call that is repeated is watched the last time, or the first
         self.after = state  # as the reference leaves it
         self.culprit: Node | None = None
 
     def compare(self) -> list[Row]:
+        try:
+            return self._search()
+        except CheckFailed as failure:
+            self._run_reference([])  # if that fails too, there is nothing to compare
+            self.culprit = self._graph.nodes.get(failure.node)
+            key = Key("pinned", self.label, "activation", failure.node)
+            return [
+                Row(*key, (), 0.0, math.inf, 0.0, DIFFERS, f"only JAX fails its check: {failure.message}")
+            ]
+
+    def _search(self) -> list[Row]:
         watched = spread(list(self._watchable), self._watchable)
-        loss = self._graph.origin(self._step.loss)
-        watched += [loss] * (loss in self._watchable and loss not in watched)
-        for run in range(MAX_RUNS):
-            self._measure(watched, with_variables=not run)
-            rows = self._judge()
-            differing = [name for name, row in rows.items() if row.status == DIFFERS]
+        loss = self._graph.origin(self._step.loss) if isinstance(self._step, Step) else ""
+        if loss in self._watchable and loss not in watched:
+            watched.append(loss)
+        for _ in range(MAX_RUNS):
+            self._measure(watched)
+            rows, differing = self._judge()
             if not differing or not self._lacks(differing[0]):
                 break
             watched = self._above(differing, rows)
+        # No op was shown to be wrong, so a threshold that is out of sight, as in a loop, may have been crossed.
+        for draw in range(NEAR_DRAWS, DRAWS, 2):
+            if differing and differing[0] not in self._wrong:
+                self._add_noise(range(draw, draw + 2))
+                rows, differing = self._judge()
         targets = [call.targets for call in self._step.calls]
-        if (
-            differing
-            and differing[0] in self._writers
-            and len(set(targets)) < len(targets)
-            and not self._is_last
-        ):
-            self._is_last, self._measured, self._magnified, self._asked = True, {}, {}, set()
-            return self.compare()
+        repeats_a_call = len(set(targets)) < len(targets)
+        if differing and differing[0] in self._writers and repeats_a_call and not self._is_last:
+            self._is_last, self._measured, self._excused, self._asked = True, {}, {}, set()
+            return self._search()
         self.culprit = self._nodes(differing[0])[-1] if differing else None
         self._values = ({}, {})
         if loss in rows:
@@ -135,12 +130,9 @@ class PinnedStep:
             notes.append(
                 f"Of the step's {len(self._watchable):,} tensors, {seen:,} fit in memory and were compared."
             )
-        if self._magnified:
-            first, count = next(iter(self._magnified)).removesuffix(":0"), len(self._magnified)
-            who = first + f" and {count - 1} more" * (count > 1)
-            notes.append(
-                f"In pinned step {self.label}, rounding is magnified by {who}, which raises later floors."
-            )
+        if self._excused:
+            who = some((name.removesuffix(":0") for name in self._excused), 1)
+            notes.append(f"In pinned step {self.label}, a closer look found only rounding at {who}.")
         if self.culprit:
             notes.append(f"The first node that differs is {self.culprit.name} ({self.culprit.op}).")
         return notes
@@ -184,141 +176,199 @@ class PinnedStep:
         between = [name for name in unseen if node_name(name) in names and node_name(name) not in cleared]
         return list(dict.fromkeys([*close, *spread(between, self._watchable, 0.5)]))
 
-    def _measure(self, watched: Sequence[str], with_variables: bool) -> None:
+    def _measure(self, watched: Sequence[str]) -> None:
         self._asked.update(watched)
         self._values = ({}, {})
-        written = list(self._writers) if with_variables else []
-
-        def run(runner: Runner, state: Tensors, names: Sequence[str], done: int) -> _Seen:
-            self._emit(events.Progress(f"pinned step {self.label}", done, 3, "runs"))
-            runner.assign(state)
-            result = runner.train(self.batch, self.number, self.sides.fetching(names, self._is_last))
-            values = {name: without_bfloat16(result[name]) for name in names if name in result}
-            variables = runner.variables() if written else {}
-            variables = {name: variables[name] for name in written}
-            entries = {name: self._entry(name, value, state) for name, value in (values | variables).items()}
-            return _Seen(entries, values, variables)
-
-        def run_reference(names: Sequence[str]) -> tuple[dict[str, Entry], _Seen]:
-            twins = run(self.sides.reference, nudged(self.state), names, 1).entries
-            return twins, run(self.sides.reference, self.state, names, 2)
-
-        theirs = run(self.sides.candidate, self.state, watched, 0)._replace(variables={})
-        try:
-            twins, ours = run_reference(list(theirs.values))
-        except JobFailed:  # TensorFlow gives nothing from a branch that it does not take
-            twins, ours = run_reference(
-                [name for name in theirs.values if not self._watchable[name].is_conditional]
-            )
-        self._emit(events.Progress(f"pinned step {self.label}", 3, 3, "runs"))
+        self._progress(0)
+        theirs = self._run(self.sides.candidate, watched)._replace(variables={})
+        self._progress(1)
+        ours = self._run_reference(list(theirs.values))
         for name, entry in ours.entries.items():
-            noise = distance(entry, twins[name]) if entry.shape == twins[name].shape else 0.0
             if name in self._watchable:
                 share, whole = self._watchable[name].rounding, floors.size(entry)
-            else:  # a change is rounded along with its variable
-                share, whole = rounding(self.state[name].dtype), _norm(ours.variables[name])
-            entry = replace(entry, noise=noise if math.isfinite(noise) else 0.0)
-            self._measured[name] = _Measured(entry, theirs.entries[name], share * whole, share)
+            else:
+                share, whole = rounding(self.state[name].dtype), norm(ours.variables[name])
+            other = theirs.entries[name]
+            self._measured[name] = _Measured(entry, other, Noise(entry, other), share, whole)
         self._values = (ours.values, theirs.values)
-        self.after = {
-            **self.after,
-            **{name: x.astype(self.state[name].dtype, copy=False) for name, x in ours.variables.items()},
-        }
+        after = {name: x.astype(self.state[name].dtype, copy=False) for name, x in ours.variables.items()}
+        self.after = {**self.state, **after}
+        self._progress(2)
+        self._add_noise(range(NEAR_DRAWS))
+        self._progress(2 + NEAR_DRAWS)
+
+    def _progress(self, done: int) -> None:
+        self._emit(events.Progress(f"pinned step {self.label}", done, 2 + NEAR_DRAWS, "runs"))
+
+    def _add_noise(self, draws: range) -> None:
+        for draw in draws:
+            twins = self._run_reference(list(self._values[0]), draw).entries
+            for name in (*self._values[0], *self._writers):
+                self._measured[name].noise.add(twins.get(name))
+
+    def _run_reference(self, names: Sequence[str], draw: int | None = None) -> _Seen:
+        try:
+            return self._run(self.sides.reference, names, draw)
+        except JobFailed:  # TensorFlow gives nothing from a branch that it does not take
+            certain = [name for name in names if not self._watchable[name].is_conditional]
+        try:
+            return self._run(self.sides.reference, certain, draw)
+        except JobFailed:
+            if draw is None:
+                raise
+            return _Seen({}, {}, {})  # one of the graph's checks refuses the nudged numbers
+
+    def _run(self, runner: Runner, names: Sequence[str], draw: int | None = None) -> _Seen:
+        state, batch = (each if draw is None else nudged(each, draw) for each in (self.state, self.batch))
+        runner.assign(state)
+        result = runner.train(batch, self.number, self.sides.fetching(names, self._is_last))
+        values = {name: without_bfloat16(result[name]) for name in names if name in result}
+        variables = runner.variables()
+        variables = {name: variables[name] for name in self._writers}
+        entries = {name: self._entry(name, value, state) for name, value in (values | variables).items()}
+        return _Seen(entries, values, variables)
 
     def _entry(self, name: str, value: np.ndarray, start: Tensors) -> Entry:
-        value = without_bfloat16(value)
         if name in self._watchable:
-            kind = self._watchable[name].kind
-        else:
-            kind = "update" if self._graph.variables[name].trainable else "slot"
-            if value.shape == start[name].shape and value.dtype.kind == "f":
-                value = value - without_bfloat16(start[name])
-        if value.dtype.kind == "c":
-            value = np.stack([value.real, value.imag], -1)
-        elif value.dtype.kind == "f" and not np.isfinite(value).all():
-            # A mask may hold infinities, and a Select may drop NaNs. Both sides must have them in the same places.
-            value = np.nan_to_num(value, nan=0.123, posinf=1.23, neginf=-1.23)
-        return Entry.of(Key("pinned", self.label, kind, name.removesuffix(":0")), value)
+            return entry_of(
+                Key("pinned", self.label, self._watchable[name].kind, name.removesuffix(":0")), value
+            )
+        kind = "update" if self._graph.variables[name].trainable else "slot"
+        return entry_of(Key("pinned", self.label, kind, name), value, start[name])
 
-    def _judge(self) -> dict[str, Row]:
+    def _judge(self) -> tuple[dict[str, Row], list[str]]:
+        """The rows, and the names of those that differ."""
         order = [name for name in self._watchable if name in self._measured]
         order += sorted(self._writers, key=lambda name: self._graph.variables[name].trainable)
-        inherited, rows, has_differed = self._inherited(), {}, False
+        rows: dict[str, Row] = {}
+        differing: list[str] = []
+        magnified = None
         for name in order:
-            measured = self._measured[name]
-            ours, theirs, note = measured.ours, measured.theirs, ""
-            floor = self._floor(name, max(inherited.get(node.name, 0.0) for node in self._nodes(name)))
-            if ours.shape != theirs.shape:
-                error, note = math.inf, f"the shapes are {list(ours.shape)} and {list(theirs.shape)}"
-            else:
-                error = distance(ours, theirs)
-            is_new = not agrees(error, floor) and not has_differed and name not in self._magnified
-            if is_new and math.isfinite(error) and self._only_magnifies(name, floor):
-                self._magnified[name] = error / max(floors.size(ours), error)
-                inherited = self._inherited()
-            if name in self._magnified:
-                floor, note = (
-                    max(floor, error),
-                    "it only magnifies its inputs' rounding",
+            measured, floor = self._measured[name], self._floor(name)
+            ours, error = measured.ours, measured.error
+            is_close = name not in self._excused and not agrees(error * _CLOSE, floor)
+            if is_close and not differing and math.isfinite(error) and not self._lacks(name):
+                self._look_closer(name, floor)
+            if name in self._excused:
+                rows[name], magnified = (
+                    row_of(ours, error, max(floor, error), AGREES, self._excused[name]),
+                    None,
                 )
-            has_differed |= not agrees(error, floor)
-            rows[name] = row_of(ours, error, floor, status_of(error, floor), note)
-        return rows
+            elif not math.isfinite(error):
+                note = f"the shapes are {list(ours.shape)} and {list(measured.theirs.shape)}"
+                rows[name] = row_of(ours, error, floor, DIFFERS, note)
+            elif not agrees(error, floor) and name not in self._wrong:
+                magnified = magnified or self._magnified()
+                rows[name] = self._below_magnified(name, floor, magnified)
+            else:
+                rows[name] = row_of(ours, error, floor, status_of(error, floor))
+            if rows[name].status == DIFFERS:
+                differing.append(name)
+        return rows, differing
 
-    def _inherited(self) -> dict[str, float]:
-        """For each node, the largest share of error that magnified rounding or half precision above it explains."""
-        shares = {node_name(name): x.rounding for name, x in self._watchable.items() if x.rounding > ROUNDING}
-        shares |= {
-            node_name(name): share for name, share in self._magnified.items() if name in self._watchable
-        }
-        for node in self._step.nodes if shares else ():
-            if node.op == "ReadVariableOp":  # only the writes that come before it have their shares by now
-                writers = self._writers.get(node_name(sources(self._graph, node)[0]), ())
-                shares[node.name] = max((shares.get(each.name, 0.0) for each in writers), default=0.0)
-            shares[node.name] = max(
-                shares.get(name, 0.0) for name in (node.name, *map(node_name, node.inputs))
-            )
-        return shares
-
-    def _floor(self, name: str, share: float) -> float:
+    def _floor(self, name: str) -> float:
         measured = self._measured[name]
         count, size = math.prod(measured.ours.shape), floors.size(measured.ours)
-        inputs = [self._measured[each].ours for each in self._inputs(name) if each in self._measured]
-        terms = max((self._watchable[each].size for each in self._inputs(name)), default=1) / max(count, 1)
-        least = measured.least * floors.running_sum(terms)
+        if not measured.rounding:
+            return 0.0
+        terms = self._watchable[name].terms if name in self._watchable else 1
+        carried = max(self._carried.get(node.name, 0.0) for node in self._nodes(name))
+        least = [measured.rounding * floors.running_sum(terms) * measured.whole, carried * size]
         if count < FEW:  # so few can agree with their twins by luck, though their terms cancel
-            least = max(
-                [least, *(measured.rounding * floors.size(x) for x in inputs if math.prod(x.shape) > count)]
-            )
-        return max(measured.ours.noise or 0.0, least, share * size, _FLUSHED * math.sqrt(count))
+            inputs = [self._measured[each].ours for each in self._inputs(name) if each in self._measured]
+            least += [measured.rounding * floors.size(x) for x in inputs if math.prod(x.shape) > count]
+        return max(measured.noise.floor, FLUSHED * math.sqrt(count), *least)
 
-    def _only_magnifies(self, name: str, floor: float) -> bool:
-        """A ReLU's gradient or a comparison turns rounding into a whole difference, whose size is luck.
+    @cached_property
+    def _carried(self) -> dict[str, float]:
+        """For each node, the rounding of the longest sum or the narrowest dtype above it, which no nudge shows."""
+        return self._handed_down(
+            {
+                name: max(x.rounding, min(x.rounding, ROUNDING) * floors.running_sum(x.terms))
+                for name, x in self._watchable.items()
+            }
+        )
+
+    def _magnified(self) -> dict[str, float]:
+        """For each node, the largest excused error above it."""
+        excused = {name: self._measured[name] for name in self._excused if name in self._watchable}
+        return self._handed_down(
+            {name: x.error / max(floors.size(x.ours), x.error, FLUSHED) for name, x in excused.items()}
+        )
+
+    def _handed_down(self, of_tensors: Mapping[str, float]) -> dict[str, float]:
+        """From shares of some tensors, the largest at or above each node."""
+        shares: dict[str, float] = {}
+        for name, share in of_tensors.items():
+            shares[node_name(name)] = max(share, shares.get(node_name(name), 0.0))
+        for node in self._step.nodes:
+            above = [node.name, *map(node_name, node.inputs)]
+            if node.op == "ReadVariableOp":  # only the writes that come before it have their shares by now
+                above += [x.name for x in self._writers.get(node_name(sources(self._graph, node)[0]), ())]
+            shares[node.name] = max(shares.get(name, 0.0) for name in above)
+        return shares
+
+    def _below_magnified(self, name: str, floor: float, magnified: Mapping[str, float]) -> Row:
+        """A node that cannot be looked at closer may differ by as much as an excused one above it."""
+        measured, share = self._measured[name], max(magnified[node.name] for node in self._nodes(name))
+        floor = max(floor, share * floors.size(measured.ours))
+        status = status_of(measured.error, floor)
+        if status == AGREES and agrees(1.0, share):
+            return row_of(measured.ours, measured.error, floor, UNJUDGED, "it follows from mere rounding")
+        return row_of(measured.ours, measured.error, floor, status)
+
+    def _look_closer(self, name: str, floor: float) -> None:
+        """A ReLU's gradient, a comparison or a sum that cancels turns rounding into a difference whose size is luck.
 
         That is all if the engine's op, by itself, gives each side's result from that side's inputs. A node that cannot
         be run so may only hand on what its inputs differ by.
         """
         measured = self._measured[name]
-        if self._lacks(name):
-            return False
-        if self._reproduces(name, self._values[1], measured.theirs, floor):
-            return self._reproduces(name, self._values[0], measured.ours, floor)
-        inputs = [self._measured[each] for each in self._inputs(name) if each in self._measured]
-        gaps = [(distance(each.ours, each.theirs), floors.size(each.ours)) for each in inputs]
-        handed = [max(gap, gap / size * floors.size(measured.ours)) for gap, size in gaps if size]
-        return distance(measured.ours, measured.theirs) <= _HANDED_ON * sum(handed)
+        ours, theirs = (self._alone(name, values) for values in self._values)
+        is_faithful = theirs is not None and agrees(
+            self._gap(name, theirs.on_engine(), measured.theirs), floor
+        )
+        if ours and is_faithful and agrees(self._gap(name, ours.on_engine(), measured.ours), floor):
+            self._excused[name] = MAGNIFIES
+        elif ours and theirs and self._only_rounds(name, ours.in_float64(), theirs.in_float64(), floor):
+            self._excused[name] = ROUNDS
+        elif is_faithful:
+            self._wrong.add(name)
+        else:
+            inputs = [self._measured[each] for each in self._inputs(name) if each in self._measured]
+            gaps = [(each.error, floors.size(each.ours)) for each in inputs]
+            handed = [max(error, error / size * floors.size(measured.ours)) for error, size in gaps if size]
+            if measured.error <= _HANDED_ON * sum(handed):
+                self._excused[name] = MAGNIFIES
 
-    def _reproduces(self, name: str, values: Tensors, expected: Entry, floor: float) -> bool:
+    def _only_rounds(self, name: str, ours: Alone, theirs: Alone, floor: float) -> bool:
+        """Whether the two ops are one function in float64, from which neither side is further than rounding can be.
+
+        A sum of n equal terms rounds the same way each time, and may drift by n / 2 roundings.
+        """
+        measured = self._measured[name]
+        if name in self._writers or not measured.rounding:
+            return False
+        if (exact := ours.on_reference(self.sides.backends)) is None:
+            return False
+        if not agrees(self._gap(name, ours.on_engine(), self._entry(name, exact, {})), floor):
+            return False
+        terms = self._watchable[name].terms
+        partial_sums = max(measured.whole, theirs.partial_sums(terms))
+        drift = max(floor, min(measured.rounding, ROUNDING) * terms / 2 * partial_sums / MARGIN)
+        own = self._gap(name, exact, measured.ours)
+        # TensorFlow's exp(x) - 1 and its kin round a number near 1, however small their result is.
+        if not agrees(own, max(drift, measured.rounding * math.sqrt(exact.size))):
+            return False
+        return bool(agrees(self._gap(name, theirs.on_engine(), measured.theirs), max(own, drift)))
+
+    def _alone(self, name: str, values: Tensors) -> Alone | None:
         node, *others = self._nodes(name)
         given = {**self.state, **self._step.constants, **self._step.feeds(self.batch)[-1], **values}
-        if others or (results := run_alone(self._graph, node, given)) is None:
-            return False
-        is_tensor = name in self._watchable
-        index = output_index(name) if is_tensor else sources(self._graph, node).index(f"{name}:0")
-        alone = self._entry(name, results[index], self.state)
-        return alone.shape == expected.shape and agrees(distance(expected, alone), floor)
+        output = (
+            output_index(name) if name in self._watchable else sources(self._graph, node).index(f"{name}:0")
+        )
+        return None if others else Alone.find(self._graph, node, output, given)
 
-
-def _norm(value: np.ndarray) -> float:
-    flat = np.nan_to_num(without_bfloat16(value), posinf=0, neginf=0).ravel()
-    return math.sqrt(abs(np.einsum("i,i", flat, flat.conj(), dtype=np.result_type(flat, np.float64))))
+    def _gap(self, name: str, value: np.ndarray | None, expected: Entry) -> float:
+        return math.inf if value is None else gap(expected, self._entry(name, value, self.state))
