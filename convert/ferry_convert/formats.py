@@ -79,7 +79,11 @@ def _format_of_file(path: Path) -> str:
     with reading(path, "a checkpoint"), path.open("rb") as file:
         start = file.read(512)
     if not start:
-        cause = "is empty" + (", as the swarm leaves saves beyond --max_to_keep" * (path.suffix == ".hdf5"))
+        cause = (
+            "is empty, as the swarm leaves saves beyond --max_to_keep"
+            if path.suffix == ".hdf5"
+            else "is empty"
+        )
         raise UserError(cause, path, hint="use another checkpoint")
     files.check_not_a_pointer(path)
     if locate.is_v1(path):

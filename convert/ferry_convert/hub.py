@@ -104,8 +104,10 @@ def download(repo: str, name: str, emit: events.Emit, **place: Any) -> Path:
         ) from None
     except Exception as error:  # the transport's own types, which change between the library's versions
         failure = f"could not download {name} of {repo}: {_reason(error)}"
-        if faults.is_passing(error):
-            raise faults.Passing(f"{failure}; check the network, or give the model's folder") from error
+        if faults.is_transient(error):
+            raise faults.TransientError(
+                f"{failure}; check the network, or give the model's folder"
+            ) from error
         if isinstance(error, errors.LocalEntryNotFoundError) or faults.http_status(error) in (401, 403):
             raise UserError(
                 f"{name} of {repo} is not in the Hub's cache, and the Hub is out of reach or refuses it",

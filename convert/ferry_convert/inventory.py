@@ -13,8 +13,7 @@ from ferry_convert import configs, families, heads
 from ferry_convert.checkpoint import Checkpoint, Shape
 from ferry_convert.configs import Config, Stated
 from ferry_convert.families import Family
-from ferry_core.errors import UserError
-from ferry_core.errors import some as some
+from ferry_core.errors import UserError, some
 
 _SLOTS = "Adam|AdamW|adam_[mv]|AdamWeightDecayOptimizer|BERTAdam|[Aa]dafactor\\w*|Momentum|RMSProp|Adagrad"
 _OPTIMIZER = re.compile(rf"(.+/({_SLOTS})|(.+/)?beta[12]_power)(_\d+)?|.+_slot_v[rc]?|optimizer_step")

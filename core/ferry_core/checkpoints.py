@@ -7,12 +7,14 @@ Estimator names its saves alike, so `saves.json` records those that ferry wrote,
 
 from __future__ import annotations
 
+import functools
 import json
+import operator
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterable
+from typing import Iterable, Iterator, Mapping, Sequence
 
 from ferry_core import files
 from ferry_core.errors import JobFailed
@@ -132,3 +134,17 @@ def sweep(folder: Path) -> None:
     for pattern in (".*.[0-9]*.tmp", "model.ckpt-*.orbax.orbax-checkpoint-tmp*"):
         for leftover in [*folder.glob(pattern), *folder.glob(f"{BEST_FOLDER}/{pattern}")]:
             files.remove(leftover)
+
+
+def in_parts(shapes: Mapping[str, Sequence[int]], numbers: int = 1 << 26) -> Iterator[list[str]]:
+    """The names in runs of whole tensors, each closed once it holds `numbers` numbers."""
+    part: list[str] = []
+    held = 0
+    for name, shape in shapes.items():
+        part.append(name)
+        held += functools.reduce(operator.mul, shape, 1)
+        if held >= numbers:
+            yield part
+            part, held = [], 0
+    if part:
+        yield part

@@ -21,10 +21,7 @@ def some(names: Iterable[str], limit: int = 4) -> str:
 
 
 class UserError(Exception):
-    """Bad usage or bad input: where it is, what is wrong, and a hint at the way out. Exit status 2.
-
-    `mend` is the hint's other public name.
-    """
+    """Bad usage or bad input: where it is, what is wrong, and a hint at the way out. Exit status 2."""
 
     def __init__(
         self,
@@ -32,22 +29,12 @@ class UserError(Exception):
         path: str | os.PathLike[str] | None = None,
         line: int | None = None,
         hint: str | None = None,
-        *,
-        mend: str | None = None,
     ) -> None:
         self.cause = cause
         self.path = None if path is None else as_given(path)
         self.line = line
-        self.hint = hint or mend
-        super().__init__(cause, self.path, line, self.hint)
-
-    @property
-    def mend(self) -> str | None:
-        return self.hint
-
-    @mend.setter
-    def mend(self, hint: str | None) -> None:
         self.hint = hint
+        super().__init__(cause, self.path, line, self.hint)
 
     def __str__(self) -> str:
         place = "" if self.path is None else self.path + (f", line {self.line}: " if self.line else ": ")

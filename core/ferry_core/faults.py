@@ -1,7 +1,7 @@
-"""Whether a fault is passing or final, and the back-off with which a passing one is tried again.
+"""Whether a fault is transient or final, and the back-off with which a transient one is tried again.
 
 This is decided here for every service: the Hub, buckets, credentials, ssh, the TPU API and the TPU itself.
-A passing fault that outlasts its retries is a `Passing`, which exits with status 1 and is never a `UserError`.
+A transient fault that outlasts its retries is a `TransientError`, which exits with status 1 and is never a `UserError`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _BROKEN_CONNECTIONS = {
 _MISCONFIGURED = re.compile(r"OfflineModeIsEnabled|UnsupportedProtocol|CERTIFICATE_VERIFY_FAILED")
 # gcloud and libtpu give only words.
 _RATE_LIMIT = re.compile(r"per minute|RATE_LIMIT_EXCEEDED|rateLimitExceeded", re.I)
-_PASSING_WORDS = re.compile(
+_TRANSIENT_WORDS = re.compile(
     r'\b(UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED):|^INTERNAL:|"code": (4|1[034])\b|HTTPError (408|429|5\d\d)'
     r"|ConnectionError|HttpError accessing|TransportError|Max retries exceeded|[Tt]imed out|try again"
     r"|has not finished in"  # gcloud has stopped waiting, and the operation goes on
@@ -35,7 +35,7 @@ _PASSING_WORDS = re.compile(
 )
 
 
-class Passing(JobFailed):
+class TransientError(JobFailed):
     """A failure that may be gone at the next try."""
 
 
@@ -43,21 +43,21 @@ def is_rate_limit(message: str) -> bool:
     return bool(_RATE_LIMIT.search(message))
 
 
-def sounds_passing(message: str) -> bool:
-    return bool(_PASSING_WORDS.search(message)) and not _MISCONFIGURED.search(message)
+def sounds_transient(message: str) -> bool:
+    return bool(_TRANSIENT_WORDS.search(message)) and not _MISCONFIGURED.search(message)
 
 
-def is_passing(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Libraries wrap what happened, so the first of an error's causes that tells anything decides."""
     if error is None or isinstance(error, (JobFailed, UserError)):
-        return isinstance(error, Passing)
+        return isinstance(error, TransientError)
     if _MISCONFIGURED.search(f"{type(error).__name__} {error}"):
         return False
     status = http_status(error)
     if status is not None and status >= 400:
         return status in (408, 429) or status >= 500
     is_broken = any(kind.__name__ in _BROKEN_CONNECTIONS for kind in type(error).__mro__)
-    return is_broken or getattr(error, "retryable", False) or is_passing(error.__cause__)
+    return is_broken or getattr(error, "retryable", False) or is_transient(error.__cause__)
 
 
 def http_status(error: BaseException) -> int | None:
@@ -102,7 +102,7 @@ def retrying(
     warn: Callable[[Exception], None] = lambda error: None,
     progress: Callable[[], int] = lambda: 0,
 ) -> T:
-    """Repeat `attempt` through passing faults, until they have lasted `seconds` with no change in `progress`.
+    """Repeat `attempt` through transient faults, until they have lasted `seconds` with no change in `progress`.
 
     `warn` hears the first fault of each such stretch.
     """
@@ -112,7 +112,7 @@ def retrying(
         try:
             return attempt()
         except Exception as error:
-            if not is_passing(error):
+            if not is_transient(error):
                 raise
             if progress() != reached:
                 reached, deadline = progress(), clock.now() + seconds

@@ -1,18 +1,21 @@
 """The one reader of users' text, as people really save it.
 
-gzip is known by its first bytes, not by its name. A byte-order mark is dropped and decides the encoding;
-without one the text is in `encoding`, or UTF-8, whatever the locale. CRLF and CR become LF. `-` is
+gzip, bzip2 and xz are known by their first bytes, not by a name. A byte-order mark is dropped and decides the
+encoding; without one the text is in `encoding`, or UTF-8, whatever the locale. CRLF and CR become LF. `-` is
 standard input.
 """
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import contextlib
 import gzip
 import io
 import json
+import lzma
 import os
+import re
 import sys
 import zlib
 from typing import IO, Any, Callable, Iterator, Union
@@ -29,7 +32,17 @@ MAX_LINE_CHARACTERS = 64 << 20
 BLOCK_BYTES = 1 << 18  # small enough to stay in the processor's cache
 _HEAD_BYTES = 512
 
-_GZIP = b"\x1f\x8b"
+_MAGIC_BYTES = 10
+_COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
+    "gzip": (rb"\x1f\x8b", gzip.open),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.open),  # a text may well begin with BZh
+    "xz": (rb"\xfd7zXZ\x00", lzma.open),
+}
+
+
+def suffix(path: AnyPath) -> str:
+    """In lower case, and before that of any compression: `.jsonl` for `a.JSONL.xz`."""
+    return os.path.splitext(re.sub(r"\.(gz|bz2|xz)$", "", os.fspath(path).lower()))[1]
 
 
 def read_text(path: AnyPath, encoding: str | None = None) -> str:
@@ -140,7 +153,7 @@ def _choose_encoding(path: AnyPath, head: bytes, named: str | None) -> str:
         raise UserError(
             f"holds a zero byte at offset {head.index(0)}, so it is binary, or UTF-16 without its mark",
             path,
-            hint="give plain or gzipped text in UTF-8, or name its encoding, such as --encoding=utf-16-le",
+            hint="give plain or compressed text in UTF-8, or name its encoding, such as --encoding=utf-16-le",
         )
     return named or "utf-8"
 
@@ -161,7 +174,7 @@ class _Stored(io.RawIOBase):
     def __init__(self, stream: IO[bytes], on_read: OnRead | None) -> None:
         self._stream = stream
         self._on_read = on_read
-        self.head = stream.read(len(_GZIP))
+        self.head = stream.read(_MAGIC_BYTES)
 
     def read(self, size: int = -1) -> bytes:
         head, self.head = self.head[:size], self.head[size:]
@@ -172,19 +185,23 @@ class _Stored(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _opened(path: AnyPath, on_read: OnRead | None) -> Iterator[_Stored | gzip.GzipFile]:
+def _opened(path: AnyPath, on_read: OnRead | None) -> Iterator[Any]:
+    compression = None
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as file:
             stored = _Stored(file, on_read)
-            yield gzip.GzipFile(fileobj=stored) if stored.head == _GZIP else stored
+            compression = next(
+                (name for name, (magic, _) in _COMPRESSIONS.items() if re.match(magic, stored.head)), None
+            )
+            yield _COMPRESSIONS[compression][1](stored) if compression else stored
     except FileNotFoundError:
         raise UserError("there is no such file", path) from None
     except IsADirectoryError:
         raise UserError("is a folder, not a file", path) from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None)
         raise UserError(
-            f"cannot be read: {reason}" if reason else f"is damaged gzip: {error}", path
+            f"cannot be read: {reason}" if reason else f"is damaged {compression}: {error}", path
         ) from None
 
 

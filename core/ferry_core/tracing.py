@@ -10,18 +10,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING, Callable, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple
+from typing import Callable, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
 from ferry_core import events
-from ferry_core.gpt2.member import in_parts
+from ferry_core.checkpoints import in_parts
+from ferry_core.compat import Protocol
 from ferry_core.traces import ROUNDING, Entry, Key, distance, nudge
-
-if TYPE_CHECKING:
-    from typing import Protocol
-else:
-    Protocol = object  # Python 3.7 has none
 
 Tensors = Mapping[str, np.ndarray]
 Shapes = Dict[str, Tuple[int, ...]]

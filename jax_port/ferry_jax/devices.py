@@ -64,8 +64,10 @@ def opened(platform: str | None = None) -> list[jax.Device]:
     except RuntimeError as error:
         wanted = platform or jax.config.values["jax_platforms"] or "its devices"
         cause = f"JAX cannot use {wanted} here ({str(error).splitlines()[0]})"
-        if faults.sounds_passing(str(error)):  # JAX keeps a failure to start, so only a new process can retry
-            raise faults.Passing(f"{cause}; try again once it is free") from None
+        if faults.sounds_transient(
+            str(error)
+        ):  # JAX keeps a failure to start, so only a new process can retry
+            raise faults.TransientError(f"{cause}; try again once it is free") from None
         raise UserError(cause, hint="run `ferry doctor`") from None
     if (
         jax.process_count() > 1 and not jax.distributed.is_initialized()
@@ -114,7 +116,7 @@ def describe_products(device: jax.Device, dtype: str, precision: str) -> str:
     if dtype != "float32":
         return f"products in {dtype}"
     operands = _OPERANDS.get((device.platform, precision), "float32")
-    hint = "; --precision=default is faster" * (precision == "highest" and device.platform != "cpu")
+    hint = "; --precision=default is faster" if precision == "highest" and device.platform != "cpu" else ""
     return f"products in {operands} (--precision={precision}{hint})"
 
 

@@ -5,7 +5,6 @@ Only the names in `__all__` are public.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -22,17 +21,17 @@ import optax
 from flax import nnx
 
 from ferry.runs import buckets, folders
-from ferry.weights import models
-from ferry.weights.inspection import take_inventory
-from ferry_convert import Checkpoint, configs, families, vocabulary
+from ferry.weights import edits, models
+from ferry.weights.activations import Activation
+from ferry_convert import Checkpoint, configs, families, heads, vocabulary
 from ferry_convert.checkpoint import LazyTensor
-from ferry_convert.inventory import Kind, some
+from ferry_convert.inventory import Kind
 from ferry_core import events, files, textfiles
-from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_core.errors import JobFailed, UserError, as_given, some
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP
 from ferry_core.gpt2.plan import updates_seen
 from ferry_core.swag import config as bert_names
-from ferry_jax import weights
+from ferry_jax import equivalence, weights
 from ferry_jax.gpt2.model import GPT2, GPT2Config
 from ferry_jax.gpt2.optimizers import SLOTS, AdafactorState, tf1_adafactor, tf1_adam, tf1_adamw
 from ferry_jax.swag.model import (
@@ -95,13 +94,18 @@ def load(
     """
     checkpoint = models.open_weights(buckets.local_checkpoint(source, _listen), _listen)
     model_name = buckets.local_model(model_name, _listen)
-    inventory = take_inventory(checkpoint, model_name, n_head, _listen)
-    needed = tuple(name for name in inventory.missing if not name.startswith(_OPTIONAL))
+    inventory = models.take_inventory(checkpoint, model_name, n_head, _listen)
+    is_scored = head and bert_names.HEAD_WEIGHTS in checkpoint  # through the pooler, which must then be there
+    needed = tuple(name for name in inventory.missing if is_scored or not name.startswith(_OPTIONAL))
     stated = dataclasses.replace(inventory, missing=needed).require_config()
+    recorded = edits.require_loadable(checkpoint, inventory, _listen)
+    if head and heads.find(checkpoint.shapes).architecture == "BertForTokenClassification":
+        hint = "head=False loads the BERT alone"
+        raise UserError("has a head on each token, for which there is no module", checkpoint.path, hint=hint)
     if unknown := inventory.names(Kind.UNKNOWN):
         _warn(f"{as_given(checkpoint.path)}: the model has no place for {some(unknown)}")
     family = families.BY_NAME[inventory.family]
-    chosen = _config(family, {**dataclasses.asdict(stated), **_settings_of_run(checkpoint)}, config)
+    chosen = _config(family, {**dataclasses.asdict(stated), **_settings_of_run(checkpoint, recorded)}, config)
     model = _with_weights(functools.partial(_build, chosen, checkpoint.shapes if head else {}), checkpoint)
 
     tokens = vocabulary.own(checkpoint.folders, family.name, _listen)
@@ -123,14 +127,20 @@ def _listen(event: events.Event) -> None:
         _warn(event.text)
 
 
-def _settings_of_run(checkpoint: Checkpoint) -> dict[str, Any]:
-    """A SWAG run's GELU is a flag. Another BERT's configuration may name it."""
-    with contextlib.suppress(UserError):  # the job file may be GPT-2's, or another program's
-        saved = folders.saved_job(checkpoint.path.parent, "swag")
-        if saved and checkpoint.path.name.startswith("model.ckpt-"):
-            return {"gelu": saved.flags["gelu"]}
-    path = configs.find(checkpoint.folders[-1], "bert")
-    return {"gelu": form} if path and (form := configs.stated_gelu(path)) else {}
+def _settings_of_run(checkpoint: Checkpoint, recorded: Activation | None) -> dict[str, Any]:
+    """The fields of a config that no tensor shows, from the run's graph, flags or configuration."""
+    settings: dict[str, Any] = (
+        {"gelu": recorded.gelu, "layer_norm_epsilon": recorded.epsilon} if recorded else {}
+    )
+    if saved := folders.readable_job(checkpoint.folders[-1]):
+        rate = saved.flags.get("dropout")
+        if saved.kind == "gpt2":
+            own = {name: saved.flags.get(name) for name in ("attn_dropout", "res_dropout")}
+            settings |= {name: rate if own[name] is None else own[name] for name in own}
+            settings["embd_dropout"] = saved.flags.get("embd_dropout")
+        elif saved.kind == "swag":
+            settings |= {"hidden_dropout_prob": rate, "attention_probs_dropout_prob": rate}
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _config(family: families.Family, stored: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
@@ -232,12 +242,14 @@ def save(model: nnx.Module, folder: str | os.PathLike[str], *, model_name: str |
     """Write a model's folder, in OpenAI's or Google's layout, that every command takes as `--model_name`.
 
     The sizes are those of the module as it now is. The vocabulary is that of `model_name`, or else the one that
-    the model was loaded with. A folder that `save` wrote is replaced; any other must be new or empty.
+    the model was loaded with. A folder that `save` wrote is replaced; any other must be new or empty. A model that
+    would compute something else once loaded again is refused.
     """
     path = _check_destination(folder)
     named = weights.named(model, _table(model))
     tensors = Checkpoint(path, "tf1", {name: _lazy(*each) for name, each in named.items()})
     family, config = _measure(model, tensors.shapes)
+    _check_arithmetic(model, family, config, named)
     carried = getattr(_body(model), "vocabulary", None)
     tokens = carried and carried.tokens
     if model_name:
@@ -291,8 +303,8 @@ def _measure(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> tuple[familie
         raise UserError("the model has no layer of a GPT-2 or a BERT")
     stock, body = _CONFIGS[family.name](), _body(model)
     parts = [module.config for _, module in nnx.iter_modules(body) if hasattr(module, "config")]
-    if len(heads := {getattr(part, family.heads) for part in parts}) > 1:
-        raise UserError(f"the model's layers differ in their heads: {sorted(heads)}")
+    if len(counts := {getattr(part, family.heads) for part in parts}) > 1:
+        raise UserError(f"the model's layers differ in their heads: {sorted(counts)}")
     fields = {field.name: getattr(body.config, field.name) for field in dataclasses.fields(family.config())}
     config = family.config(**fields | family.measure(shapes))
     whole = weights.shapes_of(functools.partial(_build, dataclasses.replace(stock, **vars(config)), shapes))
@@ -303,7 +315,44 @@ def _measure(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> tuple[familie
             raise UserError(f"the model's {name} {found}, where its other weights imply {list(shape)}")
     if extra := [name for name in shapes if name not in expected]:
         raise UserError(f"the model has {some(extra)}, and a checkpoint holds only one whole head")
-    for name in ("layer_norm_epsilon", "gelu") if family is families.GPT2 else ("layer_norm_epsilon",):
-        if (value := getattr(body.config, name)) != getattr(stock, name):
-            _warn(f"a model's folder does not record {name}={value!r}: give it to `load`")
     return family, config
+
+
+def _check_arithmetic(
+    model: Any,
+    family: families.Family,
+    config: configs.Config,
+    named: Mapping[str, tuple[weights.Stored, Any]],
+) -> None:
+    """Refuse a model that is not the one which its folder would describe."""
+    own, hint = _body(model).config, "a model's folder cannot record that, so save the model with Orbax"
+    kept = {"dtype": own.dtype, "precision": own.precision}  # which only round
+    kept |= {"gelu": own.gelu} if family is families.BERT else {}
+    described = _CONFIGS[family.name](**vars(config), **kept)
+    for path, module in nnx.iter_modules(model):
+        settings = vars(getattr(module, "config", described))
+        if isinstance(module, nnx.LayerNorm):
+            settings = {"layer_norm_epsilon": module.epsilon}
+        for name in ("layer_norm_epsilon", "gelu", "hidden_act"):
+            if name in settings and settings[name] != getattr(described, name):
+                place = ".".join(map(str, ("model", *path)))
+                cause = f"{place} has {name}={settings[name]!r}, not {getattr(described, name)!r}"
+                raise UserError(cause, hint=hint)
+
+    shapes = {name: stored.shape(weight) for name, (stored, weight) in named.items()}
+    blank = weights.shapes_of(functools.partial(_build, described, shapes))
+    stock = weights.map_stored(lambda stored, _: named[stored.name][1], blank, _table(blank))
+    if not equivalence.agree(model, stock, *_whole_row(described)):
+        raise UserError(
+            "the model's code computes something else than the stock model with its weights", hint=hint
+        )
+
+
+def _whole_row(config: GPT2Config | BERTConfig) -> tuple[np.ndarray, ...]:
+    """Inputs of the full length, at which an edit such as local attention shows."""
+    random = np.random.RandomState(0)
+    if isinstance(config, GPT2Config):
+        return (random.randint(config.n_vocab, size=(1, config.n_ctx)),)
+    places = np.arange(config.max_position_embeddings)[None]
+    ids = random.randint(config.vocab_size, size=places.shape)
+    return ids, places < places.size * 3 / 4, places * config.type_vocab_size // places.size

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import keyword
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +55,14 @@ def command(
         return run
 
     return register
+
+
+def load_commands(first_word: str = "") -> None:
+    """Import the modules of one command group or, if there is no such group, of all."""
+    commands = importlib.import_module("ferry_launch.commands")
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in [name for name in names if name.split("_")[0] == first_word] or names:
+        importlib.import_module(f"{commands.__name__}.{name}")
 
 
 def read_flags(cls: type, words: Sequence[str]) -> dict[str, Any]:
@@ -108,7 +118,8 @@ def _read_flag(flags: Mapping[str, options.Flag], word: str, queue: list[str]) -
     """The name and value that start at `word`. Takes the value off `queue` if it stands there."""
     name, equals, value = word.lstrip("-").partition("=")
     name = name.replace("-", "_")
-    name += "_" * (keyword.iskeyword(name) and f"{name}_" in flags)
+    if keyword.iskeyword(name) and f"{name}_" in flags:
+        name += "_"
     if name not in flags:
         negated = flags.get(name.removeprefix("no").removeprefix("_"))  # absl's --nodo_train
         if negated and negated.kind == "bool" and not equals:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import errno
-import importlib
 import io
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,18 +12,11 @@ from typing import Any
 from ferry_core import allocator
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.installation import DISTRIBUTION
-from ferry_launch import commands, help, streams
-from ferry_launch.command import REGISTRY, read_flags, split_words
+from ferry_launch import help, streams
+from ferry_launch.command import REGISTRY, load_commands, read_flags, split_words
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _COMPUTING = ("demo", "gpt2", "graph", "migrate", "parity", "run", "swag", "tokenize")
-
-
-def load_commands(first_word: str = "") -> None:
-    """Import the modules of one command group or, if there is no such group, of all."""
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in [name for name in names if name.split("_")[0] == first_word] or names:
-        importlib.import_module(f"{commands.__name__}.{name}")
 
 
 def fire_tree() -> dict[str, Any]:
@@ -91,7 +82,8 @@ def _restart_if_needed() -> None:
     lacks_utf8 = not sys.flags.utf8_mode and sys.getfilesystemencoding() != "utf-8"
     if settings or lacks_utf8:
         os.environ.update(settings | ({"PYTHONUTF8": "1"} if lacks_utf8 else {}))
-        os.execv(sys.executable, [sys.executable, *["-X", "utf8"] * lacks_utf8, *sys.orig_argv[1:]])
+        utf8 = ["-X", "utf8"] if lacks_utf8 else []
+        os.execv(sys.executable, [sys.executable, *utf8, *sys.orig_argv[1:]])
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -110,9 +102,8 @@ def main(words: Sequence[str] | None = None) -> int:
     except (UserError, JobFailed) as error:
         return _fail(str(error), BAD_INPUT if isinstance(error, UserError) else FAILED)
     except OSError as error:
-        if (
-            error.filename is None and error.errno == errno.ENOSPC
-        ):  # ferry's own files go through `files.writing`
+        # A full disk under one of ferry's own files has its name, from `files.writing`.
+        if error.filename is None and error.errno == errno.ENOSPC:
             streams.discard(sys.stdout)
             error.filename = "standard output"
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), FAILED)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferry_core import options
-from ferry_launch.command import REGISTRY, read_flags, split_words
-from ferry_launch.main import load_commands
+from ferry_launch.command import REGISTRY, load_commands, read_flags, split_words
 
 Flags = dict[str, Any]
 

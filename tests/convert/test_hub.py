@@ -48,7 +48,7 @@ def answers(monkeypatch, workdir, waits):
 
 
 @pytest.mark.parametrize("status", [503, 429, DROP])
-def test_a_passing_fault_is_outlasted_and_is_never_bad_input(answers, waits, status):
+def test_a_transient_fault_is_outlasted_and_is_never_bad_input(answers, waits, status):
     heard = []
     answers += [status] * 7
     assert hub.fetch_config("someone/tiny", heard.append).read_text() == "{}"

@@ -52,10 +52,5 @@ def test_no_two_groups_declare_one_name():
     assert len(names) == len(set(names))
 
 
-def test_a_hint_is_also_called_a_mend():
-    error = UserError("is odd", "a.txt", mend="try another")
-    assert (error.hint, error.mend, str(error)) == (
-        "try another",
-        "try another",
-        "a.txt: is odd; try another",
-    )
+def test_a_message_names_the_file_the_cause_and_the_hint():
+    assert str(UserError("is odd", "a.txt", 3, hint="try another")) == "a.txt, line 3: is odd; try another"

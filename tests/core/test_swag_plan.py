@@ -12,7 +12,6 @@ from support import swag
 
 def test_the_tutorials_flags_keep_their_defaults():
     tutorial = {
-        "do_lower_case": True,
         "max_seq_length": 128,
         "train_batch_size": 16,
         "predict_batch_size": 16,

@@ -1,6 +1,8 @@
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import sys
 
 import pytest
@@ -19,6 +21,8 @@ SAVED_AS = {
     "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "utf-32": TEXT.encode("utf-32"),
     "gzip": gzip.compress(TEXT.encode("utf-16")),
+    "bzip2": bz2.compress(TEXT.encode()),
+    "xz": lzma.compress(TEXT.encode("utf-8-sig")),
     "two gzips": gzip.compress(TEXT[:9].encode()) + gzip.compress(TEXT[9:].encode()),
 }
 
@@ -74,12 +78,14 @@ def test_utf16_without_its_mark_is_never_taken_for_utf8(saved, encoding):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
+        (SAVED_AS["bzip2"][:-9], "damaged bzip2"),
+        (SAVED_AS["xz"][:40] + bytes(99), "damaged xz"),
         (SAVED_AS["gzip"][:-20], "damaged gzip"),
         (SAVED_AS["gzip"][:-8] + bytes(8), "damaged gzip"),
         (b"PK\x03\x04\x14\x00...", "zero byte"),
-        (b"\xfd7zXZ\x00...", "zero byte"),
+        (b"\x28\xb5\x2f\xfd\x00...", "zero byte"),
     ],
-    ids=["cut short", "wrong checksum", "zip", "xz"],
+    ids=["bzip2", "xz", "cut short", "wrong checksum", "zip", "zstd"],
 )
 def test_other_kinds_of_file_are_refused(saved, data, cause):
     with pytest.raises(UserError, match=cause):
@@ -129,3 +135,11 @@ def test_progress_counts_the_stored_bytes(saved):
     sizes = []
     assert "".join(textfiles.blocks(saved(SAVED_AS["gzip"]), on_read=sizes.append)) == TEXT
     assert sum(sizes) == len(SAVED_AS["gzip"])
+
+
+def test_a_compressed_file_is_of_the_kind_that_its_name_says():
+    assert [textfiles.suffix(name) for name in ("a.JSONL.xz", "a.csv.bz2", "b.d/a.gz")] == [
+        ".jsonl",
+        ".csv",
+        "",
+    ]

@@ -11,8 +11,8 @@ import pytest
 from flax import nnx
 
 from ferry_core import xla
-from ferry_jax.fast import blocked_attention, cross_entropy, dropout, kernels, layers, linear
-from ferry_jax.gpt2 import model
+from ferry_jax.fast import blocked_attention, cross_entropy, dropout, layers, linear
+from ferry_jax.gpt2 import kernels, model
 
 PRODUCT = linear.Product()
 

@@ -11,8 +11,8 @@ from ferry.gpt2.presets import build_job
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.hardware import PRECISION_VARIABLE
 from ferry_jax import devices
-from ferry_jax.fast import kernels
 from ferry_jax.fast.linear import Product
+from ferry_jax.gpt2 import kernels
 from ferry_jax.gpt2.member import Member
 from ferry_jax.layout import Layout
 from ferry_jax.swag import step

@@ -10,10 +10,10 @@ from ferry.swag.prepare import fresh_weights
 from ferry_convert import open_checkpoint
 from ferry_core.swag.features import Features
 from ferry_core.swag.pieces import MAX_BUCKETS, Bucket, choose_buckets
-from ferry_jax.fast.packing import Packer, packed_logits
 from ferry_jax.layout import Layout
 from ferry_jax.swag import optimizers, step
 from ferry_jax.swag.model import BERT, BERTMultipleChoice
+from ferry_jax.swag.packing import Packer, packed_logits
 from ferry_jax.swag.step import loss
 from ferry_jax.weights import BERT_WITH_HEAD, fill
 from support import swag

@@ -54,17 +54,20 @@ def test_token_files_go_ahead_of_text_that_waits_for_its_chunk_to_fill():
     assert "mixes kinds of file (4 text, 2 token)" in notes[0].text
 
 
-@pytest.mark.parametrize(
-    ("dataset", "doubt"),
-    [("*.bin", "both the train and the val file"), ("a.json", "a.json is read as plain text")],
-)
-def test_a_dataset_that_may_not_be_what_was_meant_gets_a_warning(dataset, doubt):
-    for name in ("train.bin", "val.bin"):
-        np.array([4], np.uint16).tofile(name)
+def test_a_dataset_that_may_not_be_what_was_meant_gets_a_warning():
     Path("a.json").write_text('[{"text": "a"}]')
     notes = []
-    chunks(dataset, emit=notes.append)
-    assert notes[0].warning and doubt in notes[0].text
+    chunks("a.json", emit=notes.append)
+    assert notes[0].warning and "a.json is read as plain text" in notes[0].text
+
+
+@pytest.mark.parametrize("names", [("train.bin", "val.bin"), ("x.bin", "x.val.bin")])
+def test_the_val_file_is_trained_on_only_if_it_is_named(names):
+    for name in names:
+        np.array([4], np.uint16).tofile(name)
+    with pytest.raises(UserError, match="both the train and the val file"):
+        chunks("*.bin")
+    assert chunks(",".join(names)) == [[4], [4]]
 
 
 def test_a_name_with_commas_and_brackets_is_taken_as_it_is():

@@ -98,6 +98,17 @@ def test_a_saved_graph_names_the_activation(cli, ops, constant, activation):
     )
 
 
+@pytest.mark.parametrize("command", [("sample",), ("train", "--dataset", gpt2.DATASET)])
+def test_an_edited_gpt2_is_not_run_as_a_stock_one(cli, command):
+    weights, words = dict(open_checkpoint(gpt2.MODEL)), ("gpt2", *command, "--model_name", gpt2.MODEL)
+    write_checkpoint("untied/model-1", weights | {"model/lm_head": weights["model/wte"]}, "tf1")
+    assert "lacks: model/lm_head" in cli(*words, "--restore_from=untied", status=2).stderr
+    write_checkpoint("relu/model-1", weights, "tf1")
+    save_graph("relu/model-1.meta", "model/h0/mlp", ["Relu"])
+    assert "model-1.meta: has relu" in cli(*words, "--restore_from=relu", status=2).stderr
+    assert not Path("checkpoint").exists()
+
+
 def test_an_activation_that_transformers_lacks_is_not_exported_as_another(cli):
     write_checkpoint("run/model-1", open_checkpoint(gpt2.MODEL), "tf1")
     save_graph("run/model-1.meta", "model/h0/mlp", ["Selu"])

@@ -241,8 +241,8 @@ def test_each_head_computes_googles_formula_and_is_saved_as_it_was_loaded(workdi
 
 def test_a_bert_without_a_pooler_gets_a_new_one_and_a_new_head(workdir):
     tensors = {name: x for name, x in ferry.open_checkpoint(swag.MODEL).items() if "pooler" not in name}
-    stored("models/uncased_L-12_H-768_A-12", {**tensors, "bert/adapter": np.zeros(2, np.float32)})
-    with pytest.warns(match="lacks bert/pooler/dense/bias"), pytest.warns(match="no place for bert/adapter"):
+    stored("models/uncased_L-12_H-768_A-12", {**tensors, "pretext/bias": np.zeros(2, np.float32)})
+    with pytest.warns(match="lacks bert/pooler/dense/bias"), pytest.warns(match="no place for pretext/bias"):
         exec(NEW_HEAD, {})
     saved = ferry.open_checkpoint("models/three-labels")
     assert saved.shapes["output_weights"] == (3, 32) and 0.01 < saved["bert/pooler/dense/kernel"].std() < 0.02
@@ -255,6 +255,14 @@ def test_load_refuses_what_it_cannot_do(workdir):
     tensors = dict(ferry.open_checkpoint(swag.MODEL))
     with pytest.raises(UserError, match=r"output_bias has shape \[2\], not \[1\]"):
         flax.load(stored("misshapen", {**tensors, "output_bias": np.zeros(2, np.float32)}))
+    with pytest.raises(UserError, match="weights that ferry's model lacks: bert/adapter"):
+        flax.load(stored("adapted", {**tensors, "bert/adapter": np.zeros(2, np.float32)}))
+    headless = {name: x for name, x in tensors.items() if "pooler" not in name}
+    with pytest.raises(UserError, match="bert/pooler/dense/kernel"):
+        flax.load(stored("unpooled", headless))
+    tagger = {"output_weights": np.zeros((3, 32), np.float32), "output_bias": np.zeros(3, np.float32)}
+    with pytest.raises(UserError, match="a head on each token"):
+        flax.load(stored("tagger", headless | tagger))
     del tensors["bert/embeddings/LayerNorm/beta"]
     with pytest.raises(UserError, match="lacks the weight bert/embeddings/LayerNorm/beta"):
         flax.load(stored("partial", tensors))
@@ -271,6 +279,11 @@ def test_load_refuses_what_it_cannot_do(workdir):
         (lambda model: setattr(model.ln_f, "bias", nnx.Param(np.ones(3))), r"model/ln_f/b has shape \[3\]"),
         (lambda model: setattr(model, "h", nnx.List()), "no layer"),
         (lambda model: setattr(model.h[0].attn, "config", flax.GPT2Config()), "differ in their heads"),
+        (
+            lambda model: setattr(model.h[1].ln_2, "epsilon", 1e-6),
+            "model.h.1.ln_2 has layer_norm_epsilon=1e-06",
+        ),
+        (lambda model: setattr(model.h[1].mlp, "gelu", jax.nn.relu), "computes something else"),
     ],
 )
 def test_save_refuses_a_model_that_no_checkpoint_can_hold(workdir, change, refusal):
@@ -319,7 +332,30 @@ def test_save_replaces_only_what_it_wrote_and_only_with_a_whole_model(workdir, m
     assert sorted(workdir.rglob("*")) == sorted([*before, workdir / "ours/.notes"])
 
 
-def test_save_says_what_a_folder_cannot_record(workdir):
-    model = flax.load(gpt2.RECORDED / "checkpoint" / "run1", n_head=gpt2.HPARAMS.n_head, gelu="erf")
-    with pytest.warns(match="has no vocabulary"), pytest.warns(match="gelu='erf'"):
+@pytest.mark.parametrize(
+    ("folder", "change"),
+    [
+        (gpt2.MODEL, {"gelu": "erf"}),
+        (gpt2.MODEL, {"layer_norm_epsilon": 1e-3}),
+        (swag.MODEL, {"layer_norm_epsilon": 1e-3}),
+    ],
+)
+def test_save_refuses_a_setting_that_a_folder_cannot_record(workdir, folder, change):
+    with pytest.raises(UserError, match=f"has {next(iter(change))}=.*Orbax"):
+        flax.save(flax.load(folder, **change), "changed")
+    assert not list(workdir.iterdir())
+
+
+def test_save_takes_other_code_that_computes_the_same_and_says_what_it_lacks(workdir):
+    model = flax.load(gpt2.RECORDED / "checkpoint" / "run1", n_head=gpt2.HPARAMS.n_head, res_dropout=0.1)
+    model.h[0].mlp.gelu = lambda x: 2 * jax.nn.gelu(x) / 2
+    with pytest.warns(match="has no vocabulary"):
         flax.save(model, "bare")
+
+
+def test_a_gpt2_runs_dropout_carries_over(workdir):
+    run = shutil.copytree(gpt2.MODEL, workdir / "run")
+    flags = {"dropout": 0.1, "attn_dropout": 0.0, "res_dropout": None, "embd_dropout": 0.2}
+    (run / "job.json").write_text(json.dumps({"format": 1, "kind": "gpt2", "backend": "jax", "flags": flags}))
+    config = flax.load(run).config
+    assert (config.attn_dropout, config.res_dropout, config.embd_dropout) == (0.0, 0.1, 0.2)

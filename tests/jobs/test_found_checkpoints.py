@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from flax import serialization, traverse_util
 
+from ferry import UserError
 from ferry.backends import tf1_runtime
 from ferry.gpt2 import start
 from ferry.gpt2.inference_options import Runtime, Weights
@@ -32,7 +33,7 @@ SCORE = ("swag", "run", "--predict_val", "--max_seq_length=32")
 @pytest.fixture(autouse=True)
 def unpacked(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("archives")
-    monkeypatch.setattr("ferry.weights.unpacking.cache_folder", lambda name: folder)
+    monkeypatch.setattr("ferry.runs.buckets.cache_folder", lambda name: folder)
     return folder
 
 
@@ -246,13 +247,31 @@ def test_a_runs_own_vocabulary_is_kept_and_never_replaced(cli):
     assert "new/sp.model" in cli("tokenize", "text.txt", "--model_name=new", status=2).stderr
 
 
-def test_swag_says_when_its_first_weights_know_better(cli):
-    cli("convert", swag.MODEL, "mine", "--to=hf", "--gelu=tanh")
-    Path("mine/vocab.txt").write_text("[PAD]\nmine\n")
-    notes = []
-    prepare(swag.plan(init_checkpoint="mine").job, None, notes.append)
-    said = " ".join(getattr(note, "text", "") for note in notes)
-    assert "mine/model.safetensors has its own" in said and "--gelu=tanh" in said
+def test_swag_takes_the_gelu_vocabulary_and_casing_of_its_first_weights(cli):
+    def prepared(**flags):
+        notes = []
+        found = prepare(swag.plan(init_checkpoint="mine", **flags).job, None, notes.append)
+        return found, " ".join(note.text for note in notes if getattr(note, "warning", False))
+
+    cli("convert", swag.MODEL, "mine", "--to=tf1", "--gelu=tanh")
+    pieces = [*Path("mine/vocab.txt").read_text().splitlines()[:-1], "A"]
+    Path("mine/vocab.txt").write_text("\n".join(pieces))
+    found, warned = prepared(model_name=None)
+    assert (found.plan.job.gelu, found.tokenizer.pieces[-1], found.tokenizer.lower_case) == (
+        "tanh",
+        "A",
+        False,
+    )
+    assert not warned
+
+    found, warned = prepared(gelu="erf")
+    assert (found.plan.job.gelu, found.tokenizer.lower_case) == ("erf", True)
+    assert "mine/bert_model.ckpt has its own" in warned and "--gelu=erf overrides" in warned
+
+    Path("mine/bert_config.json").unlink()
+    shutil.copytree(swag.MODEL, Path("models", swag.MODEL.name))
+    with pytest.raises(UserError, match="has another vocabulary"):
+        prepared(model_name=None)
 
 
 # The cases made after public bug reports.

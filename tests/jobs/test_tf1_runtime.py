@@ -66,4 +66,4 @@ def test_doctor_names_what_is_broken_and_its_mend(cli, monkeypatch):
     findings = {each["subject"]: each for each in json.loads(cli("doctor", "--json", status=1).stdout)}
     assert findings["JAX"]["state"] == "ok"
     assert findings["TensorFlow 1.15"]["state"] == "broken"
-    assert "unset FERRY_TF1_PYTHON" in findings["TensorFlow 1.15"]["mend"]
+    assert "unset FERRY_TF1_PYTHON" in findings["TensorFlow 1.15"]["hint"]

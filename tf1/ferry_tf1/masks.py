@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import bitwise
 
-from ferry_core.gpt2.member import Protocol
+from ferry_core.compat import Protocol
 
 
 class Masks(Protocol):

@@ -1,11 +1,11 @@
-"""The texts in one column of a CSV file. gpt-2-simple took the first column, under the first line."""
+"""A CSV file's header, and the texts in one of its columns. gpt-2-simple took the first column."""
 
 from __future__ import annotations
 
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ferry_core import textfiles
@@ -13,7 +13,7 @@ from ferry_core.errors import UserError
 from ferry_tokenize.documents import find_field
 from ferry_tokenize.options import Mode
 
-_DELIMITERS = "\x1f,;\t"  # no text has the first, so in a single column a comma needs no quotes
+_DELIMITERS = "\x1f,;\t|"  # no text has the first, so in a single column a comma needs no quotes
 _HEADER_WITHIN_LINES = 8
 _PREAMBLE = re.compile(r"sep=.$|```|# \w+:")  # Excel's, Markdown's, an export's
 
@@ -43,16 +43,20 @@ class Header:
         return self.named[0] if is_first else find_field(self.named, field, path, self.line)
 
 
+def find_header(lines: Iterable[tuple[int, str]], is_header: Callable[[Header], bool]) -> Header | None:
+    """The first of `lines` that passes the test. No later one is read."""
+    return next(filter(is_header, _filled(lines)), None)
+
+
 def header_of(path: str, mode: Mode) -> Header:
-    return _find_header(
-        list(itertools.islice(textfiles.lines(path, mode.encoding), _HEADER_WITHIN_LINES)), path, mode
-    )
+    top = itertools.islice(textfiles.lines(path, mode.encoding), _HEADER_WITHIN_LINES)
+    return _header_in(list(top), path, mode)
 
 
 def read(path: str, mode: Mode, on_read: textfiles.OnRead) -> Iterator[str]:
     lines = textfiles.lines(path, mode.encoding, on_read)
     top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    header = _find_header(top, path, mode)
+    header = _header_in(top, path, mode)
     column, width = header.names.index(header.column(mode.field, path)), len(header.names)
     is_fenced = top[0][1].startswith("```")
     body = (
@@ -81,15 +85,20 @@ def read(path: str, mode: Mode, on_read: textfiles.OnRead) -> Iterator[str]:
         raise UserError("is not CSV (a quotation never ends)", path, last, "check its quotation marks")
 
 
-def _find_header(top: list[tuple[int, str]], path: str, mode: Mode) -> Header:
+def _filled(lines: Iterable[tuple[int, str]]) -> Iterator[Header]:
+    parsed = (Header.parse(number, text) for number, text in lines if not _PREAMBLE.match(text))
+    return (header for header in parsed if header.named)
+
+
+def _header_in(top: list[tuple[int, str]], path: str, mode: Mode) -> Header:
     """The first line, unless that is a title: one line names the column, or single words follow a gap."""
-    lines = (Header.parse(number, text) for number, text in top if not _PREAMBLE.match(text))
-    filled = [header for header in lines if header.named]
-    if not filled:
+    if named := find_header(top, lambda header: header.has(mode.field)):
+        return named
+    if not (filled := list(_filled(top))):
         raise UserError(f"has no header in its first {_HEADER_WITHIN_LINES} lines", path)
     first, *others = filled
     is_title = others and others[0].line > first.line + 1 and _are_words(others[0]) and not _are_words(first)
-    return next((header for header in filled if header.has(mode.field)), others[0] if is_title else first)
+    return others[0] if is_title else first
 
 
 def _are_words(header: Header) -> bool:

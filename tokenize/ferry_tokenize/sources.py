@@ -80,8 +80,6 @@ def doubts(sources: Sequence[Source], mode: Mode) -> Iterator[events.Note]:
     if len(counts) > 1:  # a text beside its own tokens, or documents beside a README
         kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
         yield events.Note(f"the dataset mixes kinds of file ({kinds}); a glob would choose one", warning=True)
-    if {"train", "val"} <= {Path(source.path).stem for source in sources if source.kind == Kind.TOKENS}:
-        yield events.Note("the dataset holds both the train and the val file; name just one", warning=True)
     for source in (source for source in sources if source.kind == Kind.CSV and source.size):
         header = csv_texts.header_of(source.path, mode)
         column = header.column(mode.field, source.path)
@@ -89,15 +87,21 @@ def doubts(sources: Sequence[Source], mode: Mode) -> Iterator[events.Note]:
         text = (
             f"{as_given(source.path)}: reading the column {column[:40]!r}, whose header is line {header.line}"
         )
-        yield events.Note(text + "; --field=NAME chooses another" * is_guess, warning=is_guess)
+        yield events.Note(f"{text}; --field=NAME chooses another" if is_guess else text, warning=is_guess)
     texts = [source.path for source in sources if source.kind == Kind.TEXT and mode.format == "auto"]
-    if table := next((path for path in texts if path.lower().endswith((".csv", ".csv.gz"))), None):
+    if table := next((path for path in texts if textfiles.suffix(path) == ".csv"), None):
         cause = f"{as_given(table)} is read as plain text, header and quotation marks included"
         way = "`ferry tokenize --format=csv` reads each row as a text, as gpt-2-simple did"
         yield events.Note(f"{cause}; {way}", warning=True)
     if path := next(filter(_is_named_json, texts), None):
         cause = f"{as_given(path)} is read as plain text, since its first line is not an object with {mode.field!r}"
         yield events.Note(cause, warning=True)
+
+
+def holds_both_splits(sources: Sequence[Source]) -> bool:
+    """Whether they include the two files that `--val_fraction` writes: train and val, or X and X.val."""
+    stems = {Path(source.path).stem for source in sources if source.kind == Kind.TOKENS}
+    return {"train", "val"} <= stems or any(f"{stem}.val" in stems for stem in stems)
 
 
 def total_size(sources: Iterable[Source]) -> int | None:
@@ -176,13 +180,13 @@ def _kind(path: str, mode: Mode) -> Kind:
         return Kind(mode.format)
     if name.endswith((".parquet", ".pq")):
         return Kind.PARQUET
-    if name.removesuffix(".gz").endswith((".jsonl", ".ndjson")):
+    if textfiles.suffix(path) in (".jsonl", ".ndjson"):
         return Kind.JSONL
     return Kind.JSONL if _is_named_json(path) and _starts_as_jsonl(path, mode) else Kind.TEXT
 
 
 def _is_named_json(path: str) -> bool:
-    return path.lower().endswith((".json", ".json.gz"))
+    return textfiles.suffix(path) == ".json"
 
 
 def _starts_as_jsonl(path: str, mode: Mode) -> bool:

@@ -16,7 +16,7 @@ from ferry_tokenize.swag_rows import SPLITS, Question, to_question
 from ferry_tokenize.swag_tables import read_rows
 
 MAX_QUESTIONS = 2_000_000  # in one file; all of SWAG has 113,557
-_DATA_FILE = re.compile(r"[^.~].*\.((csv|tsv|jsonl|ndjson|json)(\.gz)?|parquet)", re.IGNORECASE)
+_DATA_FILE = re.compile(r"[^.~].*\.((csv|tsv|jsonl|ndjson|json)(\.gz|\.bz2|\.xz)?|parquet)", re.IGNORECASE)
 _SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\b")
 _HUB_FOLDERS = ("regular", "data")  # where the Hub's copies of SWAG and HellaSwag keep their files
 _FLAGS = {"train": "--do_train", "val": "--predict_val", "test": "--predict_test"}

@@ -12,11 +12,10 @@ from typing import Any
 
 from ferry_core import textfiles
 from ferry_core.errors import UserError
-from ferry_tokenize import documents
+from ferry_tokenize import csv_texts, documents
 
 Row = dict[str, Any]
 
-DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
 _ENDING_COLUMNS = {"ending0", "goldending"}
 
@@ -63,7 +62,7 @@ def _json_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Row]]:
 
 def _csv_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Row]]:
     lines = textfiles.lines(path, encoding)
-    header_line, delimiter, header = _find_header(path, lines)
+    header_line, delimiter, header = _header(path, lines)
     reader = csv.reader(
         (line + "\n" for _, line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
     )
@@ -97,19 +96,17 @@ def _names(cells: list[str]) -> list[str]:
     return names
 
 
-def _find_header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[int, str, list[str]]:
+def _header(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[int, str, list[str]]:
     """Take lines up to the header. Returns its line, its delimiter and its names."""
-    for number, line in itertools.islice(lines, HEADER_WITHIN_LINES):
-        for delimiter in DELIMITERS if len(line) < csv.field_size_limit() else "":
-            names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-            if _ENDING_COLUMNS.isdisjoint(names):
-                continue
-            repeated = [name for name in names if name and names.count(name) > 1]
-            if repeated:
-                raise UserError(f"has two columns named {repeated[0]}", path, number, hint="remove one")
-            return number, delimiter, names
-    raise UserError(
-        f"is not JSONL, and none of its first {HEADER_WITHIN_LINES} lines is a SWAG header",
-        path,
-        hint="a CSV file needs the columns sent1, sent2 and ending0 to ending3 (or gold-ending)",
-    )
+    top = itertools.islice(lines, HEADER_WITHIN_LINES)
+    header = csv_texts.find_header(top, lambda each: not _ENDING_COLUMNS.isdisjoint(_names(each.names)))
+    if header is None:
+        raise UserError(
+            f"is not JSONL, and none of its first {HEADER_WITHIN_LINES} lines is a SWAG header",
+            path,
+            hint="a CSV file needs the columns sent1, sent2 and ending0 to ending3 (or gold-ending)",
+        )
+    names = _names(header.names)
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"has two columns named {repeated[0]}", path, header.line, hint="remove one")
+    return header.line, header.delimiter, names

@@ -5,17 +5,19 @@ A record is its length, that length's checksum, the message, and the message's c
 
 from __future__ import annotations
 
+import functools
 import gzip
 import itertools
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import google_crc32c
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
 from ferry_core import files, textfiles
 from ferry_core.errors import UserError
@@ -25,9 +27,20 @@ MAX_RECORD_BYTES = 256 << 20
 
 _NAME = re.compile(r".*\.tf_?records?(-\d+(-of-\d+)?)?(\.gz)?", re.IGNORECASE | re.DOTALL)
 _HEADER = struct.Struct("<QI")
-_VARINT, _DELIMITED, _INT64_LIST = 0, 2, 3
-_MAX_VARINT_BYTES = 10
 _BLOCK_BYTES = 1 << 18
+# As much of tf.train.Example as holds whole numbers. A map is stored as a list of entries.
+_SCHEMA = """
+name: "example.proto"
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type { name: "Features" field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
+message_type {
+  name: "Entry"
+  field { name: "key" number: 1 type: TYPE_BYTES }
+  field { name: "value" number: 2 type_name: "Feature" }
+}
+message_type { name: "Feature" field { name: "int64_list" number: 3 type_name: "Int64List" } }
+message_type { name: "Int64List" field { name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
+"""
 
 
 def is_named_so(path: str | Path) -> bool:
@@ -39,16 +52,14 @@ def read(path: Path, field: str, on_read: textfiles.OnRead) -> Iterator[np.ndarr
     files.check_not_a_pointer(path)
     chosen = None
     for number, record in enumerate(_records(path, on_read), 1):
-        try:
-            lists = _int64_lists(record)
-            if not lists:
-                raise UserError(
-                    f"record {number} has no list of whole numbers, so it holds no token ids", path
-                )
-            chosen = chosen or (next(iter(lists)) if len(lists) == 1 else field)
-            yield from _unpack(lists[find_field(lists, chosen, path, None)])
-        except (IndexError, ValueError):
-            raise UserError(f"record {number} is not a tf.train.Example", path) from None
+        lists = _int64_lists(record)
+        if lists is None:
+            raise UserError(f"record {number} is not a tf.train.Example", path)
+        if not lists:
+            raise UserError(f"record {number} has no list of whole numbers, so it holds no token ids", path)
+        chosen = chosen or (next(iter(lists)) if len(lists) == 1 else field)
+        if ids := lists[find_field(lists, chosen, path, None)]:
+            yield np.array(ids, np.int64)
 
 
 def _records(path: Path, on_read: textfiles.OnRead) -> Iterator[bytes]:
@@ -89,51 +100,17 @@ def _checksum(data: bytes) -> bytes:
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
-def _int64_lists(example: bytes) -> dict[str, bytes]:
-    """Example { Features { map<string, Feature { Int64List { values } }> } }, each list as a run of varints."""
-    lists = {}
-    for features in _values(example, 1):
-        for entry in _values(features, 1):
-            name = b"".join(_values(entry, 1)).decode()
-            for numbers in _values(b"".join(_values(entry, 2)), _INT64_LIST):
-                lists[name] = b"".join(_values(numbers, 1))
-    return lists
+@functools.cache
+def _example_class() -> Any:
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-def _values(message: bytes, wanted: int) -> Iterator[bytes]:
-    """The stored bytes of each value of one field."""
-    at = 0
-    while at < len(message):
-        tag, start = _varint(message, at)
-        value, at = _varint(message, start)
-        if tag & 7 == _DELIMITED:
-            start, at = at, at + value
-        if tag & 7 not in (_VARINT, _DELIMITED) or at > len(message):
-            raise ValueError
-        if tag >> 3 == wanted:
-            yield message[start:at]
-
-
-def _varint(data: bytes, start: int) -> tuple[int, int]:
-    """A number, and where it ends."""
-    value = 0
-    for place in range(_MAX_VARINT_BYTES):
-        value |= (data[start + place] & 0x7F) << 7 * place
-        if data[start + place] < 0x80:
-            return value, start + place + 1
-    raise ValueError
-
-
-def _unpack(packed: bytes) -> Iterator[np.ndarray]:
-    """Varints hold seven bits a byte, lowest first, and only their last byte is below 128."""
-    at = 0
-    while at < len(packed):
-        data = np.frombuffer(packed, np.uint8, min(_BLOCK_BYTES, len(packed) - at), at)
-        ends = np.flatnonzero(data < 0x80) + 1
-        lengths = np.diff(ends, prepend=0)
-        if not len(ends) or lengths.max() > _MAX_VARINT_BYTES:
-            raise ValueError
-        places = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
-        bits = (data[: ends[-1]] & 0x7F).astype(np.int64) << 7 * places
-        yield np.add.reduceat(bits, ends - lengths)
-        at += int(ends[-1])
+def _int64_lists(record: bytes) -> dict[str, Sequence[int]] | None:
+    """None if the record is no Example."""
+    try:
+        entries = _example_class().FromString(record).features.entries
+        return {e.key.decode(): e.value.int64_list.value for e in entries if e.value.HasField("int64_list")}
+    except (message.DecodeError, UnicodeError):
+        return None

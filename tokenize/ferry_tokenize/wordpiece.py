@@ -26,15 +26,16 @@ _WORD = re.compile(r"[\S\x0b\x0c\x1c-\x1f\x85]+")
 
 
 class WordPiece:
-    def __init__(self, pieces: Sequence[str], lower_case: bool = True) -> None:
+    def __init__(self, pieces: Sequence[str], lower_case: bool | None = True) -> None:
+        """With None for `lower_case`, the vocabulary decides."""
         self.pieces = tuple(pieces)
-        self.lower_case = lower_case
         self._ids = {piece: number for number, piece in enumerate(pieces)}
+        self.lower_case = not self.has_capitals if lower_case is None else lower_case
         self.start, self.separator = self._ids[START], self._ids[SEPARATOR]
         self._encode_word = functools.lru_cache(_CACHED_WORDS)(self._encode_new_word)
 
     @classmethod
-    def from_lines(cls, lines: Sequence[str], path: Path, lower_case: bool = True) -> WordPiece:
+    def from_lines(cls, lines: Sequence[str], path: Path, lower_case: bool | None = True) -> WordPiece:
         """From a `vocab.txt`, in which a piece's id is its line's number, counted from 0."""
         lines = [line.strip(" \t") for line in lines]
         while lines and not lines[-1]:

@@ -18,7 +18,7 @@ import google_crc32c
 
 from ferry_core import faults, files
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.faults import Passing
+from ferry_core.faults import TransientError
 from ferry_core.installation import install_hint
 
 SCHEME = "gs://"
@@ -66,7 +66,7 @@ def inside(key: str) -> str:
 class Bucket:
     """Each transfer is checked by its checksum, and an object appears whole.
 
-    Passing faults are retried until two minutes have gone by without progress, and then raised as `Passing`.
+    Transient faults are retried until two minutes have gone by without progress, and then raised as `TransientError`.
     """
 
     def __init__(self, name: str) -> None:
@@ -103,7 +103,7 @@ class Bucket:
                     if _receive(blob, path):
                         return
         path.unlink(missing_ok=True)
-        raise Passing(f"{self.url(key)}: what arrived does not match its checksum, and was not kept")
+        raise TransientError(f"{self.url(key)}: what arrived does not match its checksum, and was not kept")
 
     def upload(self, key: str, path: Path) -> None:
         with self._asking(key):
@@ -138,8 +138,8 @@ class Bucket:
             yield
         except Exception as error:
             failure = f"{url}: the request failed ({_reason(error)})"
-            if faults.is_passing(error) or isinstance(error, DataCorruption):
-                raise Passing(failure) from error
+            if faults.is_transient(error) or isinstance(error, DataCorruption):
+                raise TransientError(failure) from error
             if isinstance(error, auth.DefaultCredentialsError | auth.RefreshError | api.Unauthorized):
                 hint = "run `gcloud auth application-default login`"
                 raise UserError("there are no valid Google credentials for it", url, hint=hint) from None

@@ -55,7 +55,7 @@ def ensure(zone: Zone, name: str, spec: Spec, patient: Callable[[], bool], fleet
                 status, pause, may_come = f"{name}: {state(tpu, request)}", POLL_SECONDS, True
         except interface.AlreadyExists:
             status, pause = f"{name}: its name is still taken", POLL_SECONDS
-        except faults.Passing as error:
+        except faults.TransientError as error:
             status, pause = str(error), backoff.pause()
             may_come |= isinstance(error, interface.Busy)
         if zone.dry_run:
@@ -111,7 +111,7 @@ def existing(zone: Zone, names: Sequence[str]) -> dict[str, str]:
 
 
 def delete(zone: Zone, name: str, since: float | None = None, seconds: float = DELETE_SECONDS) -> None:
-    """Delete a TPU with its queued resource, trying for `seconds` through passing faults. Its disks stay."""
+    """Delete a TPU with its queued resource, trying for `seconds` through transient faults. Its disks stay."""
     deadline, told = zone.clock.now() + seconds, ""
     while True:
         tpu, request = None, None
@@ -125,8 +125,8 @@ def delete(zone: Zone, name: str, since: float | None = None, seconds: float = D
             if request and request.state == "PROVISIONING":  # for hours at times, and it ends in a bill
                 deadline = zone.clock.now() + seconds
             # The API refuses while a TPU is between two states, and what it says then varies.
-            passing = faults.is_passing(error) or _changing(tpu, request) or _changing_now(zone, name)
-            if not passing or zone.clock.now() > deadline:
+            transient = faults.is_transient(error) or _changing(tpu, request) or _changing_now(zone, name)
+            if not transient or zone.clock.now() > deadline:
                 raise JobFailed(f"{name} is NOT deleted and may still cost money: {error}") from None
             if (status := state(tpu, request) or "no answer") != told:
                 zone.say(f"{name}: waiting until it can be deleted ({(told := status)}): {error}")

@@ -49,7 +49,7 @@ class Finished:
 def classify(message: str) -> interface.CloudError:
     if faults.is_rate_limit(message):  # which Google also calls a quota
         return interface.Busy(message)
-    otherwise = interface.Busy if faults.sounds_passing(message) else interface.CloudError
+    otherwise = interface.Busy if faults.sounds_transient(message) else interface.CloudError
     return next((kind for words, kind in _KINDS if re.search(words, message, re.I)), otherwise)(message)
 
 

@@ -1,21 +1,18 @@
-"""What ferry needs from a cloud, whichever API provides the TPUs."""
+"""The cloud's TPUs, requests and disks as plain values, and its errors."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Protocol
 
 from ferry_core.errors import JobFailed
-from ferry_core.faults import Passing
+from ferry_core.faults import TransientError
 
 
 class CloudError(JobFailed):
     """The cloud refused or failed. The subclasses are the cases that callers treat differently."""
 
 
-class NoCapacity(CloudError, Passing):
+class NoCapacity(CloudError, TransientError):
     """The zone has no free TPU now."""
 
 
@@ -27,11 +24,11 @@ class NoAddresses(NoQuota):
     """The project may not have more external addresses in the region."""
 
 
-class Busy(CloudError, Passing):
+class Busy(CloudError, TransientError):
     """A rate limit, an outage here or there, or an operation on the resource that is still under way."""
 
 
-class AlreadyExists(CloudError, Passing):
+class AlreadyExists(CloudError, TransientError):
     """The name is taken, perhaps by something that is still being deleted."""
 
 
@@ -47,7 +44,7 @@ class RemoteError(CloudError):
         self.output = output
 
 
-class Unreachable(RemoteError, Passing):
+class Unreachable(RemoteError, TransientError):
     """The connection to a worker failed, so a script may or may not have run."""
 
 
@@ -140,63 +137,3 @@ class Disk:
     type: str
     size_gb: int
     access_mode: str | None = field(default=None, compare=False)  # only a Hyperdisk has one
-
-
-class Cloud(Protocol):
-    """One zone of one project. Methods raise `CloudError`, and block until the change is made.
-
-    After `Busy` the change may still be made, so look before trying again.
-    """
-
-    project: str
-    zone: str
-
-    def tpus(self) -> list[Tpu]: ...
-
-    def requests(self) -> list[Request]: ...
-
-    def create(self, name: str, spec: Spec) -> None:
-        """Create a TPU or, for a queued spec, only the request for it."""
-
-    def delete(self, name: str) -> None: ...
-
-    def delete_request(self, name: str) -> None:
-        """Delete a request together with its TPUs."""
-
-    def shell(
-        self,
-        tpu: str,
-        worker: int | None,
-        script: str,
-        *,
-        stdin: Path | None = None,
-        stdout: Path | None = None,
-        timeout: float | None = None,
-    ) -> str:
-        """Run a bash script in the home folder of one worker, or of all, and return what it printed.
-
-        After a dropped connection the script runs again, with what is left of `stdin`, so it must be
-        safe to repeat.
-        """
-
-    def disks(self) -> list[Disk]: ...
-
-    def create_disk(self, disk: Disk) -> None: ...
-
-    def attach_disk(self, tpu: str, disk: Attachment) -> None: ...
-
-    def bucket_location(self, bucket: str) -> str | None:
-        """A region or multi-region, in lower case; None if there is no such bucket."""
-
-    def soft_delete_seconds(self, bucket: str) -> int:
-        """For how long the bucket keeps, and bills, what is deleted or overwritten."""
-
-    def create_bucket(self, bucket: str, region: str) -> None:
-        """Create one that keeps nothing that is deleted."""
-
-    def grant_bucket(self, bucket: str, service_account: str) -> None: ...
-
-    def default_service_account(self) -> str: ...
-
-    def zones_of_machine(self, internal_ip: str) -> Sequence[str]:
-        """The zones in which the project has an ordinary VM with this address."""

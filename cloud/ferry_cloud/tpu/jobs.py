@@ -20,7 +20,7 @@ from ferry_cloud.tpu.records import Job
 from ferry_cloud.tpu.zone import Zone
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.faults import Passing
+from ferry_core.faults import TransientError
 
 COORDINATOR_PORT = 8482  # JAX's own choice on Cloud TPU
 ANSWER_SECONDS = 420.0  # gcloud's ten attempts to connect, and a stopped job's save
@@ -92,7 +92,8 @@ def start(zone: Zone, tpu: Tpu, job: Job) -> None:
             with suppress(CloudError):
                 stop(zone, tpu.name, launch, may_save=False)
             raise
-    zone.say(f"{tpu.name}: started on {len(tpu.workers)} worker{'s' * (len(tpu.workers) > 1)}")
+    workers = "1 worker" if len(tpu.workers) == 1 else f"{len(tpu.workers)} workers"
+    zone.say(f"{tpu.name}: started on {workers}")
 
 
 def _start_script(tpu: Tpu, worker: Worker, job: Job, launch: str) -> str:
@@ -145,7 +146,7 @@ class Follower:
 
     def _fetch(self) -> list[Report]:
         offsets = ",".join(map(str, self._offsets))
-        script = _ask("report", self._launch, f"--offsets={offsets}", *["--whole"] * self._whole)
+        script = _ask("report", self._launch, f"--offsets={offsets}", *(["--whole"] if self._whole else []))
         shell = self._zone.cloud.shell
         try:
             output = shell(self.tpu.name, None, script, timeout=ANSWER_SECONDS)
@@ -218,7 +219,7 @@ def follow(zone: Zone, follower: Follower, only: str = "") -> Verdict:
     while True:
         try:
             verdict = zone.retrying(look)
-        except Passing as error:
+        except TransientError as error:
             raise Unreachable(
                 f"{error}\nThe job is not affected; `ferry tpu logs --follow` returns to it"
             ) from None

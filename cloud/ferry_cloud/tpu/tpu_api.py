@@ -1,4 +1,4 @@
-"""The `Cloud` made of gcloud's commands for version 2 of the Cloud TPU API."""
+"""Version 2 of the Cloud TPU API, through gcloud's commands."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ _SSH_CHATTER = re.compile(
 
 
 class TpuApi:
+    """One zone of one project. Methods raise `CloudError`, and block until the change is made.
+
+    After `Busy` the change may still be made, so look before trying again.
+    """
+
     def __init__(self, program: gcloud.Gcloud, project: str, zone: str) -> None:
         self.project, self.zone = project, zone
         self._gcloud = program
@@ -38,6 +43,7 @@ class TpuApi:
         return [_request(each) for each in self._gcloud.read([*_QUEUED, "list", *self._in_zone]) or []]
 
     def create(self, name: str, spec: Spec) -> None:
+        """Create a TPU or, for a queued spec, only the request for it."""
         if spec.queued:
             words = [*_QUEUED, "create", name, f"--node-id={name}", f"--runtime-version={spec.version}"]
         else:
@@ -59,6 +65,7 @@ class TpuApi:
         self._gcloud.change([*_TPU_VM, "delete", name, *self._in_zone])
 
     def delete_request(self, name: str) -> None:
+        """Delete a request together with its TPUs."""
         self._gcloud.change([*_QUEUED, "delete", name, "--force", *self._in_zone])
 
     def shell(
@@ -71,6 +78,11 @@ class TpuApi:
         stdout: Path | None = None,
         timeout: float | None = None,
     ) -> str:
+        """Run a bash script in the home folder of one worker, or of all, and return what it printed.
+
+        After a dropped connection the script runs again, with what is left of `stdin`, so it must be
+        safe to repeat.
+        """
         ssh = [*_TPU_VM, "ssh", tpu, f"--worker={'all' if worker is None else worker}", *self._in_zone]
         with self._making_key:  # gcloud makes the key on first use: not many at once, nor into our streams
             if not self._gcloud.dry_run and not Path(SSH_KEY).expanduser().exists():
@@ -101,6 +113,7 @@ class TpuApi:
         )
 
     def bucket_location(self, bucket: str) -> str | None:
+        """A region or multi-region, in lower case; None if there is no such bucket."""
         try:
             found = self._bucket(bucket)
         except interface.NotFound:
@@ -108,9 +121,11 @@ class TpuApi:
         return found["location"].lower() if found else None
 
     def soft_delete_seconds(self, bucket: str) -> int:
+        """For how long the bucket keeps, and bills, what is deleted or overwritten."""
         return int(self._bucket(bucket).get("soft_delete_policy", {}).get("retentionDurationSeconds", 0))
 
     def create_bucket(self, bucket: str, region: str) -> None:
+        """Create one that keeps nothing that is deleted."""
         flags = [f"--location={region}", "--uniform-bucket-level-access", "--soft-delete-duration=0"]
         self._gcloud.change(["storage", "buckets", "create", f"gs://{bucket}", *flags, *self._in_project])
 
@@ -126,6 +141,7 @@ class TpuApi:
         return found["defaultServiceAccount"] if found else "DEFAULT_SERVICE_ACCOUNT"
 
     def zones_of_machine(self, internal_ip: str) -> list[str]:
+        """The zones in which the project has an ordinary VM with this address."""
         return [
             _last(machine["zone"])
             for machine in self._gcloud.read(["compute", "instances", "list", *self._in_project]) or []

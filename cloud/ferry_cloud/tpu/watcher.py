@@ -239,7 +239,7 @@ class Watcher:
             raise UserError(f"{self._name}: {agent.OCCUPIED}") from None
         is_following = self._phase is Phase.FOLLOWING  # then nothing is under way, and the job may be well
         pause = self._policy.poll_seconds if is_following else self._backoff.pause()
-        if not (is_following or faults.is_passing(error)):
+        if not (is_following or faults.is_transient(error)):
             if self._refused_for >= REFUSED_SECONDS:
                 raise _GiveUp(
                     f"{error}\n{self._name}: gave up after {REFUSED_SECONDS / 3600:g} hours of this"

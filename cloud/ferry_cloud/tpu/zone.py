@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from ferry_cloud.tpu import names
 from ferry_cloud.tpu.gcloud import Gcloud, Planned
-from ferry_cloud.tpu.interface import Cloud, RemoteError, Request, Spec, Tpu, Worker
+from ferry_cloud.tpu.interface import RemoteError, Request, Spec, Tpu, Worker
 from ferry_cloud.tpu.records import Records
 from ferry_cloud.tpu.tpu_api import TpuApi
 from ferry_core import accelerators, events
@@ -40,7 +40,7 @@ class Listing(Generic[T]):
 
 
 class Zone:
-    def __init__(self, cloud: Cloud, emit: events.Emit, dry_run: bool) -> None:
+    def __init__(self, cloud: TpuApi, emit: events.Emit, dry_run: bool) -> None:
         self.cloud, self.emit, self.dry_run = cloud, emit, dry_run
         self.region = region_of(cloud.zone)
         self.records = Records(cloud.project, cloud.zone, dry_run)
@@ -67,7 +67,7 @@ class Zone:
         return next((request for request in self.requests.get(since) if name in request.tpus), None)
 
     def retrying(self, work: Callable[[], R]) -> R:
-        """Do `work`, which must be safe to repeat, through passing faults."""
+        """Do `work`, which must be safe to repeat, through transient faults."""
         return retrying(work, clock=self.clock, warn=lambda error: self.warn(f"{error}; trying again"))
 
     def ready(self, name: str) -> Tpu:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferry_core.errors import UserError
-from ferry_core.gpt2.swarm.options import Swarm
+from ferry_core.gpt2.swarm_options import Swarm
 from ferry_core.hardware import DTYPES, Placement, masks_option
 from ferry_core.options import group, option
 

@@ -13,10 +13,11 @@ from typing import Iterator, Mapping, Sequence
 import numpy as np
 
 from ferry_core import events, files, training
+from ferry_core.compat import Protocol
 from ferry_core.errors import JobFailed
 from ferry_core.gpt2.batches import Corpus, DatasetChanged, Windows
 from ferry_core.gpt2.hparams import Hparams
-from ferry_core.gpt2.member import Member, Protocol, Sampling, Scores, state_shapes, trained_names
+from ferry_core.gpt2.member import Member, Sampling, Scores, state_shapes, trained_names
 from ferry_core.gpt2.plan import Cursor, Plan, load_start
 
 VALIDATION_SEED = 1  # fixed, so that validation losses compare across steps and across runs

@@ -9,17 +9,14 @@ from typing import TYPE_CHECKING, Iterator, Mapping, NamedTuple, Sequence, Suppo
 
 import numpy as np
 
+from ferry_core.compat import Protocol
 from ferry_core.errors import UserError
 from ferry_core.gpt2 import hparams as names
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
 
 if TYPE_CHECKING:
-    from typing import Protocol
-
     from ferry_core.gpt2.batches import Batch
-else:
-    Protocol = object  # Python 3.7 has none
 
 # float16 would flush small gradients to zero, so the loss is multiplied by this and the gradients divided.
 FLOAT16_LOSS_SCALE = 256.0
@@ -148,20 +145,6 @@ def check_fits_this_machine(job: Job, hparams: Hparams, hosts: int = 1) -> None:
     if needed > present:
         cause = f"the weights and optimizer state take {needed:,.1f} GB, and this machine has {present:,.1f}"
         raise UserError(cause, hint="use a smaller model, --optimizer=ada or a larger machine")
-
-
-def in_parts(shapes: Mapping[str, Sequence[int]], numbers: int = 1 << 26) -> Iterator[list[str]]:
-    """The names in runs of whole tensors, each closed once it holds `numbers` numbers."""
-    part: list[str] = []
-    held = 0
-    for name, shape in shapes.items():
-        part.append(name)
-        held += int(np.prod(shape, dtype=np.int64))
-        if held >= numbers:
-            yield part
-            part, held = [], 0
-    if part:
-        yield part
 
 
 def cores_for(batch_size: int, available: int) -> int:

@@ -10,11 +10,12 @@ from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
+from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError
 from ferry_core.gpt2.batches import Batch, Corpus, FixedBatches, RandomBatches, Shape
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.job import Job
-from ferry_core.gpt2.member import Member, StepInfo, in_parts, optimizer_shapes
+from ferry_core.gpt2.member import Member, StepInfo, optimizer_shapes
 
 FORMAT = 1
 _TF_ADAM_POWER = "beta2_power"  # how tf.train.AdamOptimizer counts its updates

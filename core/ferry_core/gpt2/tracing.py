@@ -10,8 +10,10 @@ from typing import Any, Iterable, Iterator, Sequence
 import numpy as np
 
 from ferry_core import events, tracing
+from ferry_core.checkpoints import in_parts
+from ferry_core.compat import Protocol
 from ferry_core.gpt2.job import Schedule
-from ferry_core.gpt2.member import Member, Protocol, StepInfo, in_parts, optimizer_shapes
+from ferry_core.gpt2.member import Member, StepInfo, optimizer_shapes
 from ferry_core.gpt2.plan import Cursor, Plan, Start, starting_tensors
 from ferry_core.gpt2.swarm.lockstep import lockstep
 from ferry_core.traces import Entry

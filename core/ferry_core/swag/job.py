@@ -21,7 +21,9 @@ class Data:
         displaces=["encoding"],
     )
     encoding: str | None = option(None, "The encoding of those files, if it is not UTF-8.")
-    do_lower_case: bool = option(True, "Lower the case and strip accents, as uncased models need.")
+    do_lower_case: bool | None = option(
+        None, "Lower the case and strip accents. Default: unless the vocabulary is cased."
+    )
     max_seq_length: int = option(128, "Pieces in a context and ending together.", minimum=5, maximum=1 << 14)
     num_labels: int = option(4, "Endings in each question.", minimum=2, maximum=256)
     num_train: int = option(-1, "Train on only the first N questions; -1 is all.", minimum=-1)
@@ -52,15 +54,18 @@ class Model:
 
     model_name: str | None = option(
         None,
-        f"A folder in Google's layout, or a model to download. Default: the run's own, else {BASE}.",
+        "A folder in Google's layout, or a model to download. "
+        f"Default: the run's own, else that of --init_checkpoint, else {BASE}.",
         remembered=False,
     )
     bert_large: bool = option(False, f"Short for --model_name={LARGE}.", remembered=False)
     init_checkpoint: str | None = option(
         None, "First weights, in any format; False for random ones. Default: the model's.", remembered=False
     )
-    gelu: str = option(
-        "erf", "The tutorial's erf, or the tanh of Google's later code.", choices=("erf", "tanh")
+    gelu: str | None = option(
+        None,
+        "The tutorial's erf, or the tanh of Google's later code. Default: the first weights' own, else erf.",
+        choices=("erf", "tanh"),
     )
     dtype: str = option(
         "float32",
@@ -168,6 +173,10 @@ class SwagJob:
     @property
     def precision(self) -> str:
         return precision_for(self.placement.precision, self.model.dtype)
+
+    @property
+    def gelu(self) -> str:
+        return self.model.gelu or "erf"
 
     @property
     def shards(self) -> int:

@@ -9,12 +9,13 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from ferry_core import events, tracing
-from ferry_core.gpt2.member import in_parts
+from ferry_core.checkpoints import in_parts
+from ferry_core.compat import Protocol
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP
 from ferry_core.swag.features import Features
 from ferry_core.swag.plan import Plan, Start
 from ferry_core.traces import Entry
-from ferry_core.tracing import WATCHED_TOKENS, Protocol, Taken, Tensors
+from ferry_core.tracing import WATCHED_TOKENS, Taken, Tensors
 
 
 class Tracer(Protocol):

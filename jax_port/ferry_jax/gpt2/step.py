@@ -14,11 +14,11 @@ from flax import nnx
 from ferry_core.gpt2.job import Optimizer, Schedule
 from ferry_core.gpt2.member import FLOAT16_LOSS_SCALE, StepInfo
 from ferry_jax import weights
-from ferry_jax.fast import branches, kernels, linear
+from ferry_jax.fast import linear
 from ferry_jax.fast.cross_entropy import summed_cross_entropy
 from ferry_jax.fast.dropout import site_key
 from ferry_jax.fast.layers import speed_up, stored
-from ferry_jax.gpt2 import optimizers
+from ferry_jax.gpt2 import branches, kernels, optimizers
 from ferry_jax.gpt2.model import GPT2, Block, GPT2Config
 from ferry_jax.gpt2.optimizers import Named
 from ferry_jax.layout import Layout

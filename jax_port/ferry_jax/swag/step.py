@@ -23,11 +23,11 @@ from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD_WEI
 from ferry_core.swag.pieces import Bucket, train_seats
 from ferry_core.swag.plan import Plan
 from ferry_jax.fast.layers import speed_up
-from ferry_jax.fast.packing import Inputs, Packer, packed_logits
 from ferry_jax.layout import Layout
 from ferry_jax.swag import optimizers
 from ferry_jax.swag.model import BERT, BERTConfig, BERTMultipleChoice
 from ferry_jax.swag.optimizers import Tensors
+from ferry_jax.swag.packing import Inputs, Packer, packed_logits
 from ferry_jax.weights import BERT_WITH_HEAD, fill, numbered, shapes_of
 
 DEVICE_AXIS = 2  # of a training batch's grid: [turns, accumulated batches, devices]
@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
 def fast_model(plan: Plan, **numerics: Any) -> BERTMultipleChoice:
     """The shapes of a model with the speed tricks passed in. `numerics` replaces fields of its config."""
     job = plan.job
-    chosen = {"gelu": job.model.gelu, "dtype": job.model.dtype, "precision": job.precision, **numerics}
+    chosen = {"gelu": job.gelu, "dtype": job.model.dtype, "precision": job.precision, **numerics}
     config = BERTConfig(**dataclasses.asdict(plan.config), **chosen)
     model = shapes_of(
         lambda rngs: BERTMultipleChoice(BERT(config, rngs=rngs), rngs=rngs, dropout=plan.head_dropout)

@@ -16,9 +16,9 @@ from ferry_core.swag.pieces import choose_buckets
 from ferry_core.swag.plan import Plan
 from ferry_core.tracing import LOGITS, Tensors
 from ferry_jax import devices, weights
-from ferry_jax.fast.packing import Inputs
 from ferry_jax.swag import step as steps
 from ferry_jax.swag.model import BERTMultipleChoice
+from ferry_jax.swag.packing import Inputs
 from ferry_jax.swag.trainer import choose_layout
 from ferry_jax.versions import versions
 

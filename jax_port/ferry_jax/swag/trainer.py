@@ -16,10 +16,10 @@ from ferry_core.swag.features import Features
 from ferry_core.swag.pieces import choose_buckets, deal
 from ferry_core.swag.plan import Plan, Start
 from ferry_jax import devices, pod
-from ferry_jax.fast.packing import Inputs, Packer
 from ferry_jax.layout import Layout
 from ferry_jax.saving import Saver
 from ferry_jax.swag import step as steps
+from ferry_jax.swag.packing import Inputs, Packer
 
 
 def choose_layout(plan: Plan) -> Layout:

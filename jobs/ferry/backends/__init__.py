@@ -74,15 +74,17 @@ class _Jax:
     name = "jax"
 
     def __init__(self, emit: events.Emit) -> None:
-        self.emitter = emit
-        self.find("devices:keep_compilations")(cache_folder("jax"))
+        from ferry_jax import devices  # which a job on TF1 need not wait for
+
+        self.emitter, self._explaining_exhaustion = emit, devices.explaining_exhaustion
+        devices.keep_compilations(cache_folder("jax"))
 
     def find(self, name: str) -> Any:
         module, _, attribute = name.partition(":")
         return getattr(importlib.import_module(f"ferry_jax.{module}"), attribute)
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.find("devices:explaining_exhaustion")():
+        with self._explaining_exhaustion():
             return function(*args, **kwargs)
 
     run = call

@@ -47,6 +47,9 @@ def prepare(
     for source in found:
         if source.size is None:
             raise UserError("is not a regular file", source.path, hint="save it with `ferry tokenize` first")
+    if sources.holds_both_splits(found) and "," not in dataset:
+        hint = "name just one or, to read both, list them with a comma"
+        raise UserError("holds both the train and the val file", dataset, hint=hint)
     for note in sources.doubts(found, mode):
         emit(note)
 

@@ -18,7 +18,8 @@ from ferry_core.errors import UserError, some
 
 _URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/parquet|[^/]+))?(?:/(.*))?", re.ASCII)
 _DATA = re.compile(
-    r".*\.((txt|jsonl|ndjson|json|csv|tsv|tf_?records?)(\.gz)?|parquet|npz|bin|tok16)", re.IGNORECASE
+    r".*\.((txt|jsonl|ndjson|json|csv|tsv)(\.gz|\.bz2|\.xz)?|tf_?records?(\.gz)?|parquet|npz|bin|tok16)",
+    re.IGNORECASE,
 )
 _ABOUT = re.compile(r"readme|licen[cs]e|requirements|dataset_|state\.json|\.", re.IGNORECASE)
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
@@ -104,8 +105,8 @@ def _listing(place: _Place, emit: events.Emit) -> list[str] | None:
         if cached:
             text = f"{place.url}: the Hub gives no list of files, so only those in its cache are read"
             emit(events.Note(text, warning=True))
-        elif faults.is_passing(error):
-            raise faults.Passing(f"{place.url}: the Hub does not answer; check the network") from error
+        elif faults.is_transient(error):
+            raise faults.TransientError(f"{place.url}: the Hub does not answer; check the network") from error
         return cached or None
     return sorted(file.rfilename for file in info.siblings or ())
 

@@ -127,7 +127,7 @@ def _count(ids: Iterable[stream.Encoded], show: bool) -> Tokenized:
     for chunk in token_writer.chunks(ids, tally):
         for number, block in enumerate(chunk):
             if show and len(block):
-                sys.stdout.write(" " * bool(number) + " ".join(map(str, block.tolist())))
+                sys.stdout.write((" " if number else "") + " ".join(map(str, block.tolist())))
         if show:
             sys.stdout.write("\n")
     return Tokenized(None, tally.tokens, tally.chunks)

@@ -17,12 +17,12 @@ from ferry import backends
 from ferry.gpt2 import presets
 from ferry.gpt2.inference_options import Runtime, Weights
 from ferry.runs import buckets, folders, hosts, resuming
-from ferry.weights import models
+from ferry.weights import edits, models
 from ferry_convert import Checkpoint, find_checkpoint, open_model, vocabulary
-from ferry_convert.inventory import classify, some
+from ferry_convert.inventory import classify
 from ferry_core import checkpoints, events, options
 from ferry_core.checkpoints import BEST_FOLDER
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError, as_given, some
 from ferry_core.gpt2.hparams import STOCK, Hparams
 from ferry_core.gpt2.job import Job, Model
 from ferry_core.gpt2.member import Member
@@ -78,6 +78,13 @@ def resolve(job: Job, folder: Path | None, emit: events.Emit) -> Source:
         checkpoint.path, base, with_optimizer, _seeded(position, job.data.seed, bool(stored)), bool(own)
     )
     return Source(hparams, start, _vocabulary(checkpoint.folders, model, hparams, emit), model.model_name)
+
+
+def require_stock(start: Start, emit: events.Emit) -> None:
+    """Refuse the weights of an edited GPT-2."""
+    if start.checkpoint:
+        checkpoint = open_model(start.checkpoint)
+        edits.require_stock(checkpoint, classify(checkpoint), emit)
 
 
 @contextlib.contextmanager
@@ -262,6 +269,7 @@ def find(weights: Weights, runtime: Runtime, emit: events.Emit) -> Trained:
     }
     job = options.build(Job, flags)
     source = resolve(job, None, emit)
+    require_stock(source.start, emit)
     window = saved.flags.get("sample_ctx", -1) if saved and saved.origin == "--fresh_model" else -1
     context = window if isinstance(window, int) and window > 0 else source.hparams.n_ctx
     return Trained(backend, job, source, context, host)

@@ -14,7 +14,7 @@ from ferry.data import datasets
 from ferry.gpt2 import presets
 from ferry.gpt2.prepare import prepare
 from ferry.gpt2.sample import Stream
-from ferry.gpt2.start import foreign_vocabulary, origin, readable_start
+from ferry.gpt2.start import foreign_vocabulary, origin, readable_start, require_stock
 from ferry.gpt2.swarm import connect
 from ferry.runs import buckets, folders, hosts, resuming, settings
 from ferry.runs.recording import Recorder, recording
@@ -67,6 +67,8 @@ def _train_in(folder: Path, flags: Mapping[str, Any], emit: events.Emit) -> Path
         if folder.exists():  # a new run's folder is made only once the job has passed every check
             claim()
         plan, vocabulary = prepare(job, folder, emit, host)
+        if not resumed:
+            require_stock(plan.start, emit)
         if _is_finished(plan, emit):
             return folder
         relay = events.Relay(emit)

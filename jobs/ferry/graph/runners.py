@@ -13,8 +13,8 @@ from ferry import backends
 from ferry.graph.options import TrainingDevices
 from ferry_convert.checkpoint import Checkpoint, Tensors, without_bfloat16
 from ferry_core import events, network
+from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError
-from ferry_core.gpt2.member import in_parts
 from ferry_core.hardware import precision_for
 from ferry_graph import Call, Graph, Step, check_runnable, check_safe, definition
 from ferry_graph.passes import for_tf1, paths, seeding

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ferry_convert.checkpoint import Shape
-from ferry_convert.inventory import some
+from ferry_core.errors import some
 from ferry_graph import Graph, Node, Step, opsets
 from ferry_graph.analysis.optimizers import input_names, written
 from ferry_graph.graph import ALIASES, node_name, sort

@@ -20,10 +20,9 @@ from ferry.migration.old import NewRun, OldRun
 from ferry.migration.steps import Chosen
 from ferry.weights import models
 from ferry_convert import configs, families, vocabulary
-from ferry_convert.inventory import some
 from ferry_core import events, files, options, textfiles
 from ferry_core.accelerators import Accelerator
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError, as_given, some
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Model
 from ferry_graph import Graph, Step, check_runnable, restore

@@ -40,7 +40,7 @@ def script(words: Sequence[str], flags: Mapping[str, Any], run: str) -> str:
         if text == run or text.startswith(f"{run}/"):
             return '"$run"' + (shlex.quote(text[len(run) :]) if text != run else "")
         is_here = not os.path.isabs(text) and (os.path.exists(text) or glob.glob(text, recursive=True))
-        return '"$from"' * bool(is_here) + shlex.quote(text)
+        return f'"$from"{shlex.quote(text)}' if is_here else shlex.quote(text)
 
     def word(name: str, value: Any) -> str:
         if name == "data":

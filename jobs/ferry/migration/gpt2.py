@@ -18,15 +18,15 @@ from ferry.runs import folders
 from ferry.weights import models
 from ferry_convert import configs, families, open_model, progress, vocabulary, write_checkpoint
 from ferry_convert.checkpoint import Checkpoint, LazyTensor
-from ferry_convert.inventory import Inventory, Kind, some
+from ferry_convert.inventory import Inventory, Kind
 from ferry_core import checkpoints, events, options
 from ferry_core.accelerators import Accelerator
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError, as_given, some
 from ferry_core.gpt2 import job as groups
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
 from ferry_core.gpt2.member import optimizer_shapes
 from ferry_core.gpt2.plan import Plan, starting_tensors
-from ferry_core.gpt2.swarm.options import Swarm
+from ferry_core.gpt2.swarm_options import Swarm
 
 RANDOM_TOKENS = "parity/random-tokens.npz"
 # Parity keeps every activation, on a CPU. A smaller batch of shorter windows runs the same code.
@@ -37,7 +37,7 @@ _DEAD = {flag.name for group in _DEAD_GROUPS for flag in options.declared(group)
 _REPLACED = {"run_name", "backend", "restore_from", "fresh_model", "truncate_weights"}
 _SIZES = ("n_ctx", "n_embd", "n_head", "n_layer")
 _ABOUT_THE_START = {"model_name", "fill_missing", *_SIZES}
-_ONCE_IDLE = ("accumulate_gradients", "learning_rate_initial_step")  # those that change the arithmetic
+_ONCE_IDLE = {"accumulate_gradients", "learning_rate_initial_step"}  # those that change the arithmetic
 _OF_TRAINING_ONLY = (groups.Saving, groups.Validation, groups.Samples)
 
 
@@ -104,9 +104,11 @@ def _old_flags(old: OldRun, recorded: Mapping[str, Any], emit: events.Emit) -> d
     flags = old.under(recorded, _DEAD | _REPLACED, emit)
     if config := flags.pop("config", None):
         flags = {name: value for name, value in presets.read(config).items() if name not in _REPLACED} | flags
-    if old.launch and old.launch.program == "train_multi.py" and (idle := set(_ONCE_IDLE) & flags.keys()):
-        names = " and ".join(f"--{name}" for name in sorted(idle))
-        emit(events.Note(f"train_multi.py ignored {names}, and ferry does not", warning=True))
+    idle = sorted(flags.keys() & _ONCE_IDLE - {*old.given, *recorded})
+    if idle and old.launch and old.launch.program == "train_multi.py":
+        flags = {name: value for name, value in flags.items() if name not in idle}
+        names = " and ".join(f"--{name}" for name in idle)
+        emit(events.Note(f"left out, since train_multi.py ignored them and ferry would not: {names}"))
 
     implied = dict(trainer.of_large_models) if trainers.is_large(old.checkpoint) else {}
     if flags.get("model_name") == "345M":  # the name itself turned these on, and the new command lacks it

@@ -19,10 +19,10 @@ from ferry.migration.script import SYNTAX, Launch
 from ferry.runs import buckets, folders
 from ferry.weights import models
 from ferry_convert import Checkpoint, configs, families, open_checkpoint
-from ferry_convert.inventory import Inventory, Kind, classify, some
+from ferry_convert.inventory import Inventory, Kind, classify
 from ferry_convert.renaming import with_usual_names
 from ferry_core import events, options
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, some
 from ferry_core.swag.config import HEAD_BIAS
 from ferry_graph import Graph, find_graph, read_graph
 from ferry_parity.comparison import Result
@@ -197,9 +197,8 @@ def read(place: str, script: Path | None, given: Mapping[str, Any], to: str, emi
     launch = None if script is None else scripts.read(script, kind, run_name)
     if launch:
         named = scripts.folder_name(launch, SYNTAX[kind])
-        mismatch = [f"it trains the run {named}, and this folder is {run_name}"] * (
-            named not in (None, run_name)
-        )
+        is_another = named not in (None, run_name)
+        mismatch = [f"it trains the run {named}, and this folder is {run_name}"] if is_another else []
         for doubt in [*mismatch, *launch.doubts]:
             emit(events.Note(f"{launch}: {doubt}", warning=True))
     return OldRun(kind, checkpoint, launch, given, graph)
@@ -240,7 +239,7 @@ def count_heads(
     for warning in inventory.warnings:
         emit(events.Note(warning, warning=True))
     if inventory.config is None:
-        flag = "--n_head, or " * (inventory.family == "gpt2")
+        flag = "--n_head, or " if inventory.family == "gpt2" else ""
         raise UserError(
             "does not record its number of attention heads, and its shape is not a stock model's",
             checkpoint.path,

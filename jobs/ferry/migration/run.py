@@ -16,10 +16,9 @@ from ferry.migration import old as old_runs
 from ferry.migration.anatomy import Anatomy, Differs
 from ferry.migration.comparing import Disagrees
 from ferry.migration.old import NewRun, OldRun
-from ferry_convert.inventory import some
 from ferry_core import accelerators, events, files
 from ferry_core.accelerators import Accelerator
-from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_core.errors import JobFailed, UserError, as_given, some
 from ferry_parity import report as reports
 
 AnyPath = str | os.PathLike[str]
@@ -168,7 +167,8 @@ def _about_the_graph(old: OldRun, new: NewRun, difference: Differs | None, name:
         return f"{agree}\n{new.agreement.detail()}{report}"
     if difference:
         differs = f"{graph} differs from ferry's {_MODELS[old.kind]} trainer: {difference}."
-        return f"{differs}{report * isinstance(difference, Disagrees)}\nSo the run goes on as that graph."
+        differs += report if isinstance(difference, Disagrees) else ""
+        return f"{differs}\nSo the run goes on as that graph."
     why = "as --to=graph asks" if to == "graph" else "since ferry has no trainer of its own for this model"
     return f"{graph} goes on as it is, {why}."
 

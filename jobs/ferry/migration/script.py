@@ -82,7 +82,7 @@ def read(path: Path, kind: str, run_name: str) -> Launch:
 
 
 def _commands(path: Path, text: str) -> shell.Reading:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = textfiles.suffix(path)
     if suffix in (".bat", ".cmd"):
         return windows.read(text)
     if suffix == ".ipynb":

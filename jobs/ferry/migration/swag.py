@@ -19,10 +19,10 @@ from ferry.swag import prepare
 from ferry.weights import models
 from ferry_convert import Checkpoint, configs, progress, vocabulary, write_checkpoint
 from ferry_convert.checkpoint import LazyTensor
-from ferry_convert.inventory import Kind, some
+from ferry_convert.inventory import Kind
 from ferry_core import checkpoints, events, options
 from ferry_core.accelerators import Accelerator
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError, as_given, some
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD, BertConfig
 from ferry_core.swag.job import BASE, LARGE, SwagJob, Tpu
 from ferry_core.swag.plan import ACCURACIES_FILE, Plan, Start
@@ -84,7 +84,9 @@ def migrate(
         text = f"the run has taken its {steps:,} steps, so the command trains on only with more --num_train_epochs"
         emit(events.Note(text))
     origin = f"migrated from {as_given(old.checkpoint.path)}"
-    settled = {"shards": job.shards, "dropout_masks": job.training.dropout_masks or "jax"}
+    settled = {"shards": job.shards, "dropout_masks": job.training.dropout_masks or "jax", "gelu": job.gelu}
+    if old.launch and job.data.do_lower_case is None:  # the tutorial's default, whatever the vocabulary
+        settled["do_lower_case"] = True
     folders.save_job(folder, folders.SavedJob("swag", "jax", options.flatten(job) | settled, origin))
 
     compared = {flag: value for flag, value in flags.items() if flag not in _OF_THE_RUN_ONLY}
@@ -136,7 +138,8 @@ def _state(checkpoint: Checkpoint, config: BertConfig) -> tuple[Checkpoint, list
     for name, shape in slots.items():
         lazy[name] = checkpoint.lazy[name].as_float32() if has_slots else _zeros(shape, np.float32)
     lazy[GLOBAL_STEP] = checkpoint.lazy.get(GLOBAL_STEP) or _zeros((), np.int64)
-    absent = ["Adam's state"] * (not has_slots) + ["the step"] * (GLOBAL_STEP not in checkpoint)
+    is_stored = {"Adam's state": has_slots, "the step": GLOBAL_STEP in checkpoint}
+    absent = [part for part in is_stored if not is_stored[part]]
     return checkpoint.holding(lazy), absent
 
 

@@ -13,8 +13,8 @@ from ferry import backends
 from ferry.migration import comparing
 from ferry.migration.anatomy import Anatomy, Differs
 from ferry_convert import Checkpoint, families
-from ferry_convert.inventory import some
 from ferry_core import events, options
+from ferry_core.errors import some
 from ferry_core.swag import tracing
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD_BIAS, BertConfig
 from ferry_core.swag.features import Features
@@ -70,9 +70,8 @@ def settings(anatomy: Anatomy, checkpoint: Checkpoint) -> Recorded:
         weights, [f"{name}/{slot}" for name in weights for slot in (ADAM_MEAN, ADAM_SQUARE)]
     )
     for name, shape in weights.items():  # at BERT's rates, a step's decay is within the weight's rounding
-        comparing.check_settings(
-            {f"decay of {name}": anatomy.decay_of(name)}, {f"decay of {name}": _DECAY * (len(shape) > 1)}
-        )
+        setting, stock = f"decay of {name}", _DECAY if len(shape) > 1 else 0.0
+        comparing.check_settings({setting: anatomy.decay_of(name)}, {setting: stock})
     clips = dict(anatomy.clips())
     if list(clips.values()) != [optimizers.MAX_NORM]:
         raise Differs(f"it does not clip the gradients to a global norm of {optimizers.MAX_NORM:g}")
@@ -172,7 +171,7 @@ def compare(
     about = {
         "model": f"BERT, {layers}, {config.num_attention_heads} heads",
         "batch": f"{plan.questions_per_step} random questions of {job.data.max_seq_length} pieces",
-        "optimizer": "BERT's Adam" + f", {job.shards} shards" * (job.shards > 1),
+        "optimizer": f"BERT's Adam, {job.shards} shards" if job.shards > 1 else "BERT's Adam",
         "dropout": "off",
     }
     return comparing.hold_to_graph(anatomy, about, trace_graph, trace_ours, emit)

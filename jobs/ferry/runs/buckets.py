@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock
+
 from ferry.backends.cache import cache_folder
 from ferry.runs.hosts import Host
-from ferry.weights.unpacking import unpacked
 from ferry_cloud.storage import mirror, staging
 from ferry_cloud.storage.overlay import Overlay
 from ferry_cloud.storage.store import is_url as is_url
 from ferry_convert import archives
-from ferry_core import events
+from ferry_core import events, files
+from ferry_core.errors import as_given
 
 Name = TypeVar("Name", bound="str | os.PathLike[str] | None")
 
@@ -63,8 +66,24 @@ def overlay(emit: events.Emit) -> Overlay:
 
 def _as_folder(name: Name | str, emit: events.Emit) -> Name | str:
     path = Path(str(name)).expanduser() if archives.is_named_so(str(name)) else None
-    return str(unpacked(path, emit)) if path and archives.is_archive(path) else name
+    return str(_unpacked(path, emit)) if path and archives.is_archive(path) else name
 
 
 def _cache() -> Path:
     return cache_folder("buckets")
+
+
+def _unpacked(archive: Path, emit: events.Emit) -> Path:
+    """The model's folder in the cache, which is made once and serves until the archive changes."""
+    status = archive.stat()
+    stamp = repr((archive.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    folder = cache_folder("archives") / hashlib.sha256(stamp.encode()).hexdigest()[:16]
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            for killed in folder.parent.glob(f".{folder.name}.*.tmp"):
+                files.remove(killed)
+            if not folder.is_dir():
+                emit(events.Note(f"unpacking {as_given(archive)} to {folder}"))
+                archives.unpack(archive, folder)
+    return archives.model_folder(folder, archive)

@@ -13,12 +13,12 @@ import numpy as np
 
 from ferry.data import hub
 from ferry.runs import buckets, folders, resuming
-from ferry.weights import models
+from ferry.weights import edits, models
 from ferry_convert import Checkpoint, configs, open_model, vocabulary
 from ferry_convert.heads import POOLER
-from ferry_convert.inventory import some
-from ferry_core import checkpoints, events, files
-from ferry_core.errors import UserError, as_given
+from ferry_convert.inventory import classify
+from ferry_core import checkpoints, events, files, options
+from ferry_core.errors import UserError, as_given, some
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD, HEAD_WEIGHTS, BertConfig
 from ferry_core.swag.features import Features
 from ferry_core.swag.job import BASE, LARGE, Data, SwagJob
@@ -64,7 +64,20 @@ def prepare(job: SwagJob, run_folder: Path | None = None, emit: events.Emit = ev
     own = run_folder if run_folder and _has_own_model(run_folder, bool(resumed)) else None
     named = job.model.model_name or (LARGE if job.model.bert_large else None)
     named = buckets.local_model(named, emit, weights=not (resumed or given))
-    folder = own if own and not named else models.bert_folder(named or BASE, emit)
+    is_random = given is not None and given.casefold() == "false"
+    source = (
+        resumed.path
+        if resumed
+        else buckets.local_checkpoint(given, emit)
+        if given and not is_random
+        else None
+    )
+    weights = open_model(source, events.ignore if resumed else emit) if source else None
+    folder = models.bert_folder(named, emit) if named else own or _model_of(weights, emit)
+    if weights is None and not is_random:
+        weights = open_model(folder, emit)
+    if weights is not None and not resumed:
+        _check_vocabulary(weights, folder, bool(named), emit)
     config, tokenizer = _read_model(folder, job.data)
     if own and own != folder:
         its_config, its_tokenizer = _read_model(own, job.data)
@@ -78,8 +91,16 @@ def prepare(job: SwagJob, run_folder: Path | None = None, emit: events.Emit = ev
         )
         emit(events.Note(advice, warning=True))
 
+    gelu = job.model.gelu
+    if weights is not None and not (run_folder and folders.resumed_job(run_folder, "swag") and gelu):
+        gelu = _gelu_of(weights, config, gelu, emit)
+    job = options.override(job, do_lower_case=tokenizer.lower_case, gelu=gelu or job.gelu)
+
     plan = Plan.make(job, config, len(questions.get("train", ())))
-    first = _resumed_start(resumed.path, plan) if resumed else _first_start(folder, plan, emit)
+    if weights is None:
+        first = Start(None, fresh_weights(plan.weight_shapes(), plan))
+    else:
+        first = _resumed_start(weights, plan) if resumed else _first_start(weights, plan, emit)
     splits = {split: make_features(rows, tokenizer, job.data, emit) for split, rows in questions.items()}
     digests = {
         f"the {split} set": hashlib.sha256(
@@ -153,23 +174,19 @@ def _read_model(folder: Path, data: Data) -> tuple[BertConfig, WordPiece]:
     return config, tokenizer
 
 
-def _resumed_start(path: Path, plan: Plan) -> Start:
+def _resumed_start(checkpoint: Checkpoint, plan: Plan) -> Start:
     """From a checkpoint of the run itself."""
-    checkpoint, shapes = open_model(path), plan.weight_shapes()
+    shapes = plan.weight_shapes()
     slots = (ADAM_MEAN, ADAM_SQUARE) if plan.job.actions.do_train else ()
     state = {f"{name}/{slot}": shape for slot in slots for name, shape in shapes.items()}
     hint = "give the --model_name that this run was trained with, or another --output_dir"
     _require(checkpoint, {**shapes, **state, GLOBAL_STEP: ()}, plan, hint)
-    return Start(path, {}, int(checkpoint[GLOBAL_STEP]))
+    return Start(checkpoint.path, {}, int(checkpoint[GLOBAL_STEP]))
 
 
-def _first_start(model_folder: Path, plan: Plan, emit: events.Emit) -> Start:
+def _first_start(checkpoint: Checkpoint, plan: Plan, emit: events.Emit) -> Start:
     """From `--init_checkpoint` or the model's own weights, at step 0 whatever the checkpoint's was."""
-    given, shapes = plan.job.model.init_checkpoint, plan.weight_shapes()
-    if given is not None and given.casefold() == "false":
-        return Start(None, fresh_weights(shapes, plan))
-    checkpoint = open_model(buckets.local_checkpoint(given, emit) if given else model_folder, emit)
-    _note_doubts(checkpoint, model_folder, plan, emit)
+    shapes = plan.weight_shapes()
     # A checkpoint from pre-training has no head, and one saved as a masked language model no pooler either.
     new = [name for name in POOLER if name not in checkpoint]
     if any(checkpoint.shapes.get(name) != shapes[name] for name in HEAD):
@@ -187,25 +204,37 @@ def _first_start(model_folder: Path, plan: Plan, emit: events.Emit) -> Start:
     return Start(checkpoint.path, fresh_weights(new, plan))
 
 
-def _note_doubts(checkpoint: Checkpoint, model_folder: Path, plan: Plan, emit: events.Emit) -> None:
-    """The model's folder and the flags decide, as they always did, even where the weights know better."""
-    place = as_given(checkpoint.path)
-    own = vocabulary.own(checkpoint.folders, "bert")
-    if own is not None and own != vocabulary.find(model_folder, "bert"):
-        way = (
-            f" ({own})"
-            if isinstance(own, vocabulary.Foreign)
-            else "; give its folder as --model_name to use it"
-        )
-        text = f"the vocabulary of {as_given(model_folder)} is used, but {place} has its own{way}"
-        emit(events.Note(text, warning=True))
-    config = configs.find(checkpoint.folders[-1], "bert")
-    if config and (form := configs.stated_gelu(config)) == "tanh" != plan.job.model.gelu:
-        emit(
-            events.Note(
-                f"{place} was trained with the tanh GELU, so you probably want --gelu={form}", warning=True
-            )
-        )
+def _model_of(weights: Checkpoint | None, emit: events.Emit) -> Path:
+    """The folder that has the configuration and vocabulary of these weights, or else the default model's."""
+    for folder in () if weights is None else weights.folders:
+        if configs.find(folder, "bert") and vocabulary.own([folder], "bert") is not None:
+            return folder
+    return models.bert_folder(BASE, emit)
+
+
+def _check_vocabulary(weights: Checkpoint, model_folder: Path, is_named: bool, emit: events.Emit) -> None:
+    """Only --model_name may put another vocabulary in the place of the weights' own."""
+    own = vocabulary.own(weights.folders, "bert")
+    if own is None or own == vocabulary.find(model_folder, "bert"):
+        return
+    if not is_named:
+        hint = "put its bert_config.json beside it, or give --model_name"
+        raise UserError(f"has another vocabulary than {as_given(model_folder)}", weights.path, hint=hint)
+    way = f" ({own})" if isinstance(own, vocabulary.Foreign) else "; leave out --model_name to use it"
+    text = (
+        f"the vocabulary of {as_given(model_folder)} is used, but {as_given(weights.path)} has its own{way}"
+    )
+    emit(events.Note(text, warning=True))
+
+
+def _gelu_of(weights: Checkpoint, config: BertConfig, asked: str | None, emit: events.Emit) -> str | None:
+    inventory = classify(weights, model=configs.Stated(config, "the model"))
+    recorded = edits.require_stock(weights, inventory, emit) if inventory.family == "bert" else None
+    if recorded and recorded != (asked or "erf"):
+        instead = f", and --gelu={asked} overrides that" if asked else ""
+        text = f"{as_given(weights.path)} was trained with the {recorded} GELU{instead}"
+        emit(events.Note(text, warning=bool(asked)))
+    return asked or recorded
 
 
 def fresh_weights(names: Iterable[str], plan: Plan) -> dict[str, np.ndarray]:

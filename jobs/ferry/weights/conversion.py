@@ -12,7 +12,6 @@ from ferry.runs import buckets, folders
 from ferry.weights import activations, exporting, models
 from ferry.weights.activations import Activation
 from ferry.weights.exporting import Export
-from ferry.weights.inspection import take_inventory
 from ferry_convert import (
     Checkpoint,
     bundle,
@@ -25,9 +24,9 @@ from ferry_convert import (
 )
 from ferry_convert.checkpoint import BFLOAT16
 from ferry_convert.formats import WRITABLE
-from ferry_convert.inventory import Inventory, Kind, some
+from ferry_convert.inventory import Inventory, Kind
 from ferry_core import events, files
-from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_core.errors import JobFailed, UserError, as_given, some
 
 AnyPath = str | os.PathLike[str]
 
@@ -82,7 +81,7 @@ def convert(
     if fill_from is not None:
         base = models.open_weights(buckets.local_checkpoint(fill_from, emit), emit)
         checkpoint = _filled(checkpoint, base, emit)
-    inventory = take_inventory(checkpoint, model_name, n_head, emit)
+    inventory = models.take_inventory(checkpoint, model_name, n_head, emit)
     inventory.require_whole(hint="--fill_from=MODEL takes missing weights from another checkpoint")
     if format == "hf":
         inventory.require_config()
@@ -184,7 +183,7 @@ def _is_taken(path: Path) -> bool:
 
 
 def _filled(checkpoint: Checkpoint, base: Checkpoint, emit: events.Emit) -> Checkpoint:
-    weights = take_inventory(base, None, None, events.ignore).names(Kind.WEIGHT)
+    weights = models.take_inventory(base, None, None, events.ignore).names(Kind.WEIGHT)
     gaps = {name: base.lazy[name] for name in weights if name not in checkpoint}
     shared = [name for name in weights if name in checkpoint]
     if not shared or any(checkpoint.shapes[name] != base.shapes[name] for name in shared):

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from ferry_convert import Checkpoint, heads
 from ferry_convert.heads import Head
-from ferry_convert.inventory import Inventory, Kind, some
+from ferry_convert.inventory import Inventory, Kind
 from ferry_core import events
+from ferry_core.errors import some
 
 _OUTPUT_LAYER = re.compile(r"model/\w*(head|logit|out|unembed|decoder)\w*(/(w|kernel))?")
 _HUB_OUTPUT_LAYER = "lm_head.weight"

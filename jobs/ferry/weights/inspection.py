@@ -14,9 +14,9 @@ from ferry.runs.folders import read_counter
 from ferry.weights import models
 from ferry_convert import Checkpoint, families, open_model, progress
 from ferry_convert.heads import POOLER
-from ferry_convert.inventory import Inventory, Kind, classify, some
+from ferry_convert.inventory import Inventory, Kind, classify
 from ferry_core import events
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError, as_given, some
 
 if TYPE_CHECKING:
     from ferry.graph.summary import GraphSummary

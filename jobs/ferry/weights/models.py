@@ -11,9 +11,10 @@ from filelock import FileLock
 
 from ferry.backends.cache import cache_folder
 from ferry_convert import Checkpoint, bundle, configs, families, hub, open_model, progress, vocabulary
-from ferry_convert.inventory import Kind, classify, some
+from ferry_convert.heads import POOLER
+from ferry_convert.inventory import Inventory, Kind, classify
 from ferry_core import events, files, textfiles
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError, as_given, some
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.swag.config import BertConfig
 
@@ -85,6 +86,25 @@ def stated_config(model_name: Name, family: str, emit: events.Emit = events.igno
         return configs.Stated(stock[name], f"the stock {name}")
     path = _config_file(folder, family) if folder else hub.fetch_config(_repository(name, MODELS), emit)
     return configs.Stated(configs.read(path, family), as_given(path) if folder else f"the Hub's {name}")
+
+
+def take_inventory(
+    checkpoint: Checkpoint, model_name: str | None, n_head: int | None, emit: events.Emit
+) -> Inventory:
+    """Classify a checkpoint, with the help of the model that it was trained from."""
+    family = families.recognise(checkpoint.shapes)
+    model = stated_config(model_name, family.name, emit) if model_name and family else None
+    inventory = classify(checkpoint, n_head, model)
+    for warning in inventory.warnings:
+        emit(events.Note(warning, warning=True))
+    has_pooler = any(name in checkpoint or name in inventory.missing for name in POOLER)
+    if family is families.BERT and not has_pooler:
+        emit(
+            events.Note(
+                f"{as_given(checkpoint.path)} has no pooler, which only heads on whole sequences need"
+            )
+        )
+    return inventory
 
 
 def find_vocabulary(

@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferry_core.options import declared, option
-from ferry_launch.command import REGISTRY, command
+from ferry_launch.command import REGISTRY, command, load_commands
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,6 @@ autoload -U +X bashcompinit && bashcompinit"""
 )
 def completion(options: Options) -> None:
     """Print a script that lets the shell complete ferry's commands and flags."""
-    from ferry_launch.main import load_commands
-
     load_commands()
     offers: dict[tuple[str, ...], list[str]] = {}
     for words, known in sorted(REGISTRY.items()):

@@ -28,7 +28,7 @@ def doctor(options: Options) -> int:
             job.install(emit)
     findings = job.examine()
     if options.json:
-        console.print_json([asdict(finding) | {"mend": finding.hint} for finding in findings])
+        console.print_json([asdict(finding) for finding in findings])
     else:
         for finding in findings:
             print(f"{finding.state:<7} {finding.subject:<16} {finding.detail}")

@@ -11,9 +11,8 @@ from typing import Any
 
 import jax
 
-from ferry_convert.inventory import some
 from ferry_core import events
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, some
 from ferry_core.installation import DISTRIBUTION
 from ferry_core.tracing import PINNED_STEPS
 from ferry_parity import report as reports

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ferry_convert.inventory import some
 from ferry_core import events
+from ferry_core.errors import some
 from ferry_parity.comparison import DIFFERS
 from ferry_parity.port import weightmap
 from ferry_parity.port.candidate import Arrays, Candidate, place

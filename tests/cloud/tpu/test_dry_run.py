@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ferry_launch.command import REGISTRY
-from ferry_launch.main import load_commands
+from ferry_launch.command import REGISTRY, load_commands
 
 LINES = {
     "create": "create new{0..1} --accelerator_type=v4-16 --queued --data_disk=data:ro",

@@ -14,8 +14,7 @@ from ferry.backends import tf1_runtime
 from ferry.gpt2.presets import build_job
 from ferry_convert import families, open_checkpoint, write_checkpoint
 from ferry_core.gpt2.plan import Position
-from ferry_launch.command import REGISTRY, read_flags
-from ferry_launch.main import load_commands
+from ferry_launch.command import REGISTRY, load_commands, read_flags
 from support import gpt2
 
 OLD, SAVE = Path("checkpoint/run1"), Path("checkpoint/run1/model-437.hdf5")

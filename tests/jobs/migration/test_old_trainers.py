@@ -42,6 +42,12 @@ def test_train_py_has_nshepperds_defaults_or_those_in_the_users_copy(project, wo
     assert "--learning_rate=7e-05" in words(OLD, script=script)
 
 
+def test_a_flag_that_the_old_trainer_ignored_stays_without_effect(project, words):
+    script = "python train_multi.py --dataset dataset.npz --model_name tiny --accumulate_gradients 4"
+    assert "--accumulate_gradients=4" not in words(OLD, script=script)
+    assert "--accumulate_gradients=2" in words(OLD, "--accumulate_gradients=2", script=script)
+
+
 def test_a_trainer_in_doubt_makes_ferry_ask_for_the_rate(project, refusal, words):
     Path("other.sh").write_text("python train_mine.py --dataset dataset.npz --model_name tiny")
     assert "give --learning_rate" in refusal(OLD, "--script=other.sh")

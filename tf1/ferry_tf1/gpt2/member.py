@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from ferry_core.checkpoints import in_parts
 from ferry_core.errors import JobFailed
 from ferry_core.gpt2.batches import Batch
 from ferry_core.gpt2.hparams import OPTIMIZER_STEP, Hparams
@@ -18,7 +19,6 @@ from ferry_core.gpt2.member import (
     Scores,
     StepInfo,
     check_fits_this_machine,
-    in_parts,
     state_shapes,
 )
 from ferry_core.gpt2.swarm.fleet import MemberLost

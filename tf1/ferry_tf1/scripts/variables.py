@@ -8,7 +8,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from ferry_core.gpt2.member import in_parts
+from ferry_core.checkpoints import in_parts
 from ferry_tf1.graph.loading import portable
 
 

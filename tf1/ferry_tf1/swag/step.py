@@ -29,7 +29,9 @@ class Inputs(NamedTuple):
 
 def logits(weights: Tensors, inputs: Inputs, plan: Plan, key: Key = None) -> tf.Tensor:
     model, on_tpu = plan.job.model, plan.job.tpu.use_tpu
-    config = BERTConfig(**dataclasses.asdict(plan.config), gelu=model.gelu, dtype=model.dtype, on_tpu=on_tpu)
+    config = BERTConfig(
+        **dataclasses.asdict(plan.config), gelu=plan.job.gelu, dtype=model.dtype, on_tpu=on_tpu
+    )
     with using(weights):
         return multiple_choice(*inputs[:3], config, key, plan.head_dropout)
 

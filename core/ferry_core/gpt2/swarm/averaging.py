@@ -12,13 +12,14 @@ from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
-from ferry_core.gpt2.member import in_parts, trained_names
+from ferry_core.checkpoints import in_parts
+from ferry_core.gpt2.member import trained_names
 from ferry_core.gpt2.plan import Plan
 from ferry_core.gpt2.swarm import deltas
 from ferry_core.gpt2.swarm.connection import TRANSFER, TRANSFERS_AT_ONCE, Connection
 from ferry_core.gpt2.swarm.fleet import Remote, Tensors
 from ferry_core.gpt2.swarm.membership import FRESH, TRAINING, Membership, MemberState
-from ferry_core.gpt2.swarm.options import Swarm
+from ferry_core.gpt2.swarm_options import Swarm
 
 MOMENTUM = "ferry/outer_momentum/"  # before a weight's name, in a checkpoint
 

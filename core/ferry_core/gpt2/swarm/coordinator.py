@@ -18,8 +18,8 @@ from ferry_core.gpt2.swarm.fleet import Fleet
 from ferry_core.gpt2.swarm.joining import Joining
 from ferry_core.gpt2.swarm.leader import Leader
 from ferry_core.gpt2.swarm.membership import TRAINING, Membership, MemberState
-from ferry_core.gpt2.swarm.options import Swarm
 from ferry_core.gpt2.swarm.scheduler import Asynchronous, LockStep
+from ferry_core.gpt2.swarm_options import Swarm
 
 
 class Ending(NamedTuple):

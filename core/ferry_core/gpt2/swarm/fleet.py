@@ -8,8 +8,9 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ferry_core.compat import Protocol
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.gpt2.member import Member, Protocol
+from ferry_core.gpt2.member import Member
 from ferry_core.gpt2.swarm import deltas
 
 Tensors = Mapping[str, np.ndarray]

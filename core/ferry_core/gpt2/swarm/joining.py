@@ -9,8 +9,9 @@ import threading
 import time
 from typing import Iterable, Iterator
 
+from ferry_core.checkpoints import in_parts
 from ferry_core.errors import JobFailed
-from ferry_core.gpt2.member import in_parts, state_shapes
+from ferry_core.gpt2.member import state_shapes
 from ferry_core.gpt2.plan import Plan, starting_tensors
 from ferry_core.gpt2.swarm.averaging import AveragedWeights
 from ferry_core.gpt2.swarm.connection import TRANSFER, Connection

@@ -10,8 +10,9 @@ from typing import Callable, Iterator, TypeVar
 
 import numpy as np
 
+from ferry_core.checkpoints import in_parts
 from ferry_core.gpt2.loop import NoLiveMember
-from ferry_core.gpt2.member import Sampling, Scores, in_parts, state_shapes
+from ferry_core.gpt2.member import Sampling, Scores, state_shapes
 from ferry_core.gpt2.plan import Plan
 from ferry_core.gpt2.swarm.averaging import AveragedWeights
 from ferry_core.gpt2.swarm.connection import TRANSFER, Connection

@@ -26,7 +26,6 @@ TEXT_PROTOCOL = (
     " This file's tags are already gone, and with them the space that the harness leaves where a tag began an "
     "ending, so the harness's figures can differ."
 )
-_TEXT_SUFFIXES = (".txt", ".txt.gz")
 _LAST_CLAUSE = re.compile(r"(.*[.!?] |[^:]*: )([^.!?]*)", re.DOTALL)
 _LABELS = {spelling: label for label in range(ENDINGS) for spelling in (f"{label}", f"{label}.0")}
 
@@ -45,10 +44,10 @@ def read(job: EvalJob, trained: Trained, context: int, emit: events.Emit) -> Eva
         passages = [questions.passage(bpe, before, " " + ending, context) for ending in endings]
         return Question(passages, [max(1, len(ending)) for ending in endings], _label(row))
 
-    is_text = job.dataset.lower().endswith(_TEXT_SUFFIXES) and not _starts_with_an_object(job)
+    is_text = textfiles.suffix(job.dataset) == ".txt" and not _starts_with_an_object(job)
     asked = questions.read_rows(job, parse, _text_rows(job) if is_text else None)
     passages = [passage for question in asked for passage in question.passages]
-    protocol = PROTOCOL.format(context=context) + TEXT_PROTOCOL * is_text
+    protocol = PROTOCOL.format(context=context) + (TEXT_PROTOCOL if is_text else "")
     return EvalSet(passages, protocol, functools.partial(_mark, asked), ENDINGS)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ferry_core.errors import UserError
 from ferry_core.gpt2.swarm import commands
-from ferry_core.gpt2.swarm.options import TPU_PORT
+from ferry_core.gpt2.swarm_options import TPU_PORT
 from ferry_core.options import REQUIRED, option
 
 _RUN = "The run's name under checkpoint/, or its folder."

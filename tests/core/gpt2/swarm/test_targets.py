@@ -2,7 +2,7 @@ import pytest
 
 from ferry_core import options
 from ferry_core.errors import UserError
-from ferry_core.gpt2.swarm.options import Swarm
+from ferry_core.gpt2.swarm_options import Swarm
 
 CLOUD = {"tpu_zone": "europe-west4-a", "gcp_project": "mine"}
 

@@ -16,7 +16,7 @@ from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Job
 from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
 from ferry_core.gpt2.swarm.fleet import MemberLost, Tensors, Workers
-from ferry_core.gpt2.swarm.options import Target
+from ferry_core.gpt2.swarm_options import Target
 from ferry_core.swag.job import Tpu
 from ferry_tf1 import saving
 from ferry_tf1.gpt2 import cores
