@@ -108,6 +108,7 @@ class Memory:
     state: int  # the weights and the optimizer's state
     needed: int  # the state and all the rest; only a lower bound if the step was not compiled
     compiled: bool
+    estimated: bool = False  # by the CPU's compiler
 
     @property
     def fits(self) -> bool:

@@ -7,6 +7,7 @@ and aborts when it is unhappy.
 from __future__ import annotations
 
 import functools
+import importlib.util
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -27,26 +28,31 @@ from ferry_jax.layout import Layout
 from ferry_jax.swag import step as swag_step
 
 _COMPILER_NAMES = {"v5litepod": "v5e"}
+# What libtpu 0.0.42 leaves to programs on each device. For v5p, it is the chip's whole memory.
+_CAPACITY_GIB = {"v2": 7.48, "v3": 15.48, "v4": 30.75, "v5litepod": 15.75, "v5p": 95, "v6e": 31.25}
 _FLOAT32_BYTES = 4
 # The two ways in which versions of the compiler say how much they wanted. Both count the arguments.
 _WANTED = re.compile(r"(?:Used |HLO temporaries \()([\d.]+)([KMGT])")
 
 
 def gpt2(accelerator: Accelerator, job: Job, hparams: Hparams) -> Memory:
-    found, rows = _devices(accelerator, job.cores.max_cores), job.data.batch_size
+    found, rows = devices_of(accelerator, job.cores.max_cores), job.data.batch_size
     used = len(found) if accelerator.workers > 1 else cores_for(rows, len(found))
     pod.check_divides(rows, used)
     layout = Layout(found[:used], job.placement.fsdp)
-    return _measure(layout, state_shapes(job, hparams).values(), Member(job, hparams, layout).lower)
+    state = _bytes_on_each(layout, state_shapes(job, hparams).values())
+    return measure(accelerator, layout, state, Member(job, hparams, layout).lower)
 
 
 def swag(accelerator: Accelerator, plan: Plan) -> Memory:
-    layout = Layout(_devices(accelerator, plan.job.machine.max_cores), plan.job.placement.fsdp)
+    layout = Layout(devices_of(accelerator, plan.job.machine.max_cores), plan.job.placement.fsdp)
     state = [each.shape for each in jax.tree.leaves(swag_step.state_shapes(plan, layout))]
-    return _measure(layout, state, lambda: swag_step.lower_train_step(plan, layout))
+    return measure(
+        accelerator, layout, _bytes_on_each(layout, state), lambda: swag_step.lower_train_step(plan, layout)
+    )
 
 
-def _devices(accelerator: Accelerator, max_cores: int | None) -> list[jax.Device]:
+def devices_of(accelerator: Accelerator, max_cores: int | None) -> list[jax.Device]:
     """Those that a job would take: up to `max_cores` on each host."""
     found = _all_devices(accelerator)
     per_host = len(found) // accelerator.workers
@@ -56,6 +62,8 @@ def _devices(accelerator: Accelerator, max_cores: int | None) -> list[jax.Device
 
 @functools.cache
 def _all_devices(accelerator: Accelerator) -> list[jax.Device]:
+    if importlib.util.find_spec("libtpu") is None:
+        return jax.devices("cpu")
     generation = accelerator.generation
     name = _COMPILER_NAMES.get(generation.prefix, generation.prefix)
     settings: dict[str, Any] = {"chip_config_name": "megacore"} if generation.megacore else {}
@@ -69,10 +77,17 @@ def _all_devices(accelerator: Accelerator) -> list[jax.Device]:
     return sorted(found, key=lambda device: (device.process_index, device.id))
 
 
-def _measure(layout: Layout, shapes: Iterable[tuple[int, ...]], lower: Callable[[], Any]) -> Memory:
-    capacity = layout.devices[0].device_memory_bytes_limit
-    state = _FLOAT32_BYTES * sum(math.prod(layout.state(shape).shard_shape(shape)) for shape in shapes)
-    memory = functools.partial(Memory, len(layout.devices), capacity, state)
+def _bytes_on_each(layout: Layout, shapes: Iterable[tuple[int, ...]]) -> int:
+    return _FLOAT32_BYTES * sum(math.prod(layout.state(shape).shard_shape(shape)) for shape in shapes)
+
+
+def measure(accelerator: Accelerator, layout: Layout, state: int, lower: Callable[[], Any]) -> Memory:
+    """`state` is the bytes of the variables on each device. With CPU devices the result is an estimate."""
+    if estimated := layout.platform == "cpu":
+        capacity = round(_CAPACITY_GIB[accelerator.generation.prefix] * 2**30)
+    else:
+        capacity = layout.devices[0].device_memory_bytes_limit
+    memory = functools.partial(Memory, len(layout.devices), capacity, state, estimated=estimated)
     if state > capacity:  # minutes of compiling would say no more
         return memory(state, compiled=False)
     try:

@@ -11,7 +11,7 @@ import pytest
 from ferry import backends, train_graph
 from ferry.graph.runners import Tf1Runner
 from ferry_convert import open_checkpoint
-from ferry_graph import find_step, read_graph
+from ferry_graph import find_step, platforms, read_graph
 from ferry_graph.engine import Session, initial_state, shards
 from ferry_graph.engine.store import Replicated
 from ferry_jax.layout import Layout
@@ -147,7 +147,7 @@ def test_a_device_holds_only_its_share_of_the_variables(saved, program, devices,
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [Replicated, FSDP])
 def test_each_device_does_an_eighth_of_a_resnets_work(saved, monkeypatch, layout):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # the ops choose their form by this
+    monkeypatch.setattr(platforms, "current", lambda: "tpu")  # the ops choose their form by this
     step = saved("resnet")
     whole, split = compiled(step, 1), compiled(step, 8, layout)
     assert split.cost_analysis()["flops"] == pytest.approx(whole.cost_analysis()["flops"] / 8, rel=0.15)

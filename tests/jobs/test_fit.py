@@ -72,6 +72,17 @@ def test_a_state_that_cannot_fit_needs_no_compiling(cli):
     assert "No lighter setting fits" in shown
 
 
+@pytest.mark.tf1
+@pytest.mark.servers
+def test_a_saved_graph_is_measured_from_its_shapes(cli, tf1, workdir):
+    tf1.call("tf1_tpu_graphs.save", "dense", str(workdir), False, 8)
+    for path in (*workdir.glob("model.[di]*"), workdir / "checkpoint"):
+        path.unlink()
+    result = json.loads(cli("tpu", "fit", "model.meta", "--accelerator_type=v2-8", "--fsdp", "--json").stdout)
+    assert (result["fits"], result["devices"], result["estimated"]) == (True, 8, not compiler.is_installed())
+    assert result["state"] == 2 * 3 * 4 * (128 * 128 / 8 + 128) < result["needed"]
+
+
 def stand_in(trainer, arguments):
     """1558M on a v2-8, roughly."""
     job = arguments[1]
@@ -135,7 +146,7 @@ def test_the_step_is_the_one_that_training_would_take(workdir):
         (["--accelerator_type=v3-8", "--sample_ctx=2000"], "n_ctx, 1024"),
         (["--accelerator_type=v3-8", "--max_seq_length=513"], "the model's 512"),
         (["--accelerator_type=v3-8", "--bert_large", "--noise=0.1"], "no flag --noise"),
-        (["--accelerator_type=v3-8"], "-m uv pip install 'jax[tpu]'"),
+        (["--accelerator_type=v3-8", "nowhere"], "there is no such run"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused(cli, monkeypatch, words, message):

@@ -75,8 +75,16 @@ class Bucket:
             from google.cloud import storage
         except ImportError:
             raise UserError("buckets need Google's client", self.url(""), hint=install_hint("gcs")) from None
+        from google.auth.exceptions import DefaultCredentialsError
+
         with self._asking(""):
-            self._bucket = faults.retrying(lambda: storage.Client(project=None)).bucket(name)
+            try:
+                client = faults.retrying(lambda: storage.Client(project=None))
+            except DefaultCredentialsError:
+                if "GOOGLE_APPLICATION_CREDENTIALS" in os.environ:  # which the user meant to work
+                    raise
+                client = storage.Client.create_anonymous_client()  # enough for a public bucket
+        self._bucket = client.bucket(name)
 
     def url(self, key: str) -> str:
         return f"{SCHEME}{self.name}/{key}".rstrip("/")

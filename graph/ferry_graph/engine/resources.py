@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph import calling, opsets
+from ferry_graph import calling, opsets, platforms
 from ferry_graph.engine.context import Context, Ref
 from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.interpreter import compute, special
@@ -171,7 +171,7 @@ def filter_gradient(context: Context, x: Any, shape: Any, dy: Any) -> list[Any]:
     def gradient(x: Tensor, dy: Tensor) -> Tensor:
         return context.call([x, shape, dy])[0]
 
-    if jax.default_backend() != "cpu" or shard.local == 1:
+    if platforms.current() != "cpu" or shard.local == 1:
         return [shard.on_own_device(gradient)(x, dy)]
     apart = jax.custom_batching.custom_vmap(gradient)
 

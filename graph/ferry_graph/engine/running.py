@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from ferry_convert.checkpoint import LazyTensor
 from ferry_core import xla
 from ferry_core.errors import JobFailed, UserError
-from ferry_graph import opsets, saving
+from ferry_graph import opsets, platforms, saving
 from ferry_graph.analysis.shards import per_core
 from ferry_graph.analysis.step import Computation, Step, may_write
 from ferry_graph.engine.shards import Spread
@@ -217,7 +217,7 @@ class Session:
         platform: str | None = None,
     ) -> jax.stages.Lowered:
         """What `execute` would compile. Of `variables` and `feeds`, only the shapes and dtypes are looked at."""
-        with self._prepared(step.graph) as mesh:
+        with self._prepared(step.graph) as mesh, platforms.targeting(platform or self.devices[0].platform):
             function, names, groups = self._compile(step.graph, step.calls, step.constants, False)
 
             def like(value: Any, place: Callable[..., Any], *leading: int) -> jax.ShapeDtypeStruct:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ferry_graph import platforms
 from ferry_graph.ops.registry import op
 from ferry_graph.values import Tensor, Unsupported, ints
 
@@ -39,7 +40,7 @@ class Stream(NamedTuple):
 
 def _has_64_bits() -> bool:
     """A user's `jit` may lack them, and a TPU only emulates them."""
-    return jax.enable_x64.value and jax.default_backend() != "tpu"
+    return jax.enable_x64.value and platforms.current() != "tpu"
 
 
 def _multiply(x: Tensor, factor: int) -> Words:
@@ -60,7 +61,7 @@ def _philox(counter: Words, key: Words) -> Words:
         return (high1 ^ b ^ key[0], low1, high0 ^ d ^ key[1], low0), next_key
 
     # Unrolled, the rounds fuse. But with 16-bit products, that is more than XLA's CPU back end vectorizes.
-    unroll = _has_64_bits() or jax.default_backend() != "cpu"
+    unroll = _has_64_bits() or platforms.current() != "cpu"
     start = tuple(jnp.broadcast_arrays(*counter)), key
     return lax.fori_loop(np.int32(0), np.int32(10), one_round, start, unroll=unroll)[0]
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ferry_graph import platforms
 from ferry_graph.ops.registry import op
 from ferry_graph.values import Tensor, Unsupported, ints
 
@@ -76,7 +77,7 @@ def _mix(images: Tensor, matrix: np.ndarray, axis: int) -> Tensor:
     weights = np.take_along_axis(matrix, pixels, 1).reshape(len(matrix), *[1] * (3 - axis), taps)
     if np.all(weights == 1) and taps == 1:
         return jnp.take(images, pixels[:, 0], axis, mode="clip")
-    if jax.default_backend() != "cpu" or taps > _MAX_TAPS:
+    if platforms.current() != "cpu" or taps > _MAX_TAPS:
         return jnp.moveaxis(jnp.tensordot(images, matrix, (axis, 1)), -1, axis)
     return sum(jnp.take(images, pixels[:, tap], axis, mode="clip") * weights[..., tap] for tap in range(taps))
 

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ferry_graph import platforms
 from ferry_graph.values import Tensor
 
 Sizes = tuple[int, ...]  # one for each axis of a tensor, in its own order
@@ -37,7 +37,7 @@ class Window:
         )
 
     def is_faster_sliced(self) -> bool:
-        return jax.default_backend() == "cpu" and math.prod(self.sizes) <= MAX_PLACES
+        return platforms.current() == "cpu" and math.prod(self.sizes) <= MAX_PLACES
 
     def edges(self, shape: Sizes) -> Sequence[tuple[int, int]]:
         if not isinstance(self.padding, str):

@@ -1,4 +1,4 @@
-"""The process that runs the TPU compiler."""
+"""The process that runs the TPU compiler, or where that is not installed the CPU's."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ferry.backends.child import Child
-from ferry_core import network
+from ferry_core import network, wire
 from ferry_core.accelerators import Accelerator, Memory
-from ferry_core.errors import UserError
-from ferry_core.installation import install_hint
 
-Measure = Callable[[str, tuple[Any, ...]], Memory]  # a function of `ferry_jax.fit`, and its arguments
+Measure = Callable[[str, tuple[Any, ...]], Memory]  # "module:function", and its arguments
 
 
 def is_installed() -> bool:
@@ -33,6 +31,7 @@ def environment(accelerator: Accelerator) -> dict[str, str]:
         "TPU_LOG_DIR": "disabled",
         # On a TPU host, leave the chips and their lock to the job that has them.
         "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "1" if is_installed() else str(accelerator.devices),  # for an estimate
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
 
@@ -40,12 +39,9 @@ def environment(accelerator: Accelerator) -> dict[str, str]:
 @contextlib.contextmanager
 def start(accelerator: Accelerator) -> Iterator[Measure]:
     """The compiler has no network at all, where the system grants a namespace."""
-    if not is_installed():
-        hint = f"it needs no TPU, only Linux on x86-64: {install_hint('tpu')}"
-        raise UserError("the TPU compiler, libtpu, is not installed", hint=hint)
     env, isolate = environment(accelerator), network.can_isolate()
     with (
         tempfile.TemporaryFile() as log,
         Child("jax", "the TPU compiler", env, isolate=isolate, log=log) as child,
     ):
-        yield lambda trainer, arguments: child.call(child.find(f"fit:{trainer}"), *arguments)
+        yield lambda function, arguments: child.call(wire.Named(function), *arguments)

@@ -1,4 +1,4 @@
-"""The flags of `ferry tpu fit`: its own, and those of both trainers."""
+"""The flags of `ferry tpu fit`: its own, and those of both trainers and of a saved graph."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferry.gpt2 import presets
+from ferry.graph.options import Choices
 from ferry_core import accelerators, options
 from ferry_core.accelerators import Accelerator
 from ferry_core.errors import UserError
 from ferry_core.gpt2.job import Job
+from ferry_core.hardware import precision_option
 from ferry_core.options import REQUIRED, group, option
 from ferry_core.swag.job import SwagJob
 
@@ -23,11 +25,26 @@ class Target:
     accelerator_type: str = option(REQUIRED, "Such as v2-8, v4-16, v5litepod-16 or v6e-8.")
     trainer: str | None = option(
         None,
-        "gpt2 or swag. Default: swag if a flag or the model is SWAG's alone, else gpt2.",
-        choices=("gpt2", "swag"),
+        "gpt2, swag, or an old run with a saved graph. "
+        "Default: swag if a flag or the model is SWAG's alone, else gpt2.",
         positional=True,
     )
     json: bool = option(False, "Print the result as JSON.")
+
+
+@dataclass(frozen=True)
+class GraphJob:
+    """For a saved graph."""
+
+    run: str = option(REQUIRED, "The old run.")
+    choices: Choices = group(Choices)
+    batch_size: int | None = option(
+        None, "The first size of an input, if the graph leaves it open.", minimum=1
+    )
+    sample_ctx: int | None = option(None, "The second.", minimum=1)
+    max_cores: int | None = option(None, "Devices to use on each host.", minimum=1)
+    precision: str | None = precision_option()
+    fsdp: bool = option(False, "Shard weights and optimizer state over the devices.")
 
 
 _BERT_NAME = re.compile(r"cased_L-\d+_H-\d+|(^|/)bert-[\w-]+$")  # Google's, and the Hub's
@@ -41,12 +58,15 @@ class Flags:
     target: Target = group(Target)
     gpt2: Job = group(Job)
     swag: Any = group(_SwagOnly)
+    graph: Any = group(
+        options.without(Choices, Job, "A saved graph's step, where the graph leaves a choice.")
+    )
 
 
 @dataclass(frozen=True)
 class FitJob:
     accelerator: Accelerator
-    training: Job | SwagJob
+    training: Job | SwagJob | GraphJob
     json: bool = False
 
 
@@ -56,6 +76,8 @@ def build(flags: Mapping[str, Any]) -> FitJob:
     accelerator.topology()
     if rest.get("backend") == "tf1":
         raise UserError("only JAX's step can be compiled without a TPU", hint="leave out --backend=tf1")
+    if target.trainer not in (None, "gpt2", "swag"):
+        return FitJob(accelerator, options.build(GraphJob, {**rest, "run": target.trainer}), target.json)
     names_bert = _BERT_NAME.search(str(rest.get("model_name", "")))
     looks_like_swag = names_bert or any(flag.name in rest for flag in options.declared(_SwagOnly))
     if target.trainer == "swag" or (looks_like_swag and not target.trainer):

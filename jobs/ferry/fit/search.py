@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from ferry.fit import compiler
-from ferry.fit.options import FitJob
+from ferry.fit.graphs import GraphStep
+from ferry.fit.options import FitJob, GraphJob
 from ferry.fit.steps import Flags, Gpt2Step, SwagStep
 from ferry_core import events, options
 from ferry_core.accelerators import Memory
 from ferry_core.gpt2.job import Job
+from ferry_core.swag.job import SwagJob
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,13 @@ class Fit:
 
 def fit(job: FitJob, emit: events.Emit) -> Fit:
     accelerator, training = job.accelerator, job.training
-    step = (
-        Gpt2Step.of(accelerator, training, emit)
-        if isinstance(training, Job)
-        else SwagStep.of(accelerator, training, emit)
-    )
+    kind: Any = {Job: Gpt2Step, SwagJob: SwagStep, GraphJob: GraphStep}[type(training)]
+    step = kind.of(accelerator, training, emit)
     with compiler.start(accelerator) as measure:
         return search(step, measure, emit)
 
 
-def search(step: Gpt2Step | SwagStep, measure: compiler.Measure, emit: events.Emit) -> Fit:
+def search(step: Gpt2Step | SwagStep | GraphStep, measure: compiler.Measure, emit: events.Emit) -> Fit:
     given, attempts = options.flatten(step.job), []
     emit(
         events.Note(f"Compiling the training step for a {step.accelerator.name}; a large model takes minutes")
@@ -63,5 +63,5 @@ def search(step: Gpt2Step | SwagStep, measure: compiler.Measure, emit: events.Em
 
 
 def describe(memory: Memory) -> str:
-    bound = "" if memory.compiled else "at least "
+    bound = "at least " if not memory.compiled else "about " if memory.estimated else ""
     return f"{bound}{memory.needed / 2**30:.2f} of {memory.capacity / 2**30:.2f} GiB"

@@ -55,7 +55,7 @@ class Gpt2Step:
         return min(per_host, self.job.cores.max_cores or per_host) * self.accelerator.workers
 
     def request(self) -> tuple[str, tuple[Any, ...]]:
-        return "gpt2", (self.accelerator, self.job, self.hparams)
+        return "ferry_jax.fit:gpt2", (self.accelerator, self.job, self.hparams)
 
     def changed(self, flags: Flags) -> Gpt2Step:
         return dataclasses.replace(self, job=options.override(self.job, **flags))
@@ -63,7 +63,7 @@ class Gpt2Step:
     def lighter(self, memory: Memory) -> Flags:
         job, optimizer = self.job, self.job.optimizer
         window = job.data.sample_ctx if job.data.sample_ctx > 0 else self.hparams.n_ctx
-        if _sharding_helps(memory, self.available) and not (
+        if sharding_helps(memory, self.available) and not (
             job.placement.fsdp and memory.devices == self.available
         ):
             return {"fsdp": True, "batch_size": max(job.data.batch_size, self.available)}
@@ -103,14 +103,14 @@ class SwagStep:
     def request(self) -> tuple[str, tuple[Any, ...]]:
         per_step = self.job.training.train_batch_size * self.job.training.accumulate_gradients
         plan = Plan.make(self.job, self.config, max(SWAG_TRAINING_QUESTIONS, per_step))
-        return "swag", (self.accelerator, plan)
+        return "ferry_jax.fit:swag", (self.accelerator, plan)
 
     def changed(self, flags: Flags) -> SwagStep:
         return dataclasses.replace(self, job=options.override(self.job, **flags))
 
     def lighter(self, memory: Memory) -> Flags:
         job, batch = self.job, self.job.training.train_batch_size
-        if _sharding_helps(memory, memory.devices) and not job.placement.fsdp:
+        if sharding_helps(memory, memory.devices) and not job.placement.fsdp:
             return {"fsdp": True}
         if memory.state >= memory.capacity:
             return {}
@@ -140,7 +140,7 @@ def _gpt2_sizes(job: Job, emit: events.Emit) -> Hparams:
     return start.resized(stated, model)
 
 
-def _sharding_helps(memory: Memory, devices: int) -> bool:
+def sharding_helps(memory: Memory, devices: int) -> bool:
     """It costs traffic at every step, so it is not worth offering for a state that is small anyway."""
     return devices > 1 and memory.state > memory.capacity / 4
 

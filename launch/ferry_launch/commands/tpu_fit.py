@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ferry.fit.options import FitJob, Flags, build
 from ferry_core.accelerators import Accelerator
+from ferry_core.installation import install_hint
 from ferry_launch.command import command
 
 if TYPE_CHECKING:
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
 def fit(job: FitJob) -> int:
     """Say whether training fits a TPU's memory, without a TPU.
 
-    Takes the flags of `ferry gpt2 train` or `ferry swag run`, and compiles their JAX step with the real
-    TPU compiler. No data or weights are needed. If the step does not fit, the exit status is 1, and
-    lighter settings are compiled until one does.
+    Takes an old run with a saved graph, or the flags of `ferry gpt2 train` or `ferry swag run`, and compiles
+    the JAX step with the real TPU compiler. Without that, it estimates. No data or weights are needed. If the
+    step does not fit, the exit status is 1, and lighter settings are compiled until one does.
     """
     from ferry.fit import search
     from ferry_launch import console
@@ -55,6 +56,8 @@ def _report(accelerator: Accelerator, result: Fit) -> list[str]:
         lines.append("No lighter setting fits either. Take a smaller model, or more or larger chips.")
     if unit == "core":
         lines.append(f"A {accelerator.generation.prefix} chip is two cores, each with half of its memory.")
+    if result.memory.estimated:
+        lines.append(f"This is an estimate, by the CPU's compiler. For the TPU's own: {install_hint('tpu')}")
     return lines
 
 

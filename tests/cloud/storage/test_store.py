@@ -6,6 +6,7 @@ import random
 import pytest
 from google.auth import exceptions as auth
 from google.auth.transport.requests import AuthorizedSession
+from google.cloud import storage
 
 from ferry_cloud.storage.store import Bucket
 from ferry_core.errors import JobFailed
@@ -104,3 +105,17 @@ def test_only_credentials_that_are_refused_are_bad_input(cli, monkeypatch, waits
     monkeypatch.setattr(AuthorizedSession, "request", request)
     said = cli("inspect", "gs://runs/a", status=status).stderr
     assert ("application-default login" in said) == (status == 2) == (not waits)
+
+
+def test_a_public_bucket_needs_no_login(bucket, monkeypatch):
+    bucket.client.write("public", b"text")
+    construct = storage.Client.__init__
+
+    def without_login(client, project, credentials=None):
+        if credentials is None:
+            raise auth.DefaultCredentialsError("none were found")
+        construct(client, project, credentials)
+
+    monkeypatch.setattr(storage.Client, "__init__", without_login)
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+    assert [entry.size for entry in Bucket(NAME).entries("public")] == [4]
