@@ -64,14 +64,12 @@ def opened(platform: str | None = None) -> list[jax.Device]:
     except RuntimeError as error:
         wanted = platform or jax.config.values["jax_platforms"] or "its devices"
         cause = f"JAX cannot use {wanted} here ({str(error).splitlines()[0]})"
-        if faults.sounds_transient(
-            str(error)
-        ):  # JAX keeps a failure to start, so only a new process can retry
+        # JAX keeps a failure to start, so only a new process can retry.
+        if faults.sounds_transient(str(error)):
             raise faults.TransientError(f"{cause}; try again once it is free") from None
         raise UserError(cause, hint="run `ferry doctor`") from None
-    if (
-        jax.process_count() > 1 and not jax.distributed.is_initialized()
-    ):  # each host would take itself for the first
+    each_host_would_lead = jax.process_count() > 1 and not jax.distributed.is_initialized()
+    if each_host_would_lead:
         raise UserError(f"this TPU has {jax.process_count()} hosts", hint="give --pod, on every one of them")
     return found
 

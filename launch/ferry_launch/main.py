@@ -1,22 +1,27 @@
-"""The entry point: find the command, check its flags, let fire run it, and give an exit status."""
+"""The entry point: find the command, print its help or let fire run it, and give an exit status."""
 
 from __future__ import annotations
 
 import errno
+import inspect
 import io
+import itertools
 import os
 import sys
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ferry_core import allocator
+from ferry_core import allocator, options
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.installation import DISTRIBUTION
-from ferry_launch import help, streams
-from ferry_launch.command import REGISTRY, load_commands, read_flags, split_words
+from ferry_launch import streams
+from ferry_launch.command import REGISTRY, Command, load_commands, read_flags, split_words
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _COMPUTING = ("demo", "gpt2", "graph", "migrate", "parity", "run", "swag", "tokenize")
+
+WIDTH = 100
 
 
 def fire_tree() -> dict[str, Any]:
@@ -51,10 +56,10 @@ def _dispatch(words: list[str]) -> int:
         if words and not wants_help:
             parent = " ".join(["ferry", *path])
             raise UserError(f"`{parent} {words[0]}` is not a command", hint=f"see `{parent} --help`")
-        print(help.overview(path, REGISTRY))
+        print(_overview(path, REGISTRY))
         return 0
     if wants_help:
-        print(help.page(path, REGISTRY[path]))
+        print(_help_page(path, REGISTRY[path]))
         return 0
 
     flags = read_flags(REGISTRY[path].options, words)
@@ -114,3 +119,68 @@ def main(words: Sequence[str] | None = None) -> int:
 def _fail(message: str, status: int) -> int:
     print(f"ferry: {message}", file=streams.Lossy(sys.stderr), flush=True)
     return status
+
+
+def _overview(prefix: tuple[str, ...], commands: Mapping[tuple[str, ...], Command]) -> str:
+    """A line for each command whose words start with `prefix`."""
+    summaries = {
+        " ".join(words): (inspect.getdoc(command.run) or "").partition("\n")[0]
+        for words, command in sorted(commands.items())
+        if words[: len(prefix)] == prefix
+    }
+    column = max(map(len, summaries))
+    return "\n".join(
+        [
+            f"usage: {' '.join(['ferry', *prefix])} COMMAND [flags]",
+            "",
+            *(f"  {words:<{column}}  {summary}" for words, summary in summaries.items()),
+            "",
+            "`ferry COMMAND --help` explains each flag and gives an example. `ferry --version` gives the version.",
+        ]
+    )
+
+
+def _help_page(words: tuple[str, ...], command: Command) -> str:
+    flags = list(options.declared(command.options))
+    usage = [
+        "usage: ferry",
+        *words,
+        *(_spelling(flag) for flag in flags if flag.positional and not flag.rest),
+        "[flags]",
+    ]
+    usage += [_spelling(flag) for flag in flags if flag.rest]
+    lines = [" ".join(usage), "", inspect.getdoc(command.run) or "", "", "Example:"]
+    lines.append(textwrap.indent(command.example, "  "))
+    flags.sort(key=lambda flag: flag.owner is not command.options)
+    for owner, section in itertools.groupby(flags, key=lambda flag: flag.owner):
+        summary = (owner.__doc__ or "").partition("\n")[0].rstrip(".")
+        # A dataclass without a docstring gets its signature for one.
+        title = "Flags" if owner is command.options or summary.startswith(f"{owner.__name__}(") else summary
+        lines += ["", f"{title}:"]
+        for flag in section:
+            lines.append("  " + _spelling(flag))
+            lines.append(
+                textwrap.fill(_explanation(flag), WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
+            )
+    return "\n".join(lines)
+
+
+def _spelling(flag: options.Flag) -> str:
+    if flag.positional or flag.rest:
+        word = (
+            ("-- " if flag.rest and not flag.positional else "")
+            + flag.name.upper()
+            + ("..." if flag.kind == "tuple" else "")
+        )
+        return word if flag.default is options.REQUIRED else f"[{word}]"
+    if flag.kind == "bool":
+        return f"--{flag.name}"
+    placeholder = {"int": "N", "float": "X", "str": "TEXT", "tuple": "A,B"}[flag.kind]
+    return f"--{flag.name.rstrip('_')}={'|'.join(flag.choices) or placeholder}"
+
+
+def _explanation(flag: options.Flag) -> str:
+    if flag.default is options.REQUIRED:
+        return f"{flag.help} Required."
+    unset = flag.default is False or flag.default in (None, "", ())
+    return flag.help if unset else f"{flag.help} Default: {flag.default}."

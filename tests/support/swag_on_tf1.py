@@ -125,7 +125,7 @@ def xla_run():
 
 def shared_shard():
     """Two replicas of one shard, fed alike, against that shard on its own."""
-    plan = swag.plan(layers=1, shards=1)
+    plan = swag.plan(shards=1)
     doubled = mock.patch.object(tpu_ops.gen_tpu_ops, "cross_replica_sum", lambda x, *_, **__: 2 * x)
     with tf.Graph().as_default(), tf.Session() as session, doubled:
         arguments = weights(plan), as_inputs(TRAIN[:4]), tf.zeros([4, 5], tf.int32), plan

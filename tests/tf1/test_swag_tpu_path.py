@@ -78,7 +78,8 @@ def test_the_tpus_step_through_xla_reproduces_the_recorded_run_from_accumulated_
 
 def test_cores_that_share_a_shard_clip_it_as_one(found):
     alone, shared = found["shared_shard"]["norms"]
-    assert 1 < alone == pytest.approx(shared, rel=1e-6)
+    assert 1 < shared == pytest.approx(swag.history()["true_gradient_norm"][0], rel=1e-5)
+    assert alone == pytest.approx(shared, rel=1e-6)
     assert found["shared_shard"]["gap"] < 1e-7
 
 

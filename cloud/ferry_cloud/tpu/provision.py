@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import base64
 import functools
 import hashlib
+import io
 import os
+import re
 import shlex
 import sys
+import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata, resources
 
-from ferry_cloud.tpu import archives, disks, transfer, wheel
+from ferry_cloud.tpu import archives, disks, transfer
 from ferry_cloud.tpu.interface import Tpu
 from ferry_cloud.tpu.records import Push
 from ferry_cloud.tpu.zone import Zone
+from ferry_core.installation import DISTRIBUTION, package_folder
 
 INSTALL_SECONDS = 1800.0
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
-_wheel = functools.cache(wheel.build)  # once, so that a long `watch` never mixes two states of a checkout
+
+PACKAGES = [
+    "ferry",
+    *(
+        f"ferry_{part}"
+        for part in ("cloud", "convert", "core", "graph", "jax", "launch", "parity", "tf1", "tokenize")
+    ),
+]
+_WHEEL = b"Wheel-Version: 1.0\nGenerator: ferry\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 def digest() -> str:
-    return hashlib.sha256(_wheel()[1] + wheel.constraints().encode() + PYTHON.encode()).hexdigest()[:16]
+    return hashlib.sha256(build_wheel()[1] + constraints().encode() + PYTHON.encode()).hexdigest()[:16]
 
 
 def is_current(zone: Zone, tpu: Tpu) -> bool:
@@ -71,10 +85,10 @@ def _environment(tpu: Tpu) -> str:
 
 
 def _install(zone: Zone, tpu: Tpu) -> None:
-    name, content = _wheel()
+    name, content = build_wheel()
     members = {
         name: content,
-        "constraints.txt": wheel.constraints().encode(),
+        "constraints.txt": constraints().encode(),
         "environment": _environment(tpu).encode(),
         "install.sh": resources.files(__package__).joinpath("install.sh").read_bytes(),
     }
@@ -86,3 +100,40 @@ def _install(zone: Zone, tpu: Tpu) -> None:
     with archives.packed(zone, members) as archive:
         archives.upload(zone, tpu, archive, script, INSTALL_SECONDS)
     zone.say(f"{tpu.name}: set up")
+
+
+@functools.cache  # so that a long `watch` never mixes two states of a checkout
+def build_wheel() -> tuple[str, bytes]:
+    """The wheel's file name and content. The same sources give the same bytes."""
+    installed = metadata.distribution(DISTRIBUTION)
+    stem = f"{DISTRIBUTION.replace('-', '_')}-{installed.version}"
+    contents = {
+        path.relative_to(folder.parent).as_posix(): path.read_bytes()
+        for folder in map(package_folder, PACKAGES)
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    for name in ("METADATA", "entry_points.txt"):
+        contents[f"{stem}.dist-info/{name}"] = (installed.read_text(name) or "").encode()
+    contents[f"{stem}.dist-info/WHEEL"] = _WHEEL
+    record = [f"{name},sha256={_record_digest(data)},{len(data)}\n" for name, data in contents.items()]
+    contents[f"{stem}.dist-info/RECORD"] = "".join([*record, f"{stem}.dist-info/RECORD,,\n"]).encode()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as wheel:
+        for name, data in contents.items():
+            wheel.writestr(zipfile.ZipInfo(name), data)
+    return f"{stem}-py3-none-any.whl", buffer.getvalue()
+
+
+def constraints() -> str:
+    """ferry's direct dependencies at the versions installed here. Ray refuses a cluster of mixed versions."""
+    pins = set()
+    for requirement in metadata.requires(DISTRIBUTION) or []:
+        name = re.split(r"[^-\w.]", requirement)[0]
+        with suppress(metadata.PackageNotFoundError):
+            pins.add(f"{name}=={metadata.version(name).partition('+')[0]}\n")
+    return "".join(sorted(pins))
+
+
+def _record_digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

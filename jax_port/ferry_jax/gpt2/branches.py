@@ -28,9 +28,8 @@ def hidden(model: GPT2, tokens_BT: jax.Array, branches_BT: jax.Array) -> jax.Arr
 
     model = nnx.clone(model)
     model.set_attributes(attend=attend)
-    positions_BT = (
-        jnp.minimum(visible_BTS.sum(axis=-1), model.config.n_ctx) - 1
-    )  # only padding can be past it
+    # Only padding can be past the last position.
+    positions_BT = jnp.minimum(visible_BTS.sum(axis=-1), model.config.n_ctx) - 1
     x_BTE = model.wte(tokens_BT) + model.wpe(positions_BT)
     for block in model.h:
         x_BTE = model.call_block(block, x_BTE, None, None, 0)

@@ -29,10 +29,8 @@ from ferry_graph import Graph, Step, check_runnable, restore
 from ferry_graph.graph import node_name
 from ferry_graph.passes import paths
 
-START, DATA = (
-    "start",
-    "data",
-)  # in the new folder: the old save with its graph, and the data that lay beside it
+# In the new folder: the old save with its graph, and the data that lay beside it.
+START, DATA = "start", "data"
 # The flags of an old command that mean the same to `ferry graph train`.
 _SHARED = {"dataset", "batches", "batch_size", "sample_ctx", "combine", "encoding", "seed", "steps"}
 _SHARED |= {"save_every", "save_time", "max_to_keep"}
@@ -56,10 +54,8 @@ def migrate(
     if given := [flag for flag in ("batches", "dataset") if flag in flags][:1]:
         (flag,) = given
         found = old.find_data(flag, flags[flag])
-        flags[flag], lacks = (
-            found or flags[flag],
-            None if found else f"--{flag}={flags[flag]} is not on this machine",
-        )
+        lacks = None if found else f"--{flag}={flags[flag]} is not on this machine"
+        flags[flag] = found or flags[flag]
         if found:  # make the checks that training would
             data = options.split(groups.Data, flags)[0]
             with open_source(_beside(step, start), data, chosen.feeds, {}, number, events.ignore):
@@ -182,11 +178,8 @@ def _move_pipeline(
     moves, absent, home = groups.Data(data=given).moves(), [], old.checkpoint.path.parent
     for path in (path for path in named if paths.moved(path, moves) == path):
         parent, _, base = path.rpartition("/")
-        near = [
-            path,
-            os.path.join(os.path.basename(parent), base),
-        ]  # the second, if it was in a bucket or moved
-        found = next(filter(None, (old.find_data("", each) for each in near)), None)
+        if_moved = os.path.join(os.path.basename(parent), base)  # or if it was in a bucket
+        found = next(filter(None, (old.find_data("", each) for each in (path, if_moved))), None)
         inside = sorted(home.glob(base)) if base and (not found or Path(found).parent.samefile(home)) else []
         if inside and all(file.is_file() for file in inside):
             (folder / DATA).mkdir(exist_ok=True)

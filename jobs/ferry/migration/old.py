@@ -13,9 +13,9 @@ from typing import Any
 
 from ferry.data.tokenizing import tokenize
 from ferry.graph.options import Job as GraphJob
-from ferry.migration import script as scripts
 from ferry.migration import trainers
-from ferry.migration.script import SYNTAX, Launch
+from ferry.migration.launch_scripts import script as scripts
+from ferry.migration.launch_scripts.script import SYNTAX, Launch
 from ferry.runs import buckets, folders
 from ferry.weights import models
 from ferry_convert import Checkpoint, configs, families, open_checkpoint

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import glob
 import os
-from collections.abc import Iterator
+import shlex
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ferry import parity as checks
 from ferry.backends import tf1_runtime
-from ferry.migration import as_graph, command, gpt2, steps, swag
+from ferry.migration import as_graph, gpt2, steps, swag
 from ferry.migration import old as old_runs
 from ferry.migration.anatomy import Anatomy, Differs
 from ferry.migration.comparing import Disagrees
 from ferry.migration.old import NewRun, OldRun
-from ferry_core import accelerators, events, files
+from ferry_core import accelerators, events, files, options
 from ferry_core.accelerators import Accelerator
 from ferry_core.errors import JobFailed, UserError, as_given, some
 from ferry_parity import report as reports
@@ -28,6 +31,22 @@ REPORT_FOLDER = "parity"
 TRAINER_REPORT = f"{REPORT_FOLDER}/trainer"  # ferry's trainer, held to the run's graph
 _TRAIN = {"gpt2": ("gpt2", "train"), "swag": ("swag", "run"), "graph": ("graph", "train")}
 _MODELS = {"gpt2": "GPT-2", "swag": "SWAG"}
+
+SCRIPT_FILE = "continue.sh"
+_IN_THE_RUN = ("run_name", "restore_from", "output_dir", "model_name", "init_checkpoint", "out")
+_DATA = ("dataset", "val_dataset", "batches", "input_data", "data")
+
+_SCRIPT = """\
+#!/bin/sh
+# Continues this run, from any folder. Flags that it is given win over those below.
+PATH={scripts}:$PATH
+run=$(dirname -- "$0")
+case $run in /* | ./*) ;; *) run=./$run ;; esac
+from={here}  # where the data's relative paths begin, if that folder is still there
+if [ . -ef "$from" ] || [ ! -d "$from" ]; then from=; fi
+{unless_batches}exec ferry {words} "$@"
+"""
+_UNLESS_BATCHES = 'case " $*" in *" --batches"*) ;; *) set -- {} "$@" ;; esac\n'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +102,7 @@ def migrate(
     with files.replacing(folder) as scratch:
         new, difference = _move(old, chosen, to == "graph", scratch, name, target, on_event)
         words = (*_TRAIN[new.kind], *new.operands)
-        (scratch / command.SCRIPT_FILE).write_bytes(os.fsencode(command.script(words, new.flags, name)))
+        (scratch / SCRIPT_FILE).write_bytes(os.fsencode(_continuing_script(words, new.flags, name)))
     if target and target.workers > 1:
         text = (
             f"a {target.name}'s hosts share no disk: copy {name} to a bucket, and name it so in the command"
@@ -102,7 +121,7 @@ def migrate(
         heads_from=new.heads_from,
         lost=new.lost,
         dropped=new.dropped,
-        command=command.line(words, new.flags),
+        command=_command_line(words, new.flags),
         graph=as_given(old.graph.path) if old.graph else None,
         difference=str(difference) if difference else None,
         **checked,
@@ -200,7 +219,7 @@ def _check_outside(folder: Path, old: Path) -> None:
 
 def _parity(new: NewRun, report: str, is_wanted: bool, emit: events.Emit) -> dict[str, Any]:
     """The fields of `Migration` that tell of it."""
-    here = (command.line(("parity", new.kind, *new.operands), {**new.parity_flags, "report": report}),)
+    here = (_command_line(("parity", new.kind, *new.operands), {**new.parity_flags, "report": report}),)
     if new.left_behind:
         text = (
             f"ferry's {_MODELS[new.kind]} model lacks {some(new.left_behind)}, so the new run is not the model that "
@@ -241,7 +260,45 @@ def _not_run(why: str, commands: tuple[str, ...]) -> dict[str, Any]:
 def _on_two_machines(new: NewRun, report: str) -> tuple[str, ...]:
     def record(backend: str) -> str:
         flags = {"backend": backend, "out": f"{backend}.trace", **new.parity_flags}
-        return command.line(("parity", "record", new.kind), flags)
+        return _command_line(("parity", "record", new.kind), flags)
 
-    compare = command.line(("parity", "compare", "tf1.trace", "jax.trace"), {"report": report})
+    compare = _command_line(("parity", "compare", "tf1.trace", "jax.trace"), {"report": report})
     return f"{record('tf1')}  # on an x86 machine, with a copy of the run", record("jax"), compare
+
+
+def _command_line(words: Sequence[str], flags: Mapping[str, Any]) -> str:
+    return shlex.join(["ferry", *words, *options.to_words(flags)])
+
+
+def _continuing_script(words: Sequence[str], flags: Mapping[str, Any], run: str) -> str:
+    """`run` is what the words and the flags call the script's own folder."""
+
+    def path(text: str) -> str:
+        if text == run or text.startswith(f"{run}/"):
+            return '"$run"' + (shlex.quote(text[len(run) :]) if text != run else "")
+        is_here = not os.path.isabs(text) and (os.path.exists(text) or glob.glob(text, recursive=True))
+        return f'"$from"{shlex.quote(text)}' if is_here else shlex.quote(text)
+
+    def word(name: str, value: Any) -> str:
+        if name == "data":
+            moves = (move.partition("=") for move in value)
+            return "--data=" + ",".join(f"{shlex.quote(old)}={path(new)}" for old, _, new in moves)
+        if name in (*_IN_THE_RUN, *_DATA):
+            return f"--{name}=" + ",".join(map(path, value.split(",") if name in _DATA else [value]))
+        return shlex.join(options.to_words({name: value}))
+
+    # A file of batches takes the dataset's place, and says itself where the run ends.
+    of_dataset = [
+        "dataset",
+        "steps",
+        "sample_ctx",
+        *(() if "val_dataset" in flags else ("val_every", "keep_best")),
+    ]
+    spelt = {name: word(name, value) for name, value in flags.items() if value is not None}
+    held_back = [spelt.pop(name) for name in of_dataset if name in spelt and "batches" not in flags]
+    return _SCRIPT.format(
+        scripts=shlex.quote(sysconfig.get_path("scripts")),
+        here=shlex.quote(os.path.join(Path.cwd(), "")),
+        unless_batches=_UNLESS_BATCHES.format(" ".join(held_back)) if held_back else "",
+        words=" ".join([*words[:2], *map(path, words[2:]), *spelt.values()]),
+    )

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ferry.migration import notebook
-from ferry.migration.script import SIMPLE_COMMAND, Launch
+from ferry.migration.launch_scripts import notebook
+from ferry.migration.launch_scripts.script import SIMPLE_COMMAND, Launch
 from ferry.runs import folders
 from ferry_convert import Checkpoint, families
 from ferry_core import options, textfiles

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ferry.runs import buckets, folders
-from ferry.weights import activations, exporting, models
+from ferry.weights import activations, models
 from ferry.weights.activations import Activation
-from ferry.weights.exporting import Export
 from ferry_convert import (
     Checkpoint,
     bundle,
     configs,
+    heads,
     open_checkpoint,
     progress,
     renaming,
@@ -24,6 +24,7 @@ from ferry_convert import (
 )
 from ferry_convert.checkpoint import BFLOAT16
 from ferry_convert.formats import WRITABLE
+from ferry_convert.heads import Head
 from ferry_convert.inventory import Inventory, Kind
 from ferry_core import events, files
 from ferry_core.errors import JobFailed, UserError, as_given, some
@@ -34,6 +35,9 @@ _HOLD_A_WHOLE_RUN = ("tf1", "orbax")
 _SINGLE_FILE = ("hdf5", "npz")
 _FORMAT_BY_NAME = {r"\.ckpt(-\d+)?": "tf1", r"\.orbax": "orbax", r"\.(hdf5|h5)": "hdf5", r"\.npz": "npz"}
 _OPENAI_VOCABULARY_SIZES = (50257, 50304)  # nanoGPT pads it to a multiple of 64
+
+_OUTPUT_LAYER = re.compile(r"model/\w*(head|logit|out|unembed|decoder)\w*(/(w|kernel))?")
+_HUB_OUTPUT_LAYER = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def convert(
 
     is_prefix = format == "tf1" and _format_by_name(path) == "tf1"
     is_folder = format not in _SINGLE_FILE and not (is_prefix and _is_taken(path.parent))
-    export = exporting.plan(checkpoint, inventory, emit) if format == "hf" else None
+    export = _export(checkpoint, inventory, emit) if format == "hf" else None
     activation = _activation(checkpoint, inventory, format if is_folder else None, gelu, emit)
     kept = _what_fits(checkpoint, inventory, format, export, emit)
     tensors = export.weights if export else renaming.with_stored_names(kept) if keep_names else kept
@@ -288,3 +292,48 @@ def _write_side_files(
                 f"no {missing} is written: give the head count by --n_head or --model_name", warning=True
             )
         )
+
+
+@dataclass(frozen=True)
+class Export:
+    head: Head
+    weights: Checkpoint  # under the names that the Hub's writer takes
+    sources: frozenset[str]  # the checkpoint's names for them
+
+
+def _export(checkpoint: Checkpoint, inventory: Inventory, emit: events.Emit) -> Export:
+    weights = checkpoint.only(inventory.names(Kind.WEIGHT))
+    if inventory.family == "gpt2":
+        return _gpt2_export(checkpoint, weights, inventory, emit)
+    head = heads.find(checkpoint.shapes)
+    if absent := [name for name in head.weights if name not in checkpoint]:
+        text = f"{head.architecture} also has {some(absent)}, which transformers will start at random"
+        emit(events.Note(text, warning=True))
+    if others := [name for name in weights if name in heads.WEIGHTS and name not in head.weights]:
+        emit(events.Note(f"written too, for other classes than {head.architecture}: {some(others, 2)}"))
+    if head.weights == heads.SPAN and not others:  # Google's script makes a pooler, and never uses it
+        weights = weights.only(name for name in weights if name not in heads.POOLER)
+    return Export(head, weights, frozenset(weights))
+
+
+def _gpt2_export(
+    checkpoint: Checkpoint, weights: Checkpoint, inventory: Inventory, emit: events.Emit
+) -> Export:
+    """Some forks give the logits a matrix of their own, in place of the embeddings."""
+    rows, width = checkpoint.shapes["model/wte"]
+    fitting = [
+        name
+        for name in inventory.names(Kind.UNKNOWN)
+        if _OUTPUT_LAYER.fullmatch(name)
+        and checkpoint.shapes[name] in ((rows, width), (width, rows), (1, width, rows))
+    ]
+    if len(fitting) != 1 or rows == width:
+        return Export(Head("GPT2LMHeadModel", ()), weights, frozenset(weights))
+    tensor = checkpoint.lazy[fitting[0]]
+    if tensor.shape != (rows, width):
+        tensor = tensor.reshaped((width, rows)).transposed()
+    emit(
+        events.Note(f"{fitting[0]} is taken for an output layer that is not tied to model/wte", warning=True)
+    )
+    untied = weights.holding(weights.lazy | {_HUB_OUTPUT_LAYER: tensor})
+    return Export(Head("GPT2LMHeadModel", (), is_tied=False), untied, frozenset([*weights, *fitting]))

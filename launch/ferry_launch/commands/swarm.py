@@ -13,7 +13,7 @@ def worker(given: Worker) -> None:
 
     Prints its target once it listens, and serves until it is stopped.
     """
-    from ferry.gpt2.swarm.worker import become_server
+    from ferry.gpt2.swarm.control import become_server
     from ferry_launch import console
 
     with console.showing() as emit:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ferry_cloud.tpu import wheel
+from ferry_cloud.tpu import provision
 
 pytestmark = pytest.mark.servers
 
@@ -17,7 +17,7 @@ ODD = "it's $(touch pwned) -é*"
 def test_the_wheel_holds_every_package_of_the_project():
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())
     packages = {Path(path).name for path in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
-    names = zipfile.ZipFile(io.BytesIO(wheel.build()[1])).namelist()
+    names = zipfile.ZipFile(io.BytesIO(provision.build_wheel()[1])).namelist()
     assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == packages
     assert "ferry_tf1/requirements.txt" in names
 
@@ -25,7 +25,7 @@ def test_the_wheel_holds_every_package_of_the_project():
 def test_the_workers_get_the_ray_and_jax_of_this_machine():
     from importlib.metadata import version
 
-    assert {f"ray=={version('ray')}", f"jax=={version('jax')}"} <= set(wheel.constraints().split())
+    assert {f"ray=={version('ray')}", f"jax=={version('jax')}"} <= set(provision.constraints().split())
 
 
 def test_setup_installs_this_ferry_and_puts_the_hub_cache_on_the_data_disk(tpu, zone):
@@ -33,10 +33,10 @@ def test_setup_installs_this_ferry_and_puts_the_hub_cache_on_the_data_disk(tpu, 
     tpu("create", "box", "--accelerator_type=v4-8", "--data_disk=data")
     tpu("setup", "box")
     tpu("setup", "box")
-    program = "import os, ferry_cloud.tpu.wheel as w; print(w.__file__, os.environ['HF_HOME'])"
+    program = "import os, ferry_cloud.tpu.provision as w; print(w.__file__, os.environ['HF_HOME'])"
     _, module, hub = tpu("run", "box", "--", "python", "-c", program).stdout.split()
     assert Path(module).is_relative_to(zone.home("box")) and hub == "/mnt/disks/data/huggingface"
-    assert Path(module).read_bytes() == Path(wheel.__file__).read_bytes()
+    assert Path(module).read_bytes() == Path(provision.__file__).read_bytes()
     assert (zone.home("box") / ".profile").read_text().count(".ferry/environment") == 1
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ferry.migration import script, shell
+from ferry.migration.launch_scripts import script, shell
 from ferry_core.errors import UserError
 
 TYPICAL = """\

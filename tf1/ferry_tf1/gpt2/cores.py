@@ -24,9 +24,8 @@ def session_config(job: Job) -> tf.ConfigProto:
         device_count={"CPU": cpus_needed(job)},  # a server has its own
         isolate_session_state=True,  # or variables outlive the client, and clash with the next one's
     )
-    if (
-        job.swarm.targets
-    ):  # long after the coordinator has given up on a target that never returns, TF should too
+    # Long after the coordinator has given up on a target that never returns, TF should too.
+    if job.swarm.targets:
         config.operation_timeout_in_ms = round(2000 * first_call_seconds(job.swarm.member_timeout))
     config.gpu_options.allow_growth = job.tf1.allow_growth
     rewrites = config.graph_options.rewrite_options

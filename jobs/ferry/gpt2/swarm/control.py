@@ -1,4 +1,4 @@
-"""`ferry swarm status` and `control`. Both go through the run's folder, so neither needs a port."""
+"""`ferry swarm`: a running swarm's status and orders, which go through its folder, and a TF1 worker."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ import os
 import socket
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
+from ferry.backends import tf1_runtime
 from ferry.gpt2.presets import run_folder
-from ferry_core import files, textfiles
+from ferry.gpt2.swarm.options import Worker
+from ferry_core import events, files, textfiles
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.gpt2.swarm import commands
+from ferry_core.installation import package_folder
 
 SILENCE_SECONDS = 60.0  # after which a coordinator counts as gone
 _POLL_SECONDS = 0.1
@@ -80,3 +83,19 @@ def control(run: str, command: str, *values: str) -> str:
     if "refused" in answer:
         raise UserError(answer["refused"])
     return str(answer["done"])
+
+
+def become_server(worker: Worker, emit: events.Emit) -> NoReturn:
+    """Replace this process, so that a signal to it, SIGSTOP included, is a signal to the server."""
+    python = tf1_runtime.ensure(emit)
+    script = package_folder("ferry_tf1") / "gpt2" / "swarm" / "server.py"
+    emit(
+        events.Note(
+            f"Starting a TF 1.15 server with {worker.cores} cores, on every interface. Its target here is:"
+        )
+    )
+    os.execve(
+        python,
+        [str(python), "-I", str(script), str(worker.port), str(worker.cores)],
+        tf1_runtime.environment(),
+    )

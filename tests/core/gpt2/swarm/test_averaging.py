@@ -10,7 +10,7 @@ from ferry_core.gpt2.plan import Cursor, Position, Start
 from ferry_core.gpt2.swarm import deltas
 from ferry_core.gpt2.swarm.averaging import Sum
 from ferry_core.gpt2.swarm.coordinator import ConnectedSwarm
-from ferry_core.gpt2.swarm.lockstep import lockstep
+from ferry_core.gpt2.tracing import lockstep
 from support import fake_swarm as fake
 from support.fake_swarm import FIRST, SLOT, WEIGHT
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from ferry.migration.shell import MAX_EXPANDED, UNKNOWN, Command, Reading, check_text
+from ferry.migration.launch_scripts.shell import MAX_EXPANDED, UNKNOWN, Command, Reading, check_text
 from ferry_core.errors import UserError
 
 _COMMENT = re.compile(r"[ \t@]*(rem(\s|$)|::)", re.IGNORECASE)

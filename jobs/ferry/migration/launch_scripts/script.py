@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ferry.migration import notebook, shell, windows
-from ferry.migration.shell import UNKNOWN, Command
+from ferry.migration.launch_scripts import notebook, shell, windows
+from ferry.migration.launch_scripts.shell import UNKNOWN, Command
 from ferry_core import options, textfiles
 from ferry_core.errors import UserError
 from ferry_core.gpt2.job import Job

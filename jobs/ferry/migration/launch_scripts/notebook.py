@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from ferry.migration import shell
-from ferry.migration.shell import UNKNOWN, Command, Reading
+from ferry.migration.launch_scripts import shell
+from ferry.migration.launch_scripts.shell import UNKNOWN, Command, Reading
 from ferry_core.errors import UserError
 
 FINETUNE = "gpt_2_simple.finetune"  # stands for the program, in the command that a call becomes
