@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ferry_cloud.tpu import provision
+from ferry_cloud.tpu import interface, provision
 
 pytestmark = pytest.mark.servers
 
@@ -33,10 +33,10 @@ def test_setup_installs_this_ferry_and_puts_the_hub_cache_on_the_data_disk(tpu, 
     tpu("create", "box", "--accelerator_type=v4-8", "--data_disk=data")
     tpu("setup", "box")
     tpu("setup", "box")
-    program = "import os, ferry_cloud.tpu.provision as w; print(w.__file__, os.environ['HF_HOME'])"
+    program = "import os, ferry_cloud.tpu.interface as w; print(w.__file__, os.environ['HF_HOME'])"
     _, module, hub = tpu("run", "box", "--", "python", "-c", program).stdout.split()
     assert Path(module).is_relative_to(zone.home("box")) and hub == "/mnt/disks/data/huggingface"
-    assert Path(module).read_bytes() == Path(provision.__file__).read_bytes()
+    assert Path(module).read_bytes() == Path(interface.__file__).read_bytes()
     assert (zone.home("box") / ".profile").read_text().count(".ferry/environment") == 1
 
 
