@@ -1,5 +1,6 @@
 """The manual's commands are real, its links lead somewhere, and its local walk-throughs run."""
 
+import ast
 import itertools
 import re
 import shlex
@@ -82,6 +83,18 @@ def test_the_walk_through_runs(cli, tiny_world, name):
 
 def test_the_table_of_ops_is_current():
     assert op_table.PAGE.read_text("utf-8") == op_table.current_page(), "run tests/support/op_table.py"
+
+
+def test_every_listed_message_is_in_the_source():
+    """A row of messages.md starts with a message, in which `...` stands for a name or a number."""
+    trees = [ast.parse(file.read_text("utf-8")) for file in ROOT.glob("*/ferry*/**/*.py")]
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    source = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    page = (ROOT / "docs" / "messages.md").read_text("utf-8")
+    messages = re.findall(r"^\| `(.*?)` \|", page, re.MULTILINE)
+    assert len(messages) == len(re.findall(r"^\| (?!Message)", page, re.MULTILINE))
+    parts = [part.strip() for message in messages for part in message.split("...")]
+    assert [part for part in parts if part not in source] == []
 
 
 def test_the_api_example_runs(tiny_world, capsys):
