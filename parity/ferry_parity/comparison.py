@@ -28,6 +28,7 @@ STAGES = {
     "slot": "optimizer slots",
     "update": "weight updates",
 }
+_DECAY = "its error is in proportion to the weight, as that of a wrong weight decay is"
 CURVE = "free-running losses"
 
 
@@ -64,7 +65,8 @@ class Row:
         if not math.isfinite(self.ratio):
             return self.note or "it should be exactly equal, and is not"
         sizes = f"it is off by {self.error:.2g} in values of about {self.size:.2g}"
-        return f"{sizes}, which is {times(self.ratio)} times the noise floor of {self.floor:.2g}"
+        said = f"{sizes}, which is {times(self.ratio)} times the noise floor of {self.floor:.2g}"
+        return f"{said}; {_DECAY}" if self.note == _DECAY else said
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ def compare(reference: Trace, candidate: Trace, notes: Iterable[str] = ()) -> Re
     zeros = floors.zero_gradients(ours, found)
     lacking = {key for key in ours if key not in theirs and not candidate.complete}
     rows = [
-        _judge(ours[key], theirs[key], found[key], zeros)
+        _judge(ours[key], theirs[key], found[key], zeros, ours.get(Key("start", 0, "weight", key.name)))
         if key in ours and key in theirs
         else _unmatched(ours[key], candidate)
         if key in ours
@@ -180,7 +182,7 @@ def _unmatched(entry: Entry, other: Trace) -> Row:
     return row_of(entry, math.inf, 0.0, DIFFERS, f"it is missing from {other.label}")
 
 
-def _judge(ours: Entry, theirs: Entry, floor: float, zeros: set[Key]) -> Row:
+def _judge(ours: Entry, theirs: Entry, floor: float, zeros: set[Key], start: Entry | None) -> Row:
     if ours.shape != theirs.shape:
         return row_of(
             ours, math.inf, floor, DIFFERS, f"the shapes are {list(ours.shape)} and {list(theirs.shape)}"
@@ -192,6 +194,12 @@ def _judge(ours: Entry, theirs: Entry, floor: float, zeros: set[Key]) -> Row:
     if key.kind in ("slot", "update") and key._replace(kind="gradient", name=weight) in zeros:
         return row_of(ours, error, floor, UNJUDGED, "it follows from a gradient that is only rounding")
     status = status_of(error, floor)
+    if (
+        key.kind == "update"
+        and status == AGREES
+        and not floors.agrees(along := floors.along_weight(ours, theirs, start), floor)
+    ):
+        return row_of(ours, error, floor * error / along, DIFFERS, _DECAY)
     if key.kind == "input" and status == DIFFERS:
         return row_of(ours, error, floor, status, "the two were given different data, or another --seed")
     return row_of(ours, error, floor, status, "its true value is zero" if key in zeros else "")

@@ -12,10 +12,11 @@ import numpy as np
 
 from ferry_core.gpt2 import hparams
 from ferry_core.swag import config
-from ferry_core.traces import ROUNDING, Entry, Key
+from ferry_core.traces import OUTLIERS, ROUNDING, Entry, Key
 
 MARGIN = 10.0  # a tensor fails if it is further from the reference than this many floors
 FEW = 8  # fewer numbers than this can agree by luck, so that their own noise says little
+_MANY = 512  # of an error in so many numbers, chance puts under a fifth in any one direction
 _SUMS_OVER_TOKENS = ("loss", "gradient", "slot", "update")
 _ADAM_SQUARES = (f"/{hparams.ADAM_SQUARE}", f"/{config.ADAM_SQUARE}")
 # Adam's 1 - 0.999 differs by this share, 1.3e-5, if 0.999 is rounded first. Neither order is a mistake.
@@ -57,6 +58,19 @@ def zero_gradients(reference: Entries, found: Mapping[Key, float]) -> set[Key]:
     }
 
 
+def along_weight(ours: Entry, theirs: Entry, weight: Entry | None) -> float:
+    """The part of an update's error that is in proportion to its weight, enlarged as far as rounding allows.
+
+    A wrong weight decay may move each number by only a few roundings, but it moves them all the same way. Rounding
+    puts little of itself in any one direction: at most one rounding, where `1 - rate * decay` is rounded first.
+    """
+    if weight is None or weight.shape != ours.shape or ours.values.size < _MANY or not size(weight):
+        return 0.0
+    gaps = theirs.values - ours.values
+    kept = np.argsort(np.abs(gaps))[:-OUTLIERS]
+    return abs(float(gaps[kept] @ weight.values[kept])) / size(weight) * MARGIN / 2
+
+
 def _own_floor(entry: Entry, reference: Entries, tokens: int) -> float:
     """The measured noise, and no less than float32 can resolve."""
     kind = entry.key.kind
@@ -65,7 +79,7 @@ def _own_floor(entry: Entry, reference: Entries, tokens: int) -> float:
     # An update is rounded along with its weight.
     weight = reference.get(Key("start", 0, "weight", entry.key.name)) if kind == "update" else None
     return max(
-        entry.noise or 0.0,
+        entry.noise if entry.noise and math.isfinite(entry.noise) else 0.0,
         _resolution(entry.key, tokens) * size(entry),
         ROUNDING * size(weight) if weight else 0.0,
     )

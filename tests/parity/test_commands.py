@@ -25,7 +25,9 @@ def test_a_run_is_checked_from_its_checkpoint_on_the_steps_that_it_would_take(cl
     cli("gpt2", "train", *TINY, "--steps=2")
     before = state()
     done = cli("parity", "gpt2", *TINY, "--steps=2", "--dropout=0.1", "--dtype=bfloat16", "--report=out")
-    assert "PASSED" in done.stdout and "not with --dtype=bfloat16" in done.stderr
+    assert "PASSED" in done.stdout and all(
+        "not with --dtype=bfloat16" in said for said in (done.stdout, done.stderr)
+    )
     assert state() == before
 
     report = json.loads((workdir / "out" / "parity.json").read_text())

@@ -89,6 +89,15 @@ def test_a_decay_mask_that_forgets_the_norms_is_found(recorded, port, monkeypatc
     assert first.kind == "update" and first.name.startswith("bert/embeddings/LayerNorm/")
 
 
+@pytest.mark.slow
+def test_no_weight_decay_is_found_at_berts_own_rate(tf1, port, monkeypatch):
+    recorded = Swag(tf1.backend, learning_rate=2e-5).trace()
+    assert compare(recorded, Swag(port.backend, learning_rate=2e-5).trace()).passed
+    monkeypatch.setattr(optimizers, "is_decayed", lambda weights: dict.fromkeys(weights, False))
+    result = compare(recorded, Swag(port.backend, learning_rate=2e-5).trace())
+    assert result.first_divergence.kind == "update" and "weight decay" in result.detail()
+
+
 def test_ignored_segments_are_found(recorded, port):
     def activations(questions):
         return port.tracer.activations(dataclasses.replace(questions, segment_ids=0 * questions.segment_ids))

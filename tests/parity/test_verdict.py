@@ -100,14 +100,36 @@ def test_a_step_count_must_be_exact():
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("in_reference", [False, True])
-def test_numbers_that_are_not_finite_never_pass(tmp_path, bad, in_reference):
-    broken = [("update", "w", np.where(X[5, 5] == X, bad, X))]
-    theirs, mine = reference(*(broken if in_reference else [("update", "w", X)])), trace(*broken)
-    for each, loss in ((theirs, bad if in_reference else 1.0), (mine, bad)):
+def test_numbers_that_are_not_finite_never_pass(tmp_path, bad):
+    broken = ("update", "w", np.where(X[5, 5] == X, bad, X))
+    theirs, mine = reference(("update", "w", X)), trace(broken)
+    for each, loss in ((theirs, 1.0), (mine, bad)):
         each.add("loss", "loss", loss, free=True)
     assert "NaN or infinity" in compare_traces(theirs, mine, report=tmp_path).summary()
     assert json.loads((tmp_path / "parity.json").read_text(), parse_constant=pytest.fail)["passed"] is False
+    with pytest.raises(UserError, match="theirs itself holds NaN or infinity in update w"):
+        compare_traces(reference(broken), mine)
+
+
+def test_a_nudged_run_that_diverges_gives_no_floor():
+    assert not compare_traces(trace(("logits", "x", X), noise=np.inf), trace(("logits", "x", 2 * X))).passed
+
+
+def test_tf1_is_the_reference_in_either_order():
+    tf1 = trace(("gradient", "w", X), noise=1e-4, label="TF 1.15", about={"recorded by": "ferry"})
+    jax = trace(("gradient", "w", X + 1e-4 * WOBBLE), noise=1e-6, label="JAX")
+    assert compare_traces(jax, tf1).passed
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.01])
+def test_a_decay_of_three_roundings_is_seen_and_another_order_of_it_passes(decay):
+    weights, rate = X / 25, np.float32(2e-5)
+    step = rate * np.sign(WOBBLE, dtype=np.float32)
+    theirs = weights - (step + rate * np.float32(0.01) * weights)
+    mine = weights * (1 - rate * np.float32(decay)) - step
+    pair = [[("weight", "w", weights), ("update", "w", after - weights)] for after in (theirs, mine)]
+    result = compare_traces(trace(*pair[0], noise=1e-10), trace(*pair[1]))
+    assert result.passed == bool(decay) and ("weight decay" in result.summary()) != result.passed
 
 
 def test_a_wrong_shape_is_named():

@@ -10,13 +10,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ferry import backends
 from ferry.backends import tf1_runtime
 from ferry.parity.options import Changes
 from ferry_core import events, files, options
 from ferry_core.errors import UserError
 from ferry_core.installation import DISTRIBUTION
-from ferry_core.traces import Entry
+from ferry_core.traces import Entry, Key
 from ferry_parity import report as reports
 from ferry_parity.comparison import LABELS, Result, compare
 from ferry_parity.trace import Trace
@@ -35,6 +37,10 @@ class Side:
     trace: Callable[[backends.Backend, Mapping[str, Any], bool], tuple[Mapping[str, str], list[Entry]]]
 
 
+class Replaced(events.Note):
+    """Names settings of the user's that the verdict does not cover, so the report repeats it."""
+
+
 Prepare = Callable[[Mapping[str, Any], events.Emit], Side]
 
 
@@ -46,10 +52,17 @@ def check(
         hint = "run `ferry parity record` on an x86 machine and here, then `ferry parity compare`"
         raise UserError("TensorFlow 1.15 has no build for this machine", hint=hint)
     files.check_writable(Path(report))
-    ours = prepare(flags, emit)
+    replaced: list[str] = []
+
+    def noting(event: events.Event) -> None:
+        if isinstance(event, Replaced):
+            replaced.append(f"{event.text}.")
+        emit(event)
+
+    ours = prepare(flags, noting)
     theirs = prepare({**flags, **changes.flags}, events.ignore) if changes.flags else ours
     reference = _trace(ours, "tf1", Changes(), with_noise=True, emit=emit)
-    result = compare(reference, _trace(theirs, "jax", changes, with_noise=False, emit=emit))
+    result = _verdict(reference, _trace(theirs, "jax", changes, with_noise=False, emit=emit), replaced)
     words = ["parity", ours.model, *_words(flags), *changes.words()]
     reports.write(Path(report), result, _command(words))
     return result
@@ -83,14 +96,20 @@ def record(
 def compare_traces(
     reference: Trace | AnyPath, candidate: Trace | AnyPath, *, report: AnyPath | None = None
 ) -> Result:
-    """Hold `candidate` to the noise floor that `reference` carries. Each is a trace or its file."""
+    """Hold `candidate` to the noise floor that `reference` carries. Each is a trace or its file.
+
+    Of ferry's own two back ends, TF 1.15 is the reference in either order.
+    """
     pair = (reference, candidate)
     ours, theirs = (given if isinstance(given, Trace) else Trace.load(given) for given in pair)
     if len({ON in trace.about.values() for trace in (ours, theirs) if "ferry" in trace.about}) > 1:
         raise UserError(
             "only one of the traces has dropout on", hint="give --keep_dropout to both or to neither"
         )
-    result = compare(ours, theirs)
+    # Only the floor of TF 1.15 covers the rounding of its softmax.
+    if (ours.label, theirs.label) == (LABELS["jax"], LABELS["tf1"]) and "recorded by" in theirs.about:
+        ours, theirs = theirs, ours
+    result = _verdict(ours, theirs)
     if report is not None:
         files.check_writable(Path(report))
         paths = [os.fspath(given) for given in pair if not isinstance(given, Trace)]
@@ -110,7 +129,7 @@ def turned_off(given: Mapping[str, Any], needed: Mapping[str, Any], emit: events
         words = " ".join(options.to_words(replaced))
         hint = "; --keep_dropout keeps dropout and noise" * ("dropout" in needed)
         emit(
-            events.Note(
+            Replaced(
                 f"Parity runs on this machine, in float32 and with JAX's masks, so not with {words}{hint}"
             )
         )
@@ -120,6 +139,18 @@ def describe_start(checkpoint: Path | None, step: int, with_optimizer: bool) -> 
     """Without the rest of the path, since reports get published."""
     weights = f"{checkpoint.absolute().parent.name}/{checkpoint.name}" if checkpoint else "random weights"
     return f"{weights}, step {step:,}" + ", with optimizer state" * with_optimizer
+
+
+def _verdict(reference: Trace, candidate: Trace, notes: Sequence[str] = ()) -> Result:
+    result = compare(reference, candidate, notes)
+    if first := result.first_divergence:
+        entry = reference.entries.get(Key(first.phase, first.step, first.kind, first.name))
+        if entry and not np.isfinite(entry.values).all():
+            cause = (
+                f"{reference.label} itself holds NaN or infinity in {first}, which leaves nothing to compare"
+            )
+            raise UserError(cause, hint="use fewer --steps, or settings with which it trains")
+    return result
 
 
 def _trace(side: Side, name: str, changes: Changes, *, with_noise: bool, emit: events.Emit) -> Trace:

@@ -67,7 +67,9 @@ class Alone:
         attrs = {key: node.attrs.protos[key] for key in node.attrs if not key.startswith("_")}
         attrs |= {key: _FLOAT64 for key in ("T", "U") if key in node.attrs and node.attrs[key].kind in "fV"}
         inputs = [f"ferry/input{at}:0" for at in range(len(node.used_inputs))]
-        return replace(self._changed(_FLOAT64.type), node=make(node.name, node.op, inputs, (), **attrs))
+        return replace(
+            self._changed(lambda x: x.astype(_FLOAT64)), node=make(node.name, node.op, inputs, (), **attrs)
+        )
 
     def on_engine(self) -> np.ndarray | None:
         with (
