@@ -125,6 +125,47 @@ def sampling_with_a_growing_prefix(g):
     return until(3), until(g.lengths[0]), g.w * 1
 
 
+def sampling_with_a_cache(g):
+    """As GPT-2 samples: the first iteration reads the whole prompt, and each later one a word."""
+
+    def body(past, words, output):
+        x = (
+            tf.gather(g.table, words)
+            + tf.cast(tf.shape(past)[1] + tf.range(tf.shape(words)[1]), tf.float32)[:, None] / 9
+        )
+        past = tf.concat([past, tf.tensordot(x, g.w, 1)], 1)
+        new, known = tf.shape(x)[1], tf.shape(past)[1]
+        mask = tf.reshape(tf.range(new)[:, None] >= tf.range(known) - known + new, [1, new, known])
+        scores = tf.matmul(x, past, transpose_b=True) - 1e9 * (1 - tf.cast(mask, tf.float32))
+        logits = tf.matmul(tf.matmul(tf.nn.softmax(scores), past)[:, -1], g.table, transpose_b=True)
+        words = tf.argmax(tf.sin(9 * logits), 1, output_type=tf.int32)[:, None]
+        return [past, words, tf.concat([output, words], 1)]
+
+    shapes = [tf.TensorShape([None, None, 3]), *[tf.TensorShape([None, None])] * 2]
+    start = [g.x[:, :0], g.ids, g.ids]
+    return {
+        "fetch": tf.while_loop(lambda *_: True, body, start, shapes, back_prop=False, maximum_iterations=20)
+    }
+
+
+def optimizer_in_nested_conds(g):
+    loss = tf.reduce_sum(tf.sin(tf.matmul(g.x[0], g.w)))
+    adam, gradient = tf.train.AdamOptimizer(0.1), tf.gradients(loss, g.w)[0]
+    product = lambda: tf.matmul(gradient, gradient)
+    step = lambda: adam.apply_gradients(
+        [(tf.cond(tf.reduce_max(g.lengths) > 5, product, lambda: gradient), g.w)]
+    )
+    return {"fetch": [loss], "train": tf.cond(g.positive, step, tf.no_op)}
+
+
+def products_in_nested_conds(g):
+    def outer():
+        h = tf.matmul(g.x[0], g.w)
+        return tf.cond(tf.reduce_max(g.lengths) > 5, lambda: tf.matmul(tf.tanh(h), g.w), lambda: h * h)
+
+    return tf.cond(g.positive, outer, lambda: tf.matmul(tf.sin(g.x[1]), g.w))
+
+
 def bidirectional_rnn(g):
     cells = tf.nn.rnn_cell.GRUCell(2), tf.nn.rnn_cell.LSTMCell(2)
     return tf.nn.bidirectional_dynamic_rnn(*cells, g.x, g.lengths, dtype=tf.float32)

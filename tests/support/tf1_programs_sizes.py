@@ -161,3 +161,13 @@ def stateful_draws(g):
     state = tf.Variable([1, 2, 3], dtype=tf.int64, use_resource=True, trainable=False)
     shape = [2, tf.reduce_max(g.lengths)]
     return {"fetch": [tf.raw_ops.StatefulUniform(resource=state.handle, algorithm=1, shape=shape)]}
+
+
+def convolution_of_a_growing_image(g):
+    """A convolution cannot take padded rows, so the loop is unrolled."""
+
+    def body(image):
+        return tf.concat([image, tf.nn.conv2d(image, g.w[None, None], 1, "SAME")[:, -1:]], 1)
+
+    shapes = tf.TensorShape([1, None, None, 3])
+    return {"fetch": [tf.while_loop(lambda _: True, body, [g.x[None]], shapes, maximum_iterations=5)]}

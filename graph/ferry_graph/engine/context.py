@@ -5,8 +5,8 @@ included, or else its value from before the run. A ref variable is read by the n
 its ReadVariableOp. Writes to one variable that nothing orders are applied one after the other, so that none is lost.
 Each write has a bit, and `after` has the bits of a node's ancestors.
 
-**Branches.** Both sides of a cond whose predicate is traced are computed. A node's `guard` holds the predicates under
-which TensorFlow would run it, and its writes and checks count only where those hold.
+**Branches.** Both sides of a cond whose predicate is traced are traced. A node's `guard` holds the predicates under
+which TensorFlow would run it, and its writes and checks count only where those hold. `branches` lets XLA skip a side.
 """
 
 from __future__ import annotations

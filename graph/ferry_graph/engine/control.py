@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph import blocks, opsets
-from ferry_graph.engine import loops, merging
+from ferry_graph.engine import branches, loops, merging
 from ferry_graph.engine.context import Context, Memory
 from ferry_graph.engine.dynamic import bounds
 from ferry_graph.engine.interpreter import Edge, run_block, special
@@ -123,7 +123,9 @@ def _branches(context: Context, cases: Sequence[tuple[str, Tensor]], inputs: Seq
             block, inner = _inside(context, function)
             inner.path += f"{function}/"
             inner.guard = context.guard if is_static(condition) else context.given(condition, True)
-            results[at] = run_block(block, inner, [x[at] if isinstance(x, list) else x for x in inputs])
+            run = partial(run_block, block, inner, [x[at] if isinstance(x, list) else x for x in inputs])
+            is_skipped = not is_static(condition) and blocks.is_costly(block.items)
+            results[at] = branches.only_if(inner, condition, True, run) if is_skipped else run()
             after |= inner.after
     context.after = after
 

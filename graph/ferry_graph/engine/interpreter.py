@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from ferry_graph import opsets
-from ferry_graph.blocks import Block, Loop
-from ferry_graph.engine import loops, merging
+from ferry_graph.blocks import Block, Branch, Item, Loop, flattened
+from ferry_graph.engine import branches, loops, merging
 from ferry_graph.engine.context import Context, Guard, Ref
 from ferry_graph.engine.dynamic import bounds, padding
 from ferry_graph.engine.merging import TensorList
@@ -66,7 +66,7 @@ def run_block(block: Block, context: Context, arguments: Sequence[Any] = ()) -> 
         if (edge := edges[name]) is None:
             raise Unsupported(f"{name} is in a branch that is not taken")
         results.append(replace(context, after=edge.after).value(edge.value))
-    for item in block.items:
+    for item in flattened(block.items):
         if edge := edges.get(item.name):
             context.after |= edge.after
     return results
@@ -78,23 +78,59 @@ def edges_of(block: Block, context: Context, arguments: Sequence[Any] = ()) -> E
     edges = _Edges()
     for name, value in given.items():
         edges[name] = edges[node_name(name)] = Edge(value, context.guard, context.after)
-    for item in block.items:
-        try:
-            with jax.named_scope(item.name):  # so that a jaxpr or a profile names the graph's nodes
-                outputs = (
-                    _run_loop(item, context, edges)
-                    if isinstance(item, Loop)
-                    else _run_node(item, context, edges)
-                )
-        except AtNode:
-            raise
-        except (Unsupported, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
-            # JAX's complaints about shapes and types come from the graph or from what it was fed.
-            what = f"the loop {item.name}" if isinstance(item, Loop) else f"{item.name} ({item.op})"
-            refused = _RefusedAsDynamic if isinstance(error, NotStatic) else _Refused
-            raise refused(f"{what}: {str(error).strip().partition(chr(10))[0]}") from error
-        edges |= {name: edge for name, edge in outputs.items() if name not in given}
+    _run_items(block.items, context, edges, given)
     return edges
+
+
+def _run_items(items: Sequence[Item], context: Context, edges: Edges, given: Container[str]) -> list[str]:
+    """Add their outputs to `edges`, and return those names."""
+    made = []
+    for item in items:
+        outputs = (
+            _run_branch(item, context, edges, given)
+            if isinstance(item, Branch)
+            else _run(item, context, edges)
+        )
+        made += (names := [name for name in outputs if name not in given])
+        edges |= {name: outputs[name] for name in names}
+    return made
+
+
+def _run(item: Node | Loop, context: Context, edges: Edges) -> Edges:
+    try:
+        with jax.named_scope(item.name):  # so that a jaxpr or a profile names the graph's nodes
+            return (
+                _run_loop(item, context, edges) if isinstance(item, Loop) else _run_node(item, context, edges)
+            )
+    except AtNode:
+        raise
+    except (Unsupported, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+        # JAX's complaints about shapes and types come from the graph or from what it was fed.
+        what = f"the loop {item.name}" if isinstance(item, Loop) else f"{item.name} ({item.op})"
+        refused = _RefusedAsDynamic if isinstance(error, NotStatic) else _Refused
+        raise refused(f"{what}: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+def _run_branch(branch: Branch, context: Context, edges: Edges, given: Container[str]) -> Edges:
+    names: list[str] = []
+
+    def run() -> list[Edge | None]:
+        names.extend(_run_items(branch.items, context, edges, given))
+        return [edges[name] for name in names]
+
+    first = next(flattened(branch.items))
+    inputs = first.inputs if isinstance(first, Loop) else first.used_inputs
+    entry = _joined(
+        context, [edge for name in (*inputs, *first.controls) if (edge := edges[name])], context.node
+    )
+    tested = edges[branch.predicate]
+    predicate = tested and entry.value(tested.value)
+    is_open = (
+        id(predicate),
+        branch.side,
+    ) in entry.guard  # or else the predicate is known, or the branch is dead
+    outputs = branches.only_if(context, predicate, branch.side, run) if is_open else run()
+    return dict(zip(names, outputs, strict=True))
 
 
 class _Edges(Edges):

@@ -1,13 +1,17 @@
 """While loops, v1 and v2 alike.
 
-A loop becomes XLA's own, which needs its variables to keep their shapes. One whose shapes change is unrolled.
+A loop becomes XLA's own, which needs its variables to keep their shapes. Where they grow, as a sampler's cache does,
+they are padded to the size that the last iteration needs. If the loop is short, or one of its ops cannot take the
+padding, it is unrolled.
 """
 
 from __future__ import annotations
 
 import bisect
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -19,12 +23,15 @@ from ferry_graph.engine import merging
 from ferry_graph.engine.context import Context, Handle, Iteration, Key, Memory
 from ferry_graph.engine.dynamic import bounds
 from ferry_graph.engine.dynamic.bounds import plain
+from ferry_graph.engine.dynamic.masking import data_of, dims, padded
 from ferry_graph.graph import node_name, origin
-from ferry_graph.values import NotStatic, Tensor, is_static
+from ferry_graph.values import NotStatic, Padded, Tensor, Unsupported, is_static
 
-MAX_UNROLLED = 1024
+# Each unrolled iteration is compiled by itself. A caller that can hand the call to TensorFlow should lower this.
+MAX_UNROLLED = ContextVar("MAX_UNROLLED", default=1024)
+_SHORT = 4  # iterations
 _MAX_COUNTED = 1 << 20
-_MAX_ATTEMPTS = 5
+_MAX_ATTEMPTS = 7
 _MAX_SLACK = 8  # a bound further above the guess is a mere safeguard, and too costly to keep room for
 _HANDED_ON = ("Identity", "RefIdentity", "NextIteration", "RefNextIteration")
 
@@ -48,7 +55,7 @@ def run(
     (first,) = run_block(condition, context, inputs)
     try:
         return loop.rolled(first)
-    except NotStatic as error:
+    except Unsupported as error:
         return loop.unrolled(first, error)
 
 
@@ -73,6 +80,16 @@ def _step(body: Block, index: int, inputs: Sequence[Any], changing: Sequence[int
     return -int(step) if node.op == "Sub" else int(step)
 
 
+def _cut_back(context: Context, grown: Any, before: Padded) -> Padded:
+    """An iteration's result, in the capacity that was set aside for all iterations."""
+    grown = merging.unify(grown, before)[0]
+    sizes = []
+    for dim, capacity in zip(dims(grown), before.data.shape, strict=True):
+        context.fit(dim.length <= capacity)
+        sizes.append(None if dim.size is None else jnp.minimum(dim.size, capacity))
+    return Padded(merging.resized(grown.data, before.data.shape), tuple(sizes))
+
+
 class _Widened(Exception):
     """The body's results do not fit the carry. Here are their types."""
 
@@ -91,6 +108,9 @@ class _Loop:
     steps: dict[int, int]  # of the counters
     most: int | None = None  # iterations
     exact: bool = False
+    widenings: Counter[int] = field(
+        default_factory=Counter
+    )  # how often each variable has outgrown its capacity
 
     def count(self) -> None:
         """Find the first iteration in which the counters alone make the condition false."""
@@ -144,7 +164,7 @@ class _Loop:
                 keys = widened.keys
                 before = [kept[key] if key in kept else context.memory.read(key) for key in keys]
                 carry = (
-                    {at: merging.unify(carry[0][at], values[at])[0] for at in self.changing},
+                    {at: self._widened(at, carry[0][at], values[at]) for at in self.changing},
                     [merging.unify(*pair)[0] for pair in zip(before, written, strict=True)],
                 )
                 continue
@@ -154,6 +174,21 @@ class _Loop:
                 values |= {at: self._counter(at, values[at], most * self.exact, most) for at in self.steps}
             return self._arguments(values)
         raise NotStatic("its variables grow in each iteration")
+
+    def _widened(self, at: int, start: Any, result: Any) -> Any:
+        """`start` in the type of `result`. A tensor that grows a second time is taken to go on at that rate."""
+        wider = merging.unify(start, result)[0]
+        if not isinstance(wider, Padded) or wider.data.shape == data_of(start).shape:
+            return wider
+        self.widenings[at] += 1
+        if self.widenings[at] == 1:
+            return wider
+        *_, (_, most, proven) = self._inside(0)
+        more = max(most * (self.context.trace.room if proven else 1) - 2, 0)
+        shape = [
+            new + (new - old) * more for old, new in zip(data_of(start).shape, wider.data.shape, strict=True)
+        ]
+        return padded(merging.resized(wider.data, tuple(shape)), wider.sizes)
 
     def _while(self, first: Tensor, keys: list[Key], start: Carry) -> Carry:
         def iterate(state: tuple[Tensor, Tensor, Carry]) -> tuple[Tensor, Tensor, Carry]:
@@ -165,12 +200,14 @@ class _Loop:
             if self.most:
                 values = values | {at: self._counter(at, values[at], 0, self.most - 1) for at in self.steps}
             results = self.run_block(self.body, context, self._arguments(values))
+            for at in (at for at, count in self.widenings.items() if count > 1):
+                results[at] = _cut_back(context, results[at], values[at])
             (again,) = self.run_block(
                 self.condition, context, self._arguments({at: results[at] for at in values})
             )
             for at in values:
                 before, after = (getattr(plain(each[at]), "shape", None) for each in (values, results))
-                if None not in (before, after) and before != after:
+                if None not in (before, after) and before != after and (self.most or np.inf) <= _SHORT:
                     raise NotStatic(f"a variable's shape changes from {before} to {after}")
             depth = len(context.loops)
             outliving = [key for key in memory.writes if isinstance(key, str) or key.depth < depth]
@@ -191,12 +228,12 @@ class _Loop:
             0, self.most, lambda _, x: jax.lax.cond(x[0], iterate, lambda x: x, x), state
         )[2]
 
-    def unrolled(self, predicate: Tensor, why: NotStatic) -> list[Any]:
+    def unrolled(self, predicate: Tensor, why: Unsupported) -> list[Any]:
         """Each iteration is traced by itself. Those that the data may leave out run under a guard."""
-        if (self.most or 0) > MAX_UNROLLED:
+        if (self.most or 0) > MAX_UNROLLED.get():
             raise why
         outer, values, final, alive = self.context, self.inputs, self.inputs, None
-        for number in range(MAX_UNROLLED + 1):
+        for number in range(MAX_UNROLLED.get() + 1):
             if is_static(predicate) and not predicate:
                 return final
             if not is_static(predicate):

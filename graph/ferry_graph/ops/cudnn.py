@@ -186,15 +186,11 @@ def rnn(
     is_training: bool = True,
 ) -> Tensors:
     """As in cuDNN, the last output holds what the gradient needs, dropout's masks included."""
-    if not is_training:
-        outputs, reserve = (
-            _layers(model, None, lengths, *map(widened, (x, h, c, params))),
-            np.zeros(0, x.dtype),
-        )
-    else:
+    if is_training:
         outputs, backward = _linearized(model, key, lengths, (x, h, c, params))
-        reserve = ravel_pytree(backward)[0]
-    return *(each.astype(x.dtype) for each in outputs), reserve
+    else:
+        outputs, backward = _layers(model, None, lengths, *map(widened, (x, h, c, params))), ()
+    return *(each.astype(x.dtype) for each in outputs), ravel_pytree(backward)[0]
 
 
 @_cudnn("CudnnRNNV2", "CudnnRNNV3")

@@ -182,12 +182,11 @@ def concat(context: Context, *inputs: Any) -> list[Tensor]:
     is_fixed = all(dim.size is None for dim in along)
     joined = Dim(sum(capacities(along)), None if is_fixed else sum(dim.length for dim in along))
     axes = [joined if at == axis else common(context, column) for at, column in enumerate(columns)]
-    result, offset = jnp.zeros(capacities(axes), narrowed(data_of(values[0]).dtype)), np.int32(0)
-    for value, dim in zip(values, along, strict=True):
+    result, offset = resized(data_of(values[0]), capacities(axes)), along[0].length
+    for value, dim in zip(values[1:], along[1:], strict=True):
         piece = resized(data_of(value), capacities([*axes[:axis], dim, *axes[axis + 1 :]]))
-        result = jax.lax.dynamic_update_slice_in_dim(
-            result, piece, offset, axis
-        )  # over the last one's padding
+        # Each piece goes over the padding of the one before.
+        result = jax.lax.dynamic_update_slice_in_dim(result, piece, offset, axis)
         offset = offset + dim.length
     return [shaped(result, axes)]
 
