@@ -139,7 +139,7 @@ def test_a_damaged_save_is_named_with_the_flag_that_goes_on_from_the_last_whole_
 
     cli(*TRAIN, "--steps=6", shlex.split(message.partition("command with ")[2])[0])
     assert gpt2.losses(RUN) == unbroken
-    assert steps(RUN) == [2, 6] and len(list(RUN.glob("model.ckpt-[46].damaged-*"))) == 2
+    assert steps(RUN) == [2, 4, 6] and len(list(RUN.glob("model.ckpt-[46].damaged-*"))) == 2
 
 
 def test_swag_resumes_past_a_damaged_save_and_logs_and_says_that_its_questions_changed(cli):
