@@ -148,3 +148,16 @@ def deep(recomputed):
         with tf.variable_scope(f"block{number}"):
             x = (tf.contrib.layers.recompute_grad(block) if recomputed else block)(x)
     tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(x**2))
+
+
+def sampled():
+    """Sparse updates and sampling, on one shard."""
+
+    def step(x):
+        ids = tf.cast(x, tf.int32)
+        rows = tf.gather(tf.get_variable("embedding", [9, 4]), ids)
+        drawn = tf.random.stateless_categorical(rows, 1, ids[:2], tf.int32)[:, 0]
+        loss = tf.losses.sparse_softmax_cross_entropy(drawn, rows)
+        return loss, tf.train.AdagradOptimizer(0.1).minimize(loss)
+
+    _loop(step, [6], 1)

@@ -53,7 +53,7 @@ def with_barriers(graph: Graph, nodes: Sequence[Node]) -> Graph:
 
 def _repeats(nodes: Sequence[Node]) -> list[Node]:
     """Those that give what an earlier node gives, or would if no variable changed."""
-    first: dict[Hashable, str] = {}
+    first: dict[tuple[object, ...], str] = {}
     twins: dict[str, str] = {}  # of nodes, and of the tensors that an Identity hands on
     repeats = []
 

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ferry_graph import Input, Node, Step, blocks, opsets
+from ferry_graph import Computation, Input, Node, blocks, opsets
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.graph import node_name
 from ferry_graph.passes.editing import INT32, INT64, constant, make, with_nodes
 
 SEED = "ferry/seed:0"
+
+C = TypeVar("C", bound=Computation)
 
 # Each op's stateless twin, and what that calls the attributes.
 _STATELESS = {
@@ -35,7 +37,7 @@ def number_for(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2 | 1
 
 
-def seeded(step: Step) -> Step:
+def seeded(step: C) -> C:
     """The step with `SEED` among its inputs, unless it draws nothing. `stateful` has the ops that are left."""
     graph, drawing = step.graph, [node for node in step.nodes if node.op in _STATELESS]
     if not drawing:
@@ -79,7 +81,11 @@ def seeded(step: Step) -> Step:
         given = node.attrs.get("seed", 0), node.attrs.get("seed2", 0)
         own = f"{node.name}/ferry_seed"
         added.extend(
-            plus(own, seed_in(frames[node.name]), [number_for(given if any(given) else node.name), 0])
+            plus(
+                own,
+                seed_in(frames[node.name]),
+                [number_for(given if any(given) and not node.replicated else node.name), 0],
+            )
         )
         op, names = _STATELESS[node.op]
         attrs = {key.replace("Tout", "dtype"): node.attrs.get(key) for key in names.split()}
@@ -96,12 +102,12 @@ def seeded(step: Step) -> Step:
     return replace(step, graph=graph, calls=calls)
 
 
-def stateful(step: Step) -> list[Node]:
+def stateful(step: Computation) -> list[Node]:
     """The random ops of a step and of its functions that draw from TensorFlow's own state."""
     return [node for node in step.graph.with_functions(step.nodes) if is_random(node.op)]
 
 
-def seed_feed(step: Step, seed: int, number: int) -> dict[str, np.ndarray]:
+def seed_feed(step: Computation, seed: int, number: int) -> dict[str, np.ndarray]:
     """What a batch needs for step `number` of a `seeded` step: a seed for each call and shard."""
     calls = sum(any(each.name == SEED for each in call.inputs) for call in step.calls)
     if not calls:

@@ -169,7 +169,12 @@ def tile(context: Context, value: Any, multiples: Any) -> list[Tensor]:
             repeats = dim_of(context, times)
             is_fixed = dim.size is None and repeats.size is None
             length = Dim(dim.capacity * repeats.capacity, None if is_fixed else dim.length * repeats.length)
-            data, dim = jnp.take(data, jnp.arange(length.capacity) % jnp.maximum(dim.length, 1), axis), length
+            data, dim = (
+                jnp.take(
+                    data, jnp.arange(length.capacity, dtype=np.int32) % jnp.maximum(dim.length, 1), axis
+                ),
+                length,
+            )
         axes.append(dim)
     return [shaped(data, axes)]
 
@@ -213,7 +218,7 @@ def pad(context: Context, value: Any, paddings: Any, fill: Any = 0) -> list[Tens
             if not np.isfinite(interval(total)[1]):
                 total = bounds.bounded(length, 0, np.inf)
             longer = dim_of(context, total)
-            index = jnp.arange(longer.capacity) - plain(before)
+            index = jnp.arange(longer.capacity, dtype=np.int32) - plain(before)
             index = jnp.where((index >= 0) & (index < dim.length), index, dim.capacity)
             edge = jnp.full(
                 (*data.shape[:axis], 1, *data.shape[axis + 1 :]), plain(fill), narrowed(data.dtype)

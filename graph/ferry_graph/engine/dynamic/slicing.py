@@ -36,7 +36,7 @@ def _cut(data: Tensor, window: Window) -> Tensor:
         elif dim.size is None and step == 1:
             data = jax.lax.dynamic_slice_in_dim(data, start, dim.capacity, axis)
         else:
-            data = jnp.take(data, start + step * jnp.arange(dim.capacity), axis, mode="clip")
+            data = jnp.take(data, start + step * jnp.arange(dim.capacity, dtype=np.int32), axis, mode="clip")
     return data
 
 
