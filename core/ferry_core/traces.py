@@ -1,4 +1,4 @@
-"""The entries of a trace: every number of a tensor, in a few kilobytes. docs/parity.md has the format."""
+"""The entries of a trace: every number of a tensor, in a few kilobytes. docs/reference/parity.md has the format."""
 
 from __future__ import annotations
 

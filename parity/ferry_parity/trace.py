@@ -1,4 +1,4 @@
-"""A trace, and its file: a zip of `trace.json` and `values.f64`. docs/parity.md has the format."""
+"""A trace, and its file: a zip of `trace.json` and `values.f64`. docs/reference/parity.md has the format."""
 
 from __future__ import annotations
 

@@ -35,7 +35,14 @@ def slow(*programs):
     "program",
     [
         *("channels_first", "read_of_the_step", "optimizer_in_a_cond"),
-        *slow("batch_norm_of_equal_terms", "long_sums", "saturated", "relus", "relus_in_a_loop"),
+        *slow(
+            "adam_on_shards",
+            "batch_norm_of_equal_terms",
+            "long_sums",
+            "saturated",
+            "relus",
+            "relus_in_a_loop",
+        ),
     ],
 )
 def test_a_right_program_passes(check, program):
