@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.graph import Node
-from ferry_graph.ops import OPS
+from ferry_graph.ops import OPS, attributes
 from ferry_graph.values import Capacity, Check, Padded, Tensor, is_static
 
 # Larger values are left to XLA, which would otherwise have to embed them in the program.
@@ -36,6 +36,7 @@ def call(
         return guess
 
     op = OPS[node.op]
+    attributes.refuse_unknown(node.op, node.attrs, op.keywords)
     offered = {
         "check": check if is_checked(node, on_tpu) else lambda ok, message: None,
         "capacity": capacity or first_guess,

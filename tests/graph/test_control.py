@@ -1,12 +1,17 @@
 """What conds and loops become in JAX. `test_programs` checks their results."""
 
+import re
+
 import jax
+import numpy as np
 import pytest
 from jax.extend import core
 
 from ferry_core.errors import UserError
 from ferry_graph import Call, read_graph
-from ferry_graph.engine import initial_state, loops, run_calls
+from ferry_graph.engine import Session, initial_state, loops, run_calls
+from ferry_graph.passes.editing import constant
+from support import programs
 
 pytestmark = pytest.mark.tf1
 
@@ -50,3 +55,26 @@ def test_a_caller_can_refuse_to_unroll(tf1, tmp_path):
             traced(tf1, tmp_path, "sizes", "convolution_of_a_growing_image")
     finally:
         loops.MAX_UNROLLED.reset(token)
+
+
+@pytest.mark.parametrize("version", ["", "V2"])
+def test_the_stacks_and_tensor_arrays_of_old_graphs(tf1, tmp_path, version):
+    fetches, train, (batch,), (expected,), after = tf1.call(
+        "tf1_recording.record", "tf1_programs_control", "encoder_and_decoder", False, str(tmp_path), 1
+    )
+    meta = read_graph(tmp_path).meta
+    arrays = {node.name for node in meta.graph_def.node if node.op in ("TensorArrayV3", "TensorArrayGradV3")}
+    meta.graph_def.node.add(
+        name="flow", op="Const", attr=constant("flow", np.zeros((), np.float32)).attrs.protos
+    )
+    for node in meta.graph_def.node:
+        node.input[:] = [
+            "flow" if name.endswith(":1") and name[:-2] in arrays else name for name in node.input
+        ]
+        del node.input[: node.op == "StackV2"]
+        node.op = re.sub(r"^(Stack.*)V2", r"\1", re.sub(r"^(TensorArray.*)V3", rf"\1{version}", node.op))
+    (tmp_path / "model.meta").write_bytes(meta.SerializeToString())
+    session = Session(graph := read_graph(tmp_path), initial_state(graph))
+    programs.assert_close(session.run(fetches, batch, [train])[fetches[0]], expected[0], 2e-5, "the loss")
+    for name, value in after.items():
+        programs.assert_close(session.variables[name], value, 2e-5, name)

@@ -7,8 +7,9 @@ from tensorflow.python.framework import test_util
 
 def run(cases):
     """For each case: its NodeDef, the value of each input, and TensorFlow's outputs and variables afterwards."""
-    if cases[0][0] == "BatchNormWithGlobalNormalization":  # which only old graphs may hold
-        test_util.set_producer_version(tf.get_default_graph(), 8)
+    removed = tf.get_default_graph()._get_op_def(cases[0][0]).deprecation.version
+    if removed:  # only old graphs may hold it
+        test_util.set_producer_version(tf.get_default_graph(), removed - 1)
     feeds, built = {}, []
     for op, arguments in cases:
         given, variables = {}, []

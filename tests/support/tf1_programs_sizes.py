@@ -1,6 +1,8 @@
 """Programs whose tensors have sizes that depend on the data. Python 3.7."""
 
 import tensorflow as tf
+from tensorflow.python.framework import function
+from tensorflow.python.ops import functional_ops
 
 
 def _kept(g):
@@ -171,3 +173,32 @@ def convolution_of_a_growing_image(g):
 
     shapes = tf.TensorShape([1, None, None, 3])
     return {"fetch": [tf.while_loop(lambda _: True, body, [g.x[None]], shapes, maximum_iterations=5)]}
+
+
+def label_error_rate(g):
+    (decoded,), _ = tf.nn.ctc_greedy_decoder(tf.transpose(g.x, [1, 0, 2]), g.lengths)
+    places = tf.where(g.ids > 1)
+    labels = tf.SparseTensor(places, tf.cast(tf.gather_nd(g.ids, places) % 2, tf.int64), [4, 6])
+    return {"fetch": [tf.edit_distance(decoded, labels, normalize) for normalize in (False, True)]}
+
+
+def uneven_tensor_arrays(g):
+    rows = tf.matmul(g.x[0], g.w)
+    make = lambda: tf.TensorArray(tf.float32, 2, infer_shape=False, clear_after_read=False)
+    pieces = make().split(rows, [2, 4])
+    return make().write(0, rows[:1]).write(1, rows * 2).concat(), pieces.read(0), pieces.read(1)
+
+
+def for_loop(g):
+    @function.Defun(tf.int32, tf.float32)
+    def body(i, total):
+        return tf.sin(total) + tf.cast(i, tf.float32)
+
+    ranges = (0, g.lengths[0], 1), (7, 0, -3)
+    return {"fetch": [functional_ops.For(*each, [g.x], body)[0] for each in ranges]}
+
+
+def temporary_variable(g):
+    total = tf.assign(tf.raw_ops.TemporaryVariable(shape=[3, 3], dtype=tf.float32, var_name="total"), g.w)
+    with tf.control_dependencies([tf.assign_add(total, g.x[row, :3]) for row in range(2)]):
+        return {"fetch": [tf.raw_ops.DestroyTemporaryVariable(ref=total, var_name="total")]}

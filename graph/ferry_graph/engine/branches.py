@@ -83,5 +83,7 @@ def _taken_back(memory: Memory, lengths: dict[Key, int]) -> dict[Write, Any]:
         for key, writes in memory.writes.items()
         for bit, value in writes[lengths.get(key, 0) :]
     }
-    memory.writes = {key: memory.writes[key][:length] for key, length in lengths.items()}
+    memory.writes = {
+        key: memory.writes[key][:length] for key, length in lengths.items() if key in memory.writes
+    }
     return taken

@@ -16,7 +16,8 @@ from ferry_graph.engine import branches, loops, merging
 from ferry_graph.engine.context import Context, Memory
 from ferry_graph.engine.dynamic import bounds
 from ferry_graph.engine.interpreter import Edge, run_block, special
-from ferry_graph.graph import node_name
+from ferry_graph.graph import Function, node_name
+from ferry_graph.passes.editing import constant, make
 from ferry_graph.values import Tensor, Unsupported, is_static
 
 MAX_CALL_DEPTH = 32
@@ -30,15 +31,7 @@ def identity(_: Context, *inputs: Any) -> list[Any]:
     return list(inputs)
 
 
-@special(
-    "NoOp",
-    "ControlTrigger",
-    "Merge",
-    "RefMerge",
-    "TPUReplicateMetadata",
-    "StackCloseV2",
-    "TensorArrayCloseV3",
-)
+@special("NoOp", "ControlTrigger", "Merge", "RefMerge", "TPUReplicateMetadata")
 @special(*(op for op, used in opsets.REPORTERS.items() if not used))
 def nothing(*_: Any) -> list[Any]:
     return []
@@ -164,6 +157,32 @@ def while_(context: Context, *inputs: Any) -> list[Any]:
     results = loops.run(inner, condition, body, inputs, run_block)
     context.after = inner.after
     return results
+
+
+@special("For")
+def for_(context: Context, *inputs: Any) -> list[Any]:
+    """A while loop whose first variables are the counter, its limit and its step."""
+    names = [f"argument_{at}:0" for at in range(len(inputs))]
+    counter, limit, step, *values = names
+    made = [
+        *(make(node_name(name), "_Arg") for name in names),
+        make("left", "Sub", [limit, counter]),
+        make("direction", "Sign", [step]),
+        make("ahead", "Mul", ["left:0", "direction:0"]),
+        constant("zero", np.array(0, np.int32)),
+        make("again", "Greater", ["ahead:0", "zero:0"]),
+        make("next", "Add", [counter, step]),
+        make("body", "PartitionedCall", [counter, *values], f=context.node.attrs.protos["body"]),
+    ]
+    results = "next:0", limit, step, *(f"body:{at}" for at in range(len(values)))
+    nodes = {node.name: node for node in made}
+    condition, body = (
+        blocks.of_function(Function(nodes, tuple(names), each, ())) for each in (("again:0",), results)
+    )
+    _, inner = _inside(context, context.attrs["body"])
+    after = loops.run(inner, condition, body, inputs, run_block)
+    context.after = inner.after
+    return after[3:]
 
 
 # The gradient of a v2 cond gets each branch's intermediate values as optionals.

@@ -213,6 +213,8 @@ def _evaluate(context: Context, inputs: list[Any]) -> list[Any]:
     if not all(isinstance(each, Ref) for each in updated):
         raise Unsupported("it writes to something that is not a variable")
     values = [context.memory.read(ref.name) for ref in updated]
+    if op not in ("Assign", "AssignVariableOp") and any(each is None for each in values):
+        raise Unsupported("it updates a variable that has no value")
     results = compute(
         context, values + [context.value(each, resources=True) for each in inputs[len(updated) :]]
     )

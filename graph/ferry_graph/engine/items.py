@@ -15,8 +15,9 @@ from ferry_graph.engine import merging
 from ferry_graph.engine.context import Context
 from ferry_graph.engine.dynamic import bounds, reshaping
 from ferry_graph.engine.dynamic.bounds import plain
-from ferry_graph.engine.dynamic.masking import Dim, dims, masked, padded, past_the_end
+from ferry_graph.engine.dynamic.masking import Dim, data_of, dims, masked, padded, past_the_end
 from ferry_graph.engine.merging import TensorList, freeze, thaw
+from ferry_graph.ops.indexing import compact, rows_at
 from ferry_graph.protos import OPAQUE
 from ferry_graph.values import Padded, Tensor, Unsupported, ints, is_static
 
@@ -151,23 +152,41 @@ def stacked(context: Context, items: TensorList) -> Tensor:
     return gather(items, indices if is_static(size) else Padded.rows(indices, plain(size)))
 
 
+def row_numbers(value: Tensor) -> Tensor:
+    count = dims(value)[0]
+    return padded(np.arange(count.capacity, dtype=np.int32), [count.size])
+
+
 def joined(context: Context, items: TensorList) -> list[Tensor]:
+    """The elements end to end, and their lengths."""
     rows = stacked(context, items)
     count, each, *rest = dims(rows)
-    if each.size is not None:
-        raise Unsupported("it joins elements whose lengths depend on the data")
-    total = Dim(count.capacity * each.capacity, None if count.size is None else count.size * each.capacity)
-    lengths = padded(np.full(count.capacity, each.capacity, np.int64), [count.size])
-    return [reshaping.reshape_to(context, rows, [total, *rest]), lengths]
+    if each.size is None:
+        total = Dim(
+            count.capacity * each.capacity, None if count.size is None else count.size * each.capacity
+        )
+        lengths = padded(np.full(count.capacity, each.capacity, np.int64), [count.size])
+        return [reshaping.reshape_to(context, rows, [total, *rest]), lengths]
+    lengths = padded(merging.resized(rows_of(items).sizes[0], (count.capacity,)).astype(int), [count.size])
+    keep = jnp.arange(each.capacity, dtype=np.int32) < masked(lengths, 0)[:, None]
+    whole = compact(keep.reshape(-1), rows.data.reshape(keep.size, *rows.data.shape[2:]))
+    return [Padded(whole.data, (whole.sizes[0], *(dim.size for dim in rest))), lengths]
 
 
-def split_rows(context: Context, value: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices, and the rows for them."""
-    (count,), sizes = dims(lengths), set(ints(lengths.data if isinstance(lengths, Padded) else lengths))
-    if len(sizes) != 1:
-        raise Unsupported("it splits into elements of different lengths")
-    rows = reshaping.reshape_to(context, value, [count, Dim(sizes.pop()), *dims(value)[1:]])
-    return padded(np.arange(count.capacity, dtype=np.int32), [count.size]), rows
+def split(
+    context: Context, items: TensorList, value: Tensor, lengths: Tensor, add: bool = False
+) -> TensorList:
+    """`items`, with the pieces of `value` as its first elements."""
+    (count,), (total, *rest), sizes = dims(lengths), dims(value), data_of(lengths)
+    if is_static(sizes) and len(set(ints(sizes))) == 1:
+        rows = reshaping.reshape_to(context, value, [count, Dim(ints(sizes)[0]), *rest])
+        return scatter(items, row_numbers(lengths), rows, add)
+    longest, sizes = max(ints(sizes), default=0) if is_static(sizes) else total.capacity, masked(lengths, 0)
+    context.check(sizes.sum() == total.length, "Expected sum of lengths to be equal to values.shape[0]")
+    places = (jnp.cumsum(sizes) - sizes)[:, None] + jnp.arange(longest)
+    inner = [None if dim.size is None else jnp.broadcast_to(dim.size, sizes.shape) for dim in rest]
+    rows = Padded(rows_at(masked(value, 0), places), (jnp.asarray(sizes, np.int32), *inner))
+    return put(items, past_the_end(row_numbers(lengths)), rows, add)
 
 
 def pushed(context: Context, items: TensorList, value: Any, once_an_iteration: bool) -> TensorList:

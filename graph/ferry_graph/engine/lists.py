@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.engine import merging
-from ferry_graph.engine.context import Context, Handle
+from ferry_graph.engine.context import Context, Handle, Ref
 from ferry_graph.engine.dynamic import bounds
 from ferry_graph.engine.dynamic.bounds import plain
-from ferry_graph.engine.dynamic.masking import dims, padded
+from ferry_graph.engine.dynamic.masking import dims
 from ferry_graph.engine.interpreter import special
 from ferry_graph.engine.items import (
     check_index,
@@ -28,10 +28,11 @@ from ferry_graph.engine.items import (
     popped,
     pushed,
     put,
+    row_numbers,
     rows_of,
     scatter,
     size_of,
-    split_rows,
+    split,
     stacked,
     take,
     with_blank_rows,
@@ -43,14 +44,24 @@ from ferry_graph.values import Padded, Tensor, is_static
 FLOW = np.float32(0)  # TensorFlow orders a TensorArray's ops by passing this along
 
 
-@special("StackV2")
-def stack(context: Context, _: Tensor) -> list[Any]:
+def _versions(op: str) -> tuple[str, ...]:
+    """Those before V3, which came with TensorFlow 1.0, differ only in the type of their handle."""
+    return op, f"{op}V2", f"{op}V3"
+
+
+@special("StackClose", "StackCloseV2", *_versions("TensorArrayClose"))
+def close(*_: Any) -> list[Any]:
+    return []
+
+
+@special("Stack", "StackV2")
+def stack(context: Context, *_: Tensor) -> list[Any]:
     handle = Handle(context.path + context.node.name, len(context.loops))
     context.store(handle, new_items(context, np.int32(0)))
     return [handle]
 
 
-@special("StackPushV2")
+@special("StackPush", "StackPushV2")
 def push(context: Context, handle: Handle, value: Any) -> list[Any]:
     items = context.memory.read(handle)
     after = pushed(replace(context, guard=frozenset()), items, value, once_an_iteration=True)
@@ -59,7 +70,7 @@ def push(context: Context, handle: Handle, value: Any) -> list[Any]:
     return [value]
 
 
-@special("StackPopV2")
+@special("StackPop", "StackPopV2")
 def pop(context: Context, handle: Handle) -> list[Any]:
     items = context.memory.read(handle)
     after, value = popped(items)
@@ -71,7 +82,7 @@ def _guarded(context: Context, new: Any, old: Any) -> Any:
     return merging.choose(context.holds(context.guard), new, old) if context.guard else new
 
 
-@special("TensorArrayV3")
+@special(*_versions("TensorArray"))
 def array(context: Context, size: Tensor) -> list[Any]:
     handle = Handle(
         context.path + context.node.name, len(context.loops), context.attrs.get("dynamic_size", False)
@@ -81,7 +92,7 @@ def array(context: Context, size: Tensor) -> list[Any]:
     return [handle, FLOW]
 
 
-@special("TensorArrayGradV3")
+@special(*_versions("TensorArrayGrad"))
 def array_gradient(context: Context, handle: Handle, _: Tensor) -> list[Any]:
     return [replace(handle, name=f"{handle.name}@{context.attrs['source']}", gradient_of=handle), FLOW]
 
@@ -116,7 +127,7 @@ def _writable(context: Context, handle: Handle, end: Tensor) -> TensorList:
     return grown(context, items, end) if handle.grows and not handle.gradient_of else items
 
 
-@special("TensorArrayWriteV3")
+@special(*_versions("TensorArrayWrite"))
 def array_write(context: Context, handle: Handle, index: Tensor, value: Tensor, _: Tensor) -> list[Any]:
     low, high = bounds.interval(index)
     items = _writable(context, handle, bounds.bounded(plain(index) + 1, low + 1, high + 1))
@@ -124,13 +135,13 @@ def array_write(context: Context, handle: Handle, index: Tensor, value: Tensor, 
     return _keep(context, handle, put(items, plain(index), plain(value), add=bool(handle.gradient_of)))
 
 
-@special("TensorArrayReadV3")
+@special(*_versions("TensorArrayRead"))
 def array_read(context: Context, handle: Handle, index: Tensor, _: Tensor) -> list[Any]:
     check_index(context, items := _readable(context, handle), index)
     return [take(items, index)]
 
 
-@special("TensorArrayScatterV3")
+@special(*_versions("TensorArrayScatter"))
 def array_scatter(context: Context, handle: Handle, indices: Tensor, value: Tensor, _: Tensor) -> list[Any]:
     end = end_of(indices)
     if isinstance(indices, Padded) and is_static(indices.data):
@@ -139,24 +150,35 @@ def array_scatter(context: Context, handle: Handle, indices: Tensor, value: Tens
     return _keep(context, handle, scatter(items, indices, value, add=bool(handle.gradient_of)))
 
 
-@special("TensorArrayGatherV3")
+@special(*_versions("TensorArrayGather"))
 def array_gather(context: Context, handle: Handle, indices: Tensor, _: Tensor) -> list[Any]:
     return [gather(_readable(context, handle), indices)]
 
 
-@special("TensorArraySizeV3")
+@special("TensorArrayPack")
+def array_pack(context: Context, handle: Handle, _: Tensor) -> list[Any]:
+    return [stacked(context, _readable(context, handle))]
+
+
+@special("TensorArrayUnpack")
+def array_unpack(context: Context, handle: Handle, value: Tensor, flow: Tensor) -> list[Any]:
+    return array_scatter(context, handle, row_numbers(value), value, flow)
+
+
+@special(*_versions("TensorArraySize"))
 def array_size(context: Context, handle: Handle, _: Tensor) -> list[Any]:
     return [size_of(_held(context, handle))]
 
 
-@special("TensorArrayConcatV3")
+@special(*_versions("TensorArrayConcat"))
 def array_concat(context: Context, handle: Handle, _: Tensor) -> list[Any]:
     return joined(context, _readable(context, handle))
 
 
-@special("TensorArraySplitV3")
-def array_split(context: Context, handle: Handle, value: Tensor, lengths: Tensor, edge: Tensor) -> list[Any]:
-    return array_scatter(context, handle, *split_rows(context, value, lengths), edge)
+@special(*_versions("TensorArraySplit"))
+def array_split(context: Context, handle: Handle, value: Tensor, lengths: Tensor, _: Tensor) -> list[Any]:
+    items = _writable(context, handle, dims(lengths)[0].value)
+    return _keep(context, handle, split(context, items, value, lengths, add=bool(handle.gradient_of)))
 
 
 @special("EmptyTensorList")
@@ -171,9 +193,7 @@ def reserve(context: Context, shape: Tensor, size: Tensor) -> list[Any]:
 
 @special("TensorListFromTensor")
 def list_from_tensor(context: Context, value: Tensor, _: Tensor) -> list[Any]:
-    count = dims(value)[0]
-    indices = padded(np.arange(count.capacity, dtype=np.int32), [count.size])
-    return [scatter(new_items(context, count.value), indices, value)]
+    return [scatter(new_items(context, dims(value)[0].value), row_numbers(value), value)]
 
 
 @special("TensorListScatter", "TensorListScatterV2")
@@ -235,7 +255,7 @@ def list_concat(context: Context, items: TensorList, *_: Tensor) -> list[Any]:
 
 @special("TensorListSplit")
 def list_split(context: Context, value: Tensor, shape: Tensor, lengths: Tensor) -> list[Any]:
-    return list_from_tensor(context, split_rows(context, value, lengths)[1], shape)
+    return [split(context, new_items(context, dims(lengths)[0].value), value, lengths)]
 
 
 @special("TensorListResize")
@@ -278,3 +298,16 @@ def add_lists(_: Context, total: TensorList, *others: TensorList) -> list[Any]:
         )
         total = replace(total, rows=rows)
     return [total]
+
+
+@special("TemporaryVariable")
+def temporary(context: Context) -> list[Any]:
+    """Old versions of `accumulate_n` add into one of these."""
+    return [Ref(context.path + context.node.name, resource=False)]
+
+
+@special("DestroyTemporaryVariable", refs=True)
+def destroy_temporary(context: Context, ref: Ref) -> list[Any]:
+    value = context.value(ref)
+    context.memory.writes.pop(ref.name, None)
+    return [value]

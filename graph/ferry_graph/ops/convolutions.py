@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ferry_graph.ops.arrays import channel_axis
@@ -92,6 +93,17 @@ def filter_grad(x: Tensor, shape: Tensor, dy: Tensor, window: Window, layout: st
         equation = f"{layout},{layout.replace('C', 'O')}->CO"
         return jnp.einsum(equation, *window.slices(x), dy).reshape(ints(shape))
     return _transposed(lambda filters: convolve(x, filters, window, layout), ints(shape), dy)
+
+
+# Their first versions took the operand, and not its shape.
+@_convolution("Conv3DBackpropInput")
+def old_input_grad(x: Tensor, filters: Tensor, dy: Tensor, window: Window, layout: str) -> Tensor:
+    return input_grad(np.array(x.shape), filters, dy, window, layout)
+
+
+@_convolution("Conv3DBackpropFilter")
+def old_filter_grad(x: Tensor, filters: Tensor, dy: Tensor, window: Window, layout: str) -> Tensor:
+    return filter_grad(x, np.array(filters.shape), dy, window, layout)
 
 
 # A depthwise filter is [height, width, channels, multiplier]. Channel c makes the outputs from c * multiplier on.

@@ -94,6 +94,11 @@ def suppress(
     return Padded.rows(jnp.where(valid, chosen, 0), valid.sum())
 
 
+@op("NonMaxSuppression")
+def old_suppress(boxes: Tensor, scores: Tensor, limit: Tensor, *, iou_threshold: float = 0.5) -> Padded:
+    return suppress(boxes, scores, limit, np.float32(iou_threshold))
+
+
 @op("NonMaxSuppressionV4")
 def suppress_and_count(
     *inputs: Tensor, pad_to_max_output_size: bool = False

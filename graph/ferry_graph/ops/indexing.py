@@ -6,6 +6,8 @@ gives zeros on a GPU and the nearest element on a TPU.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from types import ModuleType
 
@@ -184,19 +186,27 @@ def list_diff(x: Tensor, y: Tensor, *, out_idx: np.dtype = INT32) -> list[Tensor
     return [x[keep], places[keep]] if is_static(keep) else [compact(keep, x), compact(keep, places)]
 
 
-@op("UniqueWithCounts")
-def unique_with_counts(x: Tensor, *, out_idx: np.dtype = INT32) -> list[Tensor | Padded]:
-    """The values come in the order in which they first occur."""
-    order = stable_order(x)
-    ordered, positions = jnp.asarray(x)[order], jnp.arange(len(x), dtype=np.int32)
-    starts = (positions == 0) | (ordered != jnp.roll(ordered, 1))
+def _unique(rows: Tensor, out_idx: np.dtype) -> list[Tensor | Padded]:
+    """The different rows, in the order in which they first occur; each row's place among them; and their counts."""
+    positions = jnp.arange(len(rows), dtype=np.int32)
+    columns = list(jnp.reshape(rows, (len(rows), math.prod(rows.shape[1:]))).T)
+    *ordered, order = jax.lax.sort([*columns, positions], num_keys=len(columns))
+    starts = functools.reduce(jnp.logical_or, (each != jnp.roll(each, 1) for each in ordered), positions == 0)
     first = jnp.zeros_like(order).at[order].set(order[jax.lax.cummax(jnp.where(starts, positions, 0))])
     is_first = first == positions
     indices = (jnp.cumsum(is_first, dtype=np.int32) - 1)[first].astype(out_idx)
-    counts = jnp.zeros(len(x), out_idx).at[indices].add(1)
-    return [compact(is_first, x), indices, Padded.rows(counts, jnp.sum(is_first, dtype=np.int32))]
+    counts = jnp.zeros(len(rows), out_idx).at[indices].add(1)
+    return [compact(is_first, rows), indices, Padded.rows(counts, jnp.sum(is_first, dtype=np.int32))]
 
 
-@op("Unique")
-def unique(x: Tensor, *, out_idx: np.dtype = INT32) -> list[Tensor | Padded]:
-    return unique_with_counts(x, out_idx=out_idx)[:2]
+@op("UniqueWithCounts", "UniqueWithCountsV2")
+def unique_with_counts(x: Tensor, axes: Tensor = None, *, out_idx: np.dtype = INT32) -> list[Tensor | Padded]:
+    (axis,) = (0,) if axes is None else ints(axes) or (0,)
+    found, *others = _unique(jnp.moveaxis(x, axis, 0), out_idx)
+    sizes = tuple(found.sizes[0] if each == axis % x.ndim else None for each in range(x.ndim))
+    return [Padded(jnp.moveaxis(found.data, 0, axis), sizes), *others]
+
+
+@op("Unique", "UniqueV2")
+def unique(x: Tensor, axes: Tensor = None, *, out_idx: np.dtype = INT32) -> list[Tensor | Padded]:
+    return unique_with_counts(x, axes, out_idx=out_idx)[:2]

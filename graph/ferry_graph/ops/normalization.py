@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,26 +27,30 @@ def batch_norm(
     epsilon: float = 1e-4,
     data_format: str = "NHWC",
     is_training: bool = True,
+    exponential_avg_factor: float = 1.0,
 ) -> tuple[Tensor, ...]:
     """The output; the mean and the unbiased variance, for moving averages; and the two as used, for the gradient."""
     spread = functools.partial(per_channel, rank=x.ndim, data_format=data_format)
-    axes, wide, unbiased = other_axes(x.ndim, data_format), widened(x), variance
+    axes, wide, moving = other_axes(x.ndim, data_format), widened(x), [mean, variance]
     if is_training:
         count = x.size // scale.size
         mean = wide.mean(axes)
         variance = jnp.square(wide - spread(mean)).mean(axes)
-        unbiased = variance * (count / max(count - 1, 1))
+        of_batch, share = [mean, variance * (count / max(count - 1, 1))], exponential_avg_factor
+        # In TensorFlow 2 the op itself may do the averaging.
+        moving = (
+            of_batch
+            if share == 1
+            else [(1 - share) * old + share * new for old, new in zip(moving, of_batch, strict=True)]
+        )
     y = (wide - spread(mean)) * spread(lax.rsqrt(variance + epsilon) * scale) + spread(offset)
-    return y.astype(x.dtype), mean, unbiased, mean, variance
+    return y.astype(x.dtype), *moving, mean, variance
 
 
 @op("FusedBatchNormV3")
-def batch_norm_v3(
-    *inputs: Tensor, epsilon: float = 1e-4, data_format: str = "NHWC", is_training: bool = True
-) -> tuple[Tensor, ...]:
-    """Its last output is scratch space for cuDNN."""
-    outputs = batch_norm(*inputs, epsilon=epsilon, data_format=data_format, is_training=is_training)
-    return *outputs, np.zeros((), np.float32)
+@functools.wraps(batch_norm)
+def batch_norm_v3(*inputs: Tensor, **attributes: Any) -> tuple[Tensor, ...]:
+    return *batch_norm(*inputs, **attributes), np.zeros((), np.float32)  # scratch space for cuDNN
 
 
 @op("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
@@ -85,6 +90,25 @@ def frozen_batch_norm(
     """It is in the frozen Inception graph of 2015, by which GANs are scored."""
     scale = scale if scale_after_normalization else jnp.ones_like(scale)
     return batch_norm(x, scale, offset, mean, variance, epsilon=variance_epsilon, is_training=False)[0]
+
+
+@op("BatchNormWithGlobalNormalizationGrad")
+def frozen_batch_norm_grad(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    scale: Tensor,
+    dy: Tensor,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
+) -> tuple[Tensor, ...]:
+    forward = functools.partial(
+        frozen_batch_norm,
+        variance_epsilon=variance_epsilon,
+        scale_after_normalization=scale_after_normalization,
+    )
+    return jax.vjp(forward, x, mean, variance, jnp.zeros_like(scale), scale)[1](dy)
 
 
 @op("LRN")

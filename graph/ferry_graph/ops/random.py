@@ -70,6 +70,11 @@ def poisson(shape: Tensor, rate: Tensor, *, key: jax.Array, dtype: np.dtype = IN
     return jax.random.poisson(key, rate, ints(shape) + rate.shape).astype(dtype)
 
 
+@op("RandomPoisson")
+def old_poisson(shape: Tensor, rate: Tensor, *, key: jax.Array) -> Tensor:
+    return poisson(shape, rate, key=key, dtype=rate.dtype)
+
+
 @op("RandomShuffle")
 def shuffle(x: Tensor, *, key: jax.Array) -> Tensor:
     return jax.random.permutation(key, x) if x.ndim else x

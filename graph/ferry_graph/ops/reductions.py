@@ -142,6 +142,11 @@ def top_k(x: Tensor, k: Tensor) -> list[Tensor]:
     return list(lax.top_k(jnp.where(x == 0, 0, x), *ints(k)))
 
 
+@op("TopK")
+def old_top_k(x: Tensor, *, k: int) -> list[Tensor]:
+    return top_k(x, np.array(k))
+
+
 @op("NthElement")
 def nth_element(x: Tensor, n: Tensor, *, reverse: bool = False) -> Tensor:
     return jnp.sort(x, descending=reverse)[..., n]

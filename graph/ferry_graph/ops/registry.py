@@ -10,7 +10,8 @@ list of them. The node's dtypes must come out exactly.
 
 **Attributes** are keyword-only, under TensorFlow's names and with its defaults, because a graph may leave those out.
 Strings are `str`, types `np.dtype`, lists tuples, and shapes tuples with None for an unknown size. Raise
-`Unsupported("why")` for a case that is not covered.
+`Unsupported("why")` for a case that is not covered. A node with an attribute that its op does not name is refused,
+unless `attributes` lists that as ignored.
 
 **Static values.** An input is a NumPy array if it is known while tracing, else a JAX array. `static(x)` and `ints(x)`
 give a shape or an axis, and refuse the node if that depends on the data. An op whose inputs are all static and small

@@ -1,4 +1,4 @@
-"""Fused recurrent cells, and the CTC loss."""
+"""Fused recurrent cells, and CTC: its loss, its greedy decoder and the edit distance that scores it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jax.nn import sigmoid
 
-from ferry_graph.ops.indexing import scatter
+from ferry_graph.ops.indexing import compact, coordinates, scatter
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Check, Tensor, Unsupported
+from ferry_graph.values import Capacity, Check, Padded, Tensor, Unsupported, ints
 
 # An LSTM's `weights` are w, the three peepholes (input, forget, output) and b. The columns of w and b are
 # the input gate, the cell's input, the forget gate and the output gate. Its `results` are i, cs, f, o, ci, co, h.
@@ -163,14 +163,16 @@ def ctc_loss(
         )
 
     def losses(logits: Tensor) -> Tensor:
-        emitted = jnp.take_along_axis(jax.nn.log_softmax(logits), states[None], 2)
+        emitted = jnp.take_along_axis(jnp.maximum(jax.nn.log_softmax(logits), _NEVER), states[None], 2)
         return jnp.where(
             skipped, 0, -_log_likelihood(emitted, states, blank, counts, lengths, ctc_merge_repeated)
         )
 
+    live = jnp.arange(steps, dtype=np.int32)[:, None] < lengths
+    logits = jnp.where(live[..., None], logits, 0)  # what lies past a row's end may be anything
     loss, backward = jax.vjp(losses, logits)
     # Where repeats leave too few steps for any path, TensorFlow gives an infinite loss and the softmax as gradient.
-    impossible, live = loss > -_NEVER / 2, jnp.arange(steps)[:, None] < lengths
+    impossible = loss > -_NEVER / 2
     gradient = jnp.where(
         (impossible & live)[..., None], jax.nn.softmax(logits), backward(1 - impossible.astype(loss.dtype))[0]
     )
@@ -200,3 +202,57 @@ def _log_likelihood(
     alpha, _ = lax.scan(step, start, (jnp.arange(len(emitted)), emitted))
     distances = 2 * counts[:, None] - jnp.arange(states.shape[1])
     return jax.nn.logsumexp(jnp.where((distances == 0) | (distances == 1), alpha, _NEVER), 1)
+
+
+@op("CTCGreedyDecoder")
+def ctc_greedy_decoder(
+    logits: Tensor, lengths: Tensor, *, merge_repeated: bool = False, blank_index: int = -1
+) -> tuple[Tensor | Padded, ...]:
+    """The best class of each step, without blanks, as a sparse tensor; and minus the sum of their logits."""
+    steps, batch, classes = logits.shape
+    best_BT = lax.argmax(jnp.asarray(logits), 2, np.int32).T
+    live_BT = jnp.arange(steps, dtype=np.int32) < lengths[:, None]
+    repeats_BT = best_BT == jnp.pad(best_BT, [(0, 0), (1, 0)], constant_values=-1)[:, :-1]
+    keep_BT = live_BT & (best_BT != blank_index % classes) & ~(repeats_BT & merge_repeated)
+    indices = jnp.stack([jnp.indices(keep_BT.shape, int)[0], jnp.cumsum(keep_BT, 1, int) - 1], -1)
+    return (
+        compact(keep_BT.reshape(-1), indices.reshape(-1, 2)),
+        compact(keep_BT.reshape(-1), best_BT.reshape(-1).astype(int)),
+        jnp.array([batch, keep_BT.sum(1).max(initial=0)], int),
+        -jnp.sum(jnp.max(logits, 2).T, 1, keepdims=True, where=live_BT),
+    )
+
+
+def _sequences(
+    indices: Tensor, values: Tensor, shape: tuple[int, ...], capacity: Capacity
+) -> tuple[Tensor, Tensor]:
+    """The rows of a sparse tensor, with their entries side by side, and their lengths. `shape` has its leading axes."""
+    rows = coordinates(indices)[:-1]
+    lengths = scatter("add", jnp.zeros(shape, np.int32), rows, 1)
+    starts = (jnp.cumsum(lengths) - lengths.reshape(-1)).reshape(shape).at[rows].get(mode="clip")
+    dense = jnp.zeros((*shape, capacity(lengths.max(initial=0), 1)), values.dtype)
+    return scatter("set", dense, (*rows, jnp.arange(len(values)) - starts), values), lengths
+
+
+@op("EditDistance")
+def edit_distance(*inputs: Tensor, capacity: Capacity, normalize: bool = True) -> Tensor:
+    """Levenshtein's, between the rows of two sparse tensors: the guesses and the truths."""
+    shape = tuple(map(max, ints(inputs[2]), ints(inputs[5])))[:-1]
+    guesses, guessed = _sequences(*inputs[:2], shape, capacity)
+    truths, lengths = _sequences(*inputs[3:5], shape, capacity)
+    places = jnp.arange(truths.shape[-1] + 1, dtype=np.int32)
+
+    def next_row(row: Tensor, inputs: Tensors) -> tuple[Tensor, None]:
+        """From the distances of a guess's prefix to each prefix of its truth, those of the next."""
+        step, guess = inputs
+        replacing = row[..., :-1] + (truths != guess[..., None])
+        direct = jnp.concatenate([row[..., :1] + 1, jnp.minimum(row[..., 1:] + 1, replacing)], -1)
+        inserting = lax.cummin(direct - places, len(shape)) + places
+        return jnp.where((step < guessed)[..., None], inserting, row), None
+
+    start = jnp.broadcast_to(places, (*shape, len(places)))
+    last, _ = lax.scan(
+        next_row, start, (jnp.arange(guesses.shape[-1], dtype=np.int32), jnp.moveaxis(guesses, -1, 0))
+    )
+    distances = jnp.take_along_axis(last, lengths[..., None], -1, mode="clip")[..., 0].astype(np.float32)
+    return jnp.where(distances > 0, distances / lengths.astype(np.float32), 0) if normalize else distances

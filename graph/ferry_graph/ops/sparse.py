@@ -19,13 +19,26 @@ from ferry_graph.ops.indexing import (
 from ferry_graph.ops.maths import conjugate
 from ferry_graph.ops.reductions import lowest
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Check, Padded, Tensor, Unsupported, ints, is_static
+from ferry_graph.values import DROPPED, Check, Padded, Tensor, Unsupported, ints, is_static
 
 
 @op("SparseToDense")
-def to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor, *, check: Check) -> Tensor:
+def to_dense(
+    indices: Tensor,
+    shape: Tensor,
+    values: Tensor,
+    default: Tensor,
+    *,
+    check: Check,
+    validate_indices: bool = True,
+) -> Tensor:
     indices = indices.reshape(-1, len(shape))
     check_coordinates(check, indices, ints(shape))
+    if validate_indices:
+        rises = indices[1:, 0] == DROPPED
+        for column in reversed(coordinates(indices)):
+            rises = (column[:-1] < column[1:]) | ((column[:-1] == column[1:]) & rises)
+        check(rises.all(), "an index is out of order, or repeated")
     return scatter("set", jnp.full(ints(shape), default), coordinates(indices), values)
 
 

@@ -68,3 +68,6 @@ def test_finding(draw):
     for x in (draw.ints(-3, 9, 20), draw.ties(9), np.int64([4]), np.int32([])):
         yield case("Unique", x=x)
         yield case("UniqueWithCounts", x=x, out_idx=np.int64)
+    for axis in (0, -1):
+        yield case("UniqueV2", x=draw.ints(0, 2, 7, 2), axis=const([axis]))
+        yield case("UniqueWithCountsV2", x=draw.ints(0, 2, 2, 7), axis=const([axis]))

@@ -111,3 +111,33 @@ def test_a_grouped_convolution_is_one_for_each_group():
         run("Conv2D", [X[..., part], filters[..., part]], **MOVES)[0] for part in (slice(2), slice(2, 4))
     ]
     assert_same(run("Conv2D", [X, filters], **MOVES), [np.concatenate(halves, -1)], None, "Conv2D")
+
+
+def test_tensorflow_2s_batch_norm_averages_its_statistics():
+    _, mean, variance, *_ = run("FusedBatchNormV3", [X, *[VECTOR] * 4], exponential_avg_factor=0.25)
+    of_batch = X.mean((0, 1, 2)), X.var((0, 1, 2), ddof=1)
+    assert_same([mean, variance], [0.75 * VECTOR + 0.25 * each for each in of_batch], None, "statistics")
+
+
+def test_channels_first_in_three_dimensions():
+    x, filters, dy = X[:, None], FILTERS[None], DY[:, None]
+    moves = {"strides": (1, 1, 2, 1, 1), "padding": "SAME"}
+    window = moves | {"ksize": (1, 1, 3, 2, 1)}
+    pooled, shape, order = run("MaxPool3D", [x], **window)[0], np.int32(x.shape), [0, 4, 1, 2, 3]
+    for op, inputs, attributes in (
+        ("Conv3D", [x, filters], moves),
+        ("Conv3DBackpropInputV2", [shape, filters, dy], moves),
+        ("MaxPool3DGrad", [x, np.asarray(pooled), dy], window),
+        ("AvgPool3DGrad", [shape, dy], window),
+    ):
+        moved = [
+            each if each is filters else each[order] if each is shape else each.transpose(order)
+            for each in inputs
+        ]
+        per_axis = {
+            name: tuple(np.take(value, order).tolist())
+            for name, value in attributes.items()
+            if name != "padding"
+        }
+        (ours,) = run(op, moved, **attributes | per_axis, data_format="NCDHW")
+        assert_same([ours], [run(op, inputs, **attributes)[0].transpose(order)], None, op)

@@ -17,6 +17,9 @@ CTC = [np.ones((2, 1, 4), np.float32), np.int64([[0, 0], [0, 1]])]
     ("op", "inputs", "attributes", "named"),
     [
         ("SpaceToDepth", [X], {"block_size": 2, "data_format": "NCHW_VECT_C"}, "NCHW_VECT_C"),
+        ("Relu", [X], {"T": X.dtype, "_mark": 1, "ceiling": 6}, "its attribute ceiling, which is 6"),
+        ("Relu", [X], {"sorted": True}, "its attribute sorted"),
+        ("MaxPool", [X], {"explicit_paddings": (0, 1)}, "explicit_paddings"),
         ("MatrixDiagPartV2", [X, np.int32([-1, 1]), X[0, 0]], {}, "several diagonals"),
         ("UniformCandidateSampler", [CLASSES], SAMPLES | {"range_max": 4}, "5 different classes from 4"),
         ("FixedUnigramCandidateSampler", [CLASSES], SAMPLES | {"unigrams": (1, 0, 2, 0, 3)}, "from 3"),

@@ -1,6 +1,6 @@
 import numpy as np
 
-from support.op_cases import case
+from support.op_cases import case, const
 from support.op_families import BOTH, compared
 
 STEPS, BATCH, WIDTH, CELLS = 4, 2, 3, 5
@@ -53,3 +53,23 @@ def test_ctc(draw):
             ctc_merge_repeated=merge,
             ignore_longer_outputs_than_inputs=True,
         )
+
+
+@compared()
+def test_decoding_and_its_score(draw):
+    for flag in (False, True):
+        yield case(
+            "CTCGreedyDecoder",
+            inputs=draw.floats(7, 3, 3),
+            sequence_length=np.int32([7, 0, 4]),
+            merge_repeated=flag,
+        )
+        rows = {}
+        for name, lengths in (("hypothesis", [1, 0, 1, 0, 1]), ("truth", [1, 1, 0, 0, 1])):
+            indices = np.argwhere(np.array(lengths)[:, None])
+            rows |= {
+                f"{name}_indices": indices,
+                f"{name}_values": draw.ints(0, 2, 3),
+                f"{name}_shape": const([5, 1], np.int64),
+            }
+        yield case("EditDistance", normalize=flag, **rows)

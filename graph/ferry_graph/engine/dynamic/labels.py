@@ -48,6 +48,7 @@ PATTERNS: dict[str, tuple[Any, ...]] = {
     "CropAndResize": ("-,bK,b,-->bHWC",),
     "CropAndResizeGradImage": ("bHWC,bK,b,-->",),
     "CropAndResizeGradBoxes": ("bHWC,-,bK,b->bK",),
+    "NonMaxSuppression": ("bK,b,-->", 0, -np.inf),
     "NonMaxSuppressionV2": ("bK,b,-,-->", 0, -np.inf),
     "NonMaxSuppressionV3": ("bK,b,-,-,-->", 0, -np.inf),
     **dict.fromkeys(("Multinomial", "StatelessMultinomial"), ("bc->b", LOWEST)),
@@ -62,6 +63,7 @@ PATTERNS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("SparseReorder", "SparseSoftmax"), ("n,n->n", DROPPED)),
     "SparseReshape": ("n->n,",),
     "SparseFillEmptyRowsGrad": ("n,m->n,", DROPPED),
+    "CTCGreedyDecoder": ("tBC,B->",),
     "CTCLoss": ("tB,n,n->B,tB", 0, DROPPED),
 }
 

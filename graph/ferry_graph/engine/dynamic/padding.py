@@ -69,6 +69,7 @@ _SIZES = {
     "StridedSliceGrad": slice(4),
     **dict.fromkeys(("ScatterNd", "SetSize", *_STATEFUL_DRAWS, *_OF_DENSE_SHAPE), slice(2, 3)),
     "SparseToDense": slice(1, 2),
+    "EditDistance": slice(2, None, 3),
     "Bincount": slice(1, 2),
     **dict.fromkeys(("SparseSegmentMeanGrad", "SparseSegmentSqrtNGrad"), slice(3, 4)),
 }
@@ -369,6 +370,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("SparseReduceSum", "SparseReduceMax"), sparse.reduce),
     "SparseFillEmptyRows": sparse.fill_empty_rows,
     "SparseTensorDenseMatMul": sparse.matmul,
+    "EditDistance": sparse.edit_distance,
     "SparseToDense": sparse.to_dense,
     "Bincount": _bincount,
     "BroadcastGradientArgs": reshaping.broadcast_gradient_args,

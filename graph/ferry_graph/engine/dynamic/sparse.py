@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.engine.context import Context
+from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.dynamic.labels import check_within, run_labelled
 from ferry_graph.engine.dynamic.masking import Dim, capacities, dim_of, dims, entries, masked, padded, shaped
-from ferry_graph.values import DROPPED, Padded, Tensor, ints
+from ferry_graph.values import DROPPED, Padded, Tensor, ints, is_static
 
 
 def _axes(context: Context, shape: Any) -> list[Dim]:
@@ -59,3 +60,17 @@ def set_size(context: Context, indices: Any, values: Any, shape: Any) -> list[Te
     axes = [dim_of(context, each) for each in entries(shape)[:-1]]
     inputs = [indices, values, np.array([*capacities(axes), 1])]
     return [shaped(run_labelled(context, inputs, "nn", (), fills=[DROPPED])[0], axes)]
+
+
+def edit_distance(context: Context, *inputs: Any) -> list[Tensor]:
+    pairs = zip(entries(inputs[2])[:-1], entries(inputs[5])[:-1], strict=True)
+    axes = [
+        dim_of(context, max(a, b) if is_static(a) and is_static(b) else jnp.maximum(plain(a), plain(b)))
+        for a, b in pairs
+    ]
+    shape = np.array([*capacities(axes), 1])
+    given = [*inputs[:2], shape, *inputs[3:5], shape]
+    (distances,) = run_labelled(
+        context, given, ["g", "g", None, "t", "t"], (), fills=[DROPPED, 0, 0, DROPPED]
+    )
+    return [shaped(distances, axes)]
