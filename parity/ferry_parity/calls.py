@@ -27,6 +27,8 @@ from ferry_parity.comparison import AGREES, DIFFERS, LABELS, Result, Row, row_of
 from ferry_parity.measuring import FLUSHED, Noise, entry_of, gap, is_exact, norm, rounding
 from ferry_parity.trace import Trace
 
+_ALIKE = 1e-4  # of their size: how far two runs of one tensor on the reference are taken to be apart at most
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -41,21 +43,24 @@ class _Floats:
     """Held to their noise."""
 
     def __init__(self, key: Key, ours: np.ndarray, theirs: np.ndarray, start: np.ndarray | None, terms: int):
-        self.ours, self._theirs = entry_of(key, ours, start), entry_of(key, theirs, start)
-        self._noise = Noise(self.ours, self._theirs)
+        self._ours, self._theirs = entry_of(key, ours, start), entry_of(key, theirs, start)
+        self._noise = Noise(self._ours, self._theirs)
         share = max(rounding(ours.dtype), ROUNDING)
-        self.least = max(
-            share * floors.running_sum(terms) * floors.size(self.ours),
+        self._least = max(
+            share * floors.running_sum(terms) * floors.size(self._ours),
             share * norm(ours),  # a change is rounded along with its variable
             FLUSHED * math.sqrt(ours.size),
         )
 
     def add_twin(self, value: np.ndarray | None, start: np.ndarray | None) -> None:
-        self._noise.add(None if value is None else entry_of(self.ours.key, value, start))
+        self._noise.add(None if value is None else entry_of(self._ours.key, value, start))
+
+    def raise_floor(self, per_number: float) -> None:
+        self._least = max(self._least, per_number * math.sqrt(math.prod(self._ours.shape)))
 
     def row(self) -> Row:
-        error, floor = gap(self.ours, self._theirs), max(self._noise.floor, self.least)
-        return row_of(self.ours, error, floor, status_of(error, floor))
+        error, floor = gap(self._ours, self._theirs), max(self._noise.floor, self._least)
+        return row_of(self._ours, error, floor, status_of(error, floor))
 
 
 class _Exact:
@@ -98,7 +103,6 @@ class CallCheck:
         phase: str = "call",
     ) -> None:
         self.number, self._before, self._terms, self._draws = number, before, terms, 0
-        self._loss = loss
         self._fetches: dict[str, _Floats | _Exact | Row] = {}
         self._variables: dict[str, _Floats | _Exact | Row] = {}
         self._counts = [
@@ -155,11 +159,17 @@ class CallCheck:
         rows = [row for row in rows if row.phase == "pinned"]
         if any(row.status == DIFFERS for row in rows):
             return
-        for row in (row for row in rows if row.step == rows[0].step):
-            named = self._variables if row.kind in ("slot", "update") else self._fetches
-            name = self._loss if row.kind == "loss" and self._loss else row.name
-            if isinstance(compared := named.get(name, named.get(f"{name}:0")), _Floats):
-                compared.least = max(compared.least, row.floor * math.sqrt(math.prod(compared.ours.shape)))
+        rows = [row for row in rows if row.step == rows[0].step]
+        changes = {row.name: row.floor for row in rows if row.kind in ("slot", "update")}
+        for name, compared in self._variables.items():
+            if isinstance(compared, _Floats):
+                compared.raise_floor(changes.get(name, 0.0))
+        # A fetch is known by its size, since it may be an alias of a node, or a summary of one.
+        for compared in self._fetches.values():
+            if isinstance(compared, _Floats):
+                size = compared.row().size
+                alike = (row for row in rows if abs(row.size - size) <= min(row.floor, _ALIKE * size))
+                compared.raise_floor(max((row.floor for row in alike), default=0.0))
 
     def rows(self) -> list[Row]:
         """Side effects, fetches and variables, in that order."""

@@ -121,6 +121,15 @@ def test_floors_come_from_a_search_only_if_that_passed(status):
     assert check.passed == (status == AGREES)
 
 
+def test_a_summary_takes_the_floor_of_the_node_that_it_reports():
+    loss = float(train().fetched["loss:0"])
+    drifted = Summary(value=[{"tag": "loss", "simple_value": loss * 1.001}]).SerializeToString()
+    check = checked(changed("fetched", "summary:0", lambda _: drifted))
+    for size, passes in (2 * loss, False), (loss, True):
+        check.allow_for([Row("pinned", 1, "activation", "Mean", (), size, 1e-3, 1e-3, AGREES)])
+        assert check.passed == passes
+
+
 def test_a_reference_that_diverges_is_no_pass():
     before = {**BEFORE, "w": BEFORE["w"] * np.float32("nan")}
     with pytest.raises(UserError, match="fills w with NaN in call 1"):
