@@ -26,7 +26,7 @@ def forbidden(graph: Graph, nodes: Iterable[Node]) -> Found:
 
 def unsupported(graph: Graph, nodes: Iterable[Node]) -> Found:
     """The ops that the engine lacks, the forbidden ones included."""
-    from ferry_graph.engine import OP_NAMES
+    from ferry_graph.engine.coverage import OP_NAMES
 
     nodes = [node for node in nodes if node.op not in opsets.SOURCES]
     found = _by_op(graph.with_functions(nodes))

@@ -23,8 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph import calling
-from ferry_graph.engine import merging
-from ferry_graph.engine.dynamic import bounds
+from ferry_graph.engine import bounds, merging
 from ferry_graph.engine.shards import Shard
 from ferry_graph.graph import Graph, Node
 from ferry_graph.values import Tensor, Unsupported, is_static

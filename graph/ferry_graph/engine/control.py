@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph import blocks, opsets
-from ferry_graph.engine import branches, loops, merging
+from ferry_graph.engine import bounds, branches, loops, merging
 from ferry_graph.engine.context import Context, Memory
-from ferry_graph.engine.dynamic import bounds
 from ferry_graph.engine.interpreter import Edge, run_block, special
 from ferry_graph.graph import Function, node_name
 from ferry_graph.passes.editing import constant, make

@@ -11,9 +11,9 @@ import numpy as np
 
 from ferry_graph import opsets
 from ferry_graph.blocks import Block, Branch, Item, Loop, flattened
-from ferry_graph.engine import branches, loops, merging
+from ferry_graph.engine import bounds, branches, loops, merging
 from ferry_graph.engine.context import Context, Guard, Ref
-from ferry_graph.engine.dynamic import bounds, padding
+from ferry_graph.engine.dynamic import padding
 from ferry_graph.engine.merging import TensorList
 from ferry_graph.graph import Node, is_merge, node_name
 from ferry_graph.ops import OPS

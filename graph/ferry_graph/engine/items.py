@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.calling import narrowed
-from ferry_graph.engine import merging
+from ferry_graph.engine import bounds, merging
+from ferry_graph.engine.bounds import plain
 from ferry_graph.engine.context import Context
-from ferry_graph.engine.dynamic import bounds, reshaping
-from ferry_graph.engine.dynamic.bounds import plain
+from ferry_graph.engine.dynamic import reshaping
 from ferry_graph.engine.dynamic.masking import Dim, data_of, dims, masked, padded, past_the_end
 from ferry_graph.engine.merging import TensorList, freeze, thaw
 from ferry_graph.ops.indexing import compact, rows_at

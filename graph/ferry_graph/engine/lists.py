@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph.engine import merging
+from ferry_graph.engine import bounds, merging
+from ferry_graph.engine.bounds import plain
 from ferry_graph.engine.context import Context, Handle, Ref
-from ferry_graph.engine.dynamic import bounds
-from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.dynamic.masking import dims
 from ferry_graph.engine.interpreter import special
 from ferry_graph.engine.items import (

@@ -19,10 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.blocks import Block
-from ferry_graph.engine import merging
+from ferry_graph.engine import bounds, merging
+from ferry_graph.engine.bounds import plain
 from ferry_graph.engine.context import Context, Handle, Iteration, Key, Memory
-from ferry_graph.engine.dynamic import bounds
-from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.dynamic.masking import data_of, dims, padded
 from ferry_graph.graph import node_name, origin
 from ferry_graph.values import NotStatic, Padded, Tensor, Unsupported, is_static

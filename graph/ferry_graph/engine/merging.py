@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferry_graph.engine.dynamic import bounds
-from ferry_graph.engine.dynamic.bounds import plain
+from ferry_graph.engine import bounds
+from ferry_graph.engine.bounds import plain
 from ferry_graph.values import NotStatic, Padded, Tensor, Unsupported, is_static
 
 MAX_FROZEN_ELEMENTS = 1024

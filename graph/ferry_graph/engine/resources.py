@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph import calling, opsets, platforms
+from ferry_graph.engine.bounds import plain
 from ferry_graph.engine.context import Context, Ref
-from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.interpreter import compute, special
 from ferry_graph.engine.shards import Shard
 from ferry_graph.passes import recomputing

@@ -15,8 +15,8 @@ from ferry_graph import blocks, calling, opsets
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.shards import Dataflow, per_core
 from ferry_graph.engine import interpreter
+from ferry_graph.engine.bounds import plain
 from ferry_graph.engine.context import FAILURE, NO_FAILURE, OVERFLOW, Context, Memory, Trace
-from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.dynamic.masking import masked
 from ferry_graph.engine.shards import Shard, Spread, first, on_each_shard
 from ferry_graph.feeding import Call

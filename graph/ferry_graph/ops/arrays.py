@@ -1,4 +1,4 @@
-"""Ops that join, split, pad and reorder tensors."""
+"""Ops that join, split, pad and reorder tensors, or hand them on, perhaps after a check."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from ferry_graph.ops.maths import conjugate
 from ferry_graph.ops.registry import op
-from ferry_graph.values import Check, Tensor, Unsupported, ints, static
+from ferry_graph.values import Check, Tensor, Unsupported, ints, is_static, static
 
 
 @op("Pack")
@@ -175,3 +175,35 @@ def depth_to_space(x: Tensor, *, block_size: int, data_format: str = "NHWC") -> 
     x = x.reshape(batch, rows, columns, block_size, block_size, depth).swapaxes(2, 3)
     x = x.reshape(batch, rows * block_size, columns * block_size, depth)
     return jnp.moveaxis(x, -1, channel_axis(data_format))
+
+
+@op("Identity", "Snapshot", "DeepCopy", "GuaranteeConst", "PreventGradient")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@op("EnsureShape")
+def ensure_shape(x: Tensor, *, check: Check, shape: tuple[int | None, ...] | None) -> Tensor:
+    if shape is not None:
+        fits = len(shape) == x.ndim and all(
+            size in (None, own) for size, own in zip(shape, x.shape, strict=True)
+        )
+        check(np.bool_(fits), f"Shape of tensor {x.shape} is not compatible with expected shape {shape}")
+    return x
+
+
+@op("IdentityN")
+def identity_n(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tensors
+
+
+@op("StopGradient")
+def stop_gradient(x: Tensor) -> Tensor:
+    return x if is_static(x) else jax.lax.stop_gradient(x)
+
+
+@op("CheckNumerics")
+def check_numerics(x: Tensor, *, xp: ModuleType, check: Check, message: str) -> Tensor:
+    check(~xp.isnan(x).any(), f"{message} : Tensor had NaN values")
+    check(~xp.isinf(x).any(), f"{message} : Tensor had Inf values")
+    return x

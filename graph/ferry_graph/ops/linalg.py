@@ -1,4 +1,4 @@
-"""Diagonals, factorizations, solvers and Fourier transforms, on the last axes of a batch."""
+"""Products, diagonals, factorizations, solvers and Fourier transforms, on the last axes of a batch."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from types import ModuleType
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
+from jax import lax
 
 from ferry_graph.ops.maths import conjugate
 from ferry_graph.ops.registry import op
@@ -104,9 +105,7 @@ def inverse(x: Tensor, *, check: Check, adjoint: bool = False) -> Tensor:
 @op("MatrixSolve")
 def solve(matrix: Tensor, right: Tensor, *, check: Check, adjoint: bool = False) -> Tensor:
     matrix = _adjoint(matrix, adjoint)
-    _check_pivots(
-        check, jax.lax.linalg.lu(matrix)[0]
-    )  # which XLA computes once, for this and for the solution
+    _check_pivots(check, lax.linalg.lu(matrix)[0])  # which XLA computes once, for this and for the solution
     return jnp.linalg.solve(matrix, right)
 
 
@@ -165,3 +164,33 @@ def _fourier(transform: Callable[..., Tensor], rank: int) -> Callable[..., Tenso
 for _rank, _suffix in enumerate(("", "2D", "3D"), 1):
     for _name in ("FFT", "IFFT", "RFFT", "IRFFT"):
         op(_name + _suffix)(_fourier(getattr(jnp.fft, f"{_name.lower()}n"), _rank))
+
+
+@op("MatMul")
+def matmul(a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """A transposed operand is a choice of axes, so that XLA need not copy it."""
+    return lax.dot_general(a, b, (([0 if transpose_a else 1], [1 if transpose_b else 0]), ([], [])))
+
+
+@op("SparseMatMul")
+def sparse_matmul(a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """A dense product, which `tf.matmul` also chooses for some bfloat16 operands."""
+    return matmul(
+        a.astype(np.float32), b.astype(np.float32), transpose_a=transpose_a, transpose_b=transpose_b
+    )
+
+
+@op("BatchMatMul", "BatchMatMulV2")
+def batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool = False, adj_y: bool = False) -> Tensor:
+    equation = f"...{'ji' if adj_x else 'ij'},...{'kj' if adj_y else 'jk'}->...ik"
+    return jnp.einsum(equation, conjugate(x) if adj_x else x, conjugate(y) if adj_y else y)
+
+
+@op("Einsum", "XlaEinsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return jnp.einsum(equation, *operands)
+
+
+@op("Cross")
+def cross(a: Tensor, b: Tensor) -> Tensor:
+    return jnp.cross(a, b)

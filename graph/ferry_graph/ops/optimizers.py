@@ -1,4 +1,4 @@
-"""The stock optimizers' updates. Each rule is written once, for dense and sparse gradients."""
+"""Writes to variables: assignments, and the stock optimizers. Each rule serves dense and sparse gradients."""
 
 from __future__ import annotations
 
@@ -16,6 +16,32 @@ from ferry_graph.values import Check, Tensor
 
 State = tuple[Tensor, ...]  # a variable and its slots
 Rule = Callable[..., State]
+
+
+@op("Assign", "AssignVariableOp", updates=1)
+def assign(old: Tensor | None, value: Tensor, *, check: Check, validate_shape: bool = False) -> Tensor:
+    if validate_shape and old is not None:
+        shapes = f"lhs shape= {list(old.shape)} rhs shape= {list(value.shape)}"
+        check(
+            np.bool_(old.shape == value.shape), f"Assign requires shapes of both tensors to match. {shapes}"
+        )
+    return value
+
+
+@op("AssignAdd", "AssignAddVariableOp", updates=1)
+def assign_add(variable: Tensor, value: Tensor) -> Tensor:
+    return variable + value
+
+
+@op("AssignSub", "AssignSubVariableOp", updates=1)
+def assign_sub(variable: Tensor, value: Tensor) -> Tensor:
+    return variable - value
+
+
+@op("CountUpTo", "ResourceCountUpTo", updates=1)
+def count_up_to(count: Tensor, *, check: Check, limit: int) -> tuple[Tensor, Tensor]:
+    check(count < limit, f"Reached limit of {limit}")
+    return count + (count < limit), count
 
 
 def optimizer(

@@ -238,8 +238,8 @@ def _sequences(
 def edit_distance(*inputs: Tensor, capacity: Capacity, normalize: bool = True) -> Tensor:
     """Levenshtein's, between the rows of two sparse tensors: the guesses and the truths."""
     shape = tuple(map(max, ints(inputs[2]), ints(inputs[5])))[:-1]
-    guesses, guessed = _sequences(*inputs[:2], shape, capacity)
-    truths, lengths = _sequences(*inputs[3:5], shape, capacity)
+    guesses, guessed = _sequences(inputs[0], inputs[1], shape, capacity)
+    truths, lengths = _sequences(inputs[3], inputs[4], shape, capacity)
     places = jnp.arange(truths.shape[-1] + 1, dtype=np.int32)
 
     def next_row(row: Tensor, inputs: Tensors) -> tuple[Tensor, None]:

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from ferry_graph.ops import identities
+from ferry_graph.ops import arrays
 from support.op_cases import case
 from support.op_families import compared
 
@@ -18,4 +18,4 @@ def test_identities(draw):
 
 
 def test_stop_gradient_stops_jax_grad():
-    assert jax.grad(lambda x: x * identities.stop_gradient(x))(np.float32(3)) == 3
+    assert jax.grad(lambda x: x * arrays.stop_gradient(x))(np.float32(3)) == 3

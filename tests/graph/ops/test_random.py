@@ -1,5 +1,7 @@
 import numpy as np
+import pytest
 
+from ferry_graph.graph import Node
 from support import op_cases
 from support.op_cases import case, const
 from support.op_families import BFLOAT16, BOTH, compared
@@ -107,3 +109,11 @@ def test_what_draws_nothing(draw):
         num_true=2,
     )
     yield case("RandomGammaGrad", alpha=draw.positive(4), sample=draw.positive(3, 4))
+
+
+def test_log_uniform_classes_are_even_where_a_float32_would_skip_them():
+    settings = {"num_sampled": 20_000, "unique": False, "range_max": 1 << 30}
+    node = Node("node", "LogUniformCandidateSampler", (), (), settings)
+    ids = np.asarray(op_cases.run_op(node, [np.int32([[0]])])[0])
+    assert np.mean(ids >= 1 << 25) == pytest.approx(5 / 30, abs=0.01)
+    assert np.mean(ids[ids >= 1 << 25] % 2) == pytest.approx(0.5, abs=0.04)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ferry_graph.engine import bounds
+from ferry_graph.engine.bounds import Bounded, plain
 from ferry_graph.engine.context import Context
-from ferry_graph.engine.dynamic import bounds
-from ferry_graph.engine.dynamic.bounds import Bounded, plain
 from ferry_graph.values import DROPPED, Padded, Tensor, Unsupported, is_static
 
 MAX_PADDED_ELEMENTS = (1 << 31) - 1  # sizes are int32

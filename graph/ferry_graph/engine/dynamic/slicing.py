@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph.calling import narrowed
+from ferry_graph.engine.bounds import interval, plain
 from ferry_graph.engine.context import Context
-from ferry_graph.engine.dynamic.bounds import interval, plain
 from ferry_graph.engine.dynamic.masking import (
     Dim,
     capacities,

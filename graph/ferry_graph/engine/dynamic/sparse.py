@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ferry_graph.engine.bounds import plain
 from ferry_graph.engine.context import Context
-from ferry_graph.engine.dynamic.bounds import plain
 from ferry_graph.engine.dynamic.labels import check_within, run_labelled
 from ferry_graph.engine.dynamic.masking import Dim, capacities, dim_of, dims, entries, masked, padded, shaped
 from ferry_graph.values import DROPPED, Padded, Tensor, ints, is_static
