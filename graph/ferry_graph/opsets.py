@@ -72,6 +72,7 @@ _OUTPUTS = {
     r"CudnnRNNBackprop(V.)?": "input_backprop input_h_backprop input_c_backprop params_backprop",
     r"CTCGreedyDecoder": "decoded_indices decoded_values decoded_shape log_probability",
     r"BatchNormWithGlobalNormalizationGrad": "dx dm dv db dg",
+    r"CudnnRNNParamsToCanonical(V2)?": "weights biases",
     r"CTCLoss": "loss gradient",
     r".*CandidateSampler": "sampled_candidates true_expected_count sampled_expected_count",
     r"ComputeAccidentalHits": "indices ids weights",

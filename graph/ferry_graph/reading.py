@@ -160,6 +160,9 @@ def _function(proto: Any, outputs: dict[str, list[str]]) -> Function:
         first = arguments.index(rest[0]) if rest[0] in arguments else 0
         if rest[0] == "dense_values":  # which follow three lists for the sparse features
             first = 3 * len(Attributes(ops[name].attr).get("sparse_types", ()))
+        if rest[0] == "biases" and ops[name].op.startswith("Cudnn"):  # which follow a list of weights
+            attrs = Attributes(ops[name].attr)
+            first = attrs.get("num_params") or attrs["num_params_weights"]
         return f"{name}:{first + int(rest[1])}"
 
     parameters = [argument.name for argument in proto.signature.input_arg]
