@@ -1,4 +1,4 @@
-"""What in a graph could be its train op, its loss and its global step."""
+"""What in a graph could be its train op, its other updates, its loss and its global step."""
 
 from __future__ import annotations
 
@@ -6,11 +6,16 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ferry_graph import blocks, opsets, saving
-from ferry_graph.analysis.optimizers import written
+from ferry_graph.analysis.optimizers import is_moving_average, written
 from ferry_graph.graph import ALIASES, Graph, Node, is_merge, node_name, tensor_name
 
 _GRADIENTS = re.compile(r"(.*/)?gradients(_\d+)?/")
+_ASSIGNS = ("Assign", "AssignVariableOp")
+_LAYERS = re.compile(r".*MatMul.*|.*Conv\dD.*|DepthwiseConv.*|FusedBatchNorm.*")
+_STEP_NAME = re.compile(r"global_?step|iter(ations)?$", re.IGNORECASE)
 _PASSED_ON = {*ALIASES, "TPUReplicatedOutput"} - {"Switch", "RefSwitch"}
 
 
@@ -21,6 +26,11 @@ class Update:
     op: str
     variables: frozenset[str]  # that it writes
     trains: bool  # whether it applies or accumulates gradients
+    writes: tuple[Node, ...]
+
+
+def is_gradient(name: str) -> bool:
+    return bool(_GRADIENTS.match(name))
 
 
 def find_updates(graph: Graph) -> list[Update]:
@@ -28,8 +38,8 @@ def find_updates(graph: Graph) -> list[Update]:
     writes = [node for node in graph.nodes.values() if _updates(graph, node)]
     own = {node.name: 1 << bit for bit, node in enumerate(writes)}
     below = _inherited(graph, own)
-    gradients = _inherited(graph, {name: 1 for name in graph.nodes if _GRADIENTS.match(name)})
-    depth = _nesting(graph)
+    gradients = _inherited(graph, {name: 1 for name in graph.nodes if is_gradient(name)})
+    depth = nesting(graph)
     first: dict[int, str] = {}
     declared = list(map(node_name, graph.collection("train_op")))
     for name in (*declared, *graph.nodes):
@@ -50,7 +60,7 @@ def find_updates(graph: Graph) -> list[Update]:
             graph.variables
         )
         trains = any("Apply" in node.op or gradients[node.name] for node in run)
-        updates.append(Update(first[mask], frozenset(variables), trains))
+        updates.append(Update(first[mask], frozenset(variables), trains, tuple(run)))
     return updates
 
 
@@ -62,14 +72,64 @@ def _updates(graph: Graph, node: Node) -> bool:
     if not opsets.writes(node.op):
         is_call = node.op in graph.functions or node.op in ("If", "While", "Case", "StatefulPartitionedCall")
         return is_call and any(opsets.writes(each.op) for each in graph.with_functions([node]))
-    if node.op not in ("Assign", "AssignVariableOp"):
+    if node.op not in _ASSIGNS:
         return True
     variable = graph.variables.get(written(graph, node))
     source = graph.node(graph.origin(node.inputs[1]))
     is_initializer = (
         not variable or node.inputs[1] == variable.initial_value or node.name == f"{variable.name}/Assign"
     )
-    return not is_initializer and not source.op.startswith(("Restore", "Placeholder"))
+    is_idle = variable and source.name == variable.name  # as Horovod's broadcast is on one worker
+    return not is_initializer and not is_idle and not source.op.startswith(("Restore", "Placeholder"))
+
+
+def other_updates(
+    graph: Graph, updates: Sequence[Update], step: Sequence[Node]
+) -> tuple[list[Update], list[Update]]:
+    """Beside the train ops, whose nodes are `step`: the updates that belong to a step, and those that may.
+
+    Moving averages and the count of steps belong to it. Any other update of a variable that it uses, such as a copy
+    to a target network, the program may have run in each step, at times or never.
+    """
+    names = {node.name for node in step}
+    declared = set(map(node_name, graph.collection("update_ops")))
+    changing = _inherited(graph, {node.name: 1 for node in graph.of_type(*opsets.VARIABLES, *opsets.SOURCES)})
+    counter = find_global_step(graph, [node for node in step if opsets.writes(node.op)])
+    taken = {written(graph, node) for node in step if opsets.writes(node.op)}
+    certain, possible = [], []
+    for update in updates:
+        variables = [graph.variables[name] for name in update.variables]
+        writes = [node for node in update.writes if node.name not in names]
+        sets_constants = all(
+            node.op in _ASSIGNS and not changing[node_name(node.inputs[1])] for node in writes
+        )
+        if update.trains or sets_constants or all(each.local for each in variables):
+            continue
+        own = [node for node in graph.needed([update.op]) if node.name not in names]
+        if any(node.op in opsets.SOURCES for node in own):  # the program fed it something else
+            continue
+        averages = update.op in declared or any(is_moving_average(graph, node) for node in writes)
+        is_of_step = not any(_LAYERS.fullmatch(node.op) for node in own)
+        is_weight = bool(graph.meta.collection_def) and any(each.trainable for each in variables)
+        counted = None if counter else _counted(graph, writes)
+        if counted or (averages and is_of_step and not is_weight and not update.variables & taken):
+            certain.append(update)
+            counter = counter or counted
+        elif any(each.name in names and not each.local and each.name != counter for each in variables):
+            possible.append(update)
+    return certain, possible
+
+
+def _counted(graph: Graph, writes: Sequence[Node]) -> str | None:
+    """The global step, if all that `writes` do is add one to it."""
+    (write, *others), name = writes, written(graph, writes[0])
+    if others or not opsets.writes(write.op):
+        return None
+    value = graph.node(write.inputs[-1])
+    is_sum = write.op in _ASSIGNS and value.op in ("Add", "AddV2")
+    terms = write.inputs[1:] if write.op.startswith("AssignAdd") else value.inputs if is_sum else ()
+    is_named = name in saving.declared(graph, "global_step") or _STEP_NAME.search(name)
+    return name if is_named and any(np.array_equal(graph.constant(x), 1) for x in terms) else None  # type: ignore[arg-type]
 
 
 def _inherited(graph: Graph, own: dict[str, int]) -> dict[str, int]:
@@ -87,7 +147,7 @@ def _inherited(graph: Graph, own: dict[str, int]) -> dict[str, int]:
     return masks
 
 
-def _nesting(graph: Graph) -> dict[str, int]:
+def nesting(graph: Graph) -> dict[str, int]:
     """How many conds and loops each node is in."""
     depth: dict[str, int] = {}
     for name, node in graph.nodes.items():
@@ -166,7 +226,7 @@ def find_global_step(graph: Graph, writers: Sequence[Node]) -> str | None:
             writes.setdefault(node_name(graph.origin(name)), []).append(node)
     scalars = [name for name, each in graph.variables.items() if each.shape == () and name in writes]
     declared = [name for name in saving.declared(graph, "global_step") if name in scalars]
-    named = [name for name in scalars if re.search(r"global_?step|iter(ations)?$", name, re.IGNORECASE)]
+    named = [name for name in scalars if _STEP_NAME.search(name)]
     counters = [
         name
         for name in scalars

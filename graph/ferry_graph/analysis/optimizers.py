@@ -73,6 +73,18 @@ def written(graph: Graph, write: Node) -> str:
     return node_name(graph.origin(write.inputs[0]))
 
 
+def is_moving_average(graph: Graph, write: Node) -> bool:
+    """As `v -= rate * (v - x)`, or as `v = decay * v + rate * x`."""
+    if not opsets.writes(write.op):
+        return False
+    name = written(graph, write)
+    if change := _subtracted(graph, write):
+        return any(_is_difference_from(graph, factor, name) for factor in _factors(graph, change))
+    total = graph.node(_rate(graph, write.inputs[-1]))
+    terms = [list(_factors(graph, term)) for term in total.inputs] if total.op in _SUMS else []
+    return all(len(factors) > 1 for factors in terms) and any(f"{name}:0" in factors for factors in terms)
+
+
 def input_names(op: str) -> list[str]:
     sparse, kind = _APPLY.findall(op)[0]
     return _INPUTS[kind].replace("grad", "grad indices" if sparse else "grad").split()
@@ -188,12 +200,20 @@ def _adam_settings(graph: Graph, weight: str, change: str) -> Iterator[tuple[str
         return None
 
     def decay(average: str) -> float | None:
-        products = (scaled(node) for node in _near(graph, average, 5) if node.op == "Mul")
-        return next((each[0] for each in products if each and each[1].op in opsets.VARIABLES), None)
+        """The average is the nearest sum in which a slot is a factor. None unless the other is a constant."""
+        for total in (node for node in _near(graph, average, 4) if node.op in _SUMS):
+            for term in (graph.node(name) for name in total.inputs):
+                factors = [graph.node(_rate(graph, name)) for name in term.inputs] if term.op == "Mul" else []
+                if any(x.op in opsets.VARIABLES and x.name != weight for x in factors):
+                    return (product := scaled(term)) and product[0]  # type: ignore[return-value]
+        return None
 
-    for node in _near(graph, change, 7):
-        if node.op == "Mul" and (product := scaled(node)) and product[1].name == weight:
+    # A penalty in the loss is a multiple of the weight too, but it passes through the averages.
+    sums = [node for node in map(graph.node, _factors(graph, change)) if node.op in _SUMS]
+    for term in (graph.node(name) for node in sums for name in node.inputs):
+        if term.op == "Mul" and (product := scaled(term)) and product[1].name == weight:
             yield "weight_decay", product[0]
+    for node in _near(graph, change, 7):
         divisor = graph.node(node.inputs[1]) if node.op == "RealDiv" else node
         if (
             divisor is not node

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ferry_core.errors import UserError
-from ferry_graph import Graph, Node, Step, opsets
+from ferry_graph import Graph, Node, opsets
 from ferry_graph.analysis import dropout
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.layers import Describer
+from ferry_graph.analysis.step import some_step
 from ferry_graph.graph import node_name
 from ferry_graph.protos import PartialShape
 
@@ -61,11 +62,11 @@ class Outline:
         return [*(f"input {each}" for each in self.inputs), "", *model, "", *ends]
 
 
-def outline(graph: Graph, some_step: Callable[[Graph], tuple[Step, Mapping[str, Sequence[str]]]]) -> Outline:
+def outline(graph: Graph) -> Outline:
     ends, optimizers = _last_results(graph), []
     with contextlib.suppress(UserError):  # a graph for serving has no step
         step, choices = some_step(graph)
-        ends = list(choices.get("loss", ends)) or ends if "loss" in choices else [step.loss]
+        ends = list(choices["loss"].choices) or ends if "loss" in choices else [step.loss]
         optimizers = [
             ", ".join([each.name, *(f"{name} {value}" for name, value in each.settings.items())])
             + f", with its rate from {each.learning_rate}"

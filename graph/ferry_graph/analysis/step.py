@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ferry_core.errors import UserError
-from ferry_graph import opsets
-from ferry_graph.analysis import candidates
+from ferry_core.errors import UserError, some
+from ferry_graph import opsets, saving
+from ferry_graph.analysis import candidates, modes, recurrence
+from ferry_graph.analysis.candidates import Update
 from ferry_graph.analysis.inputs import Input, describe, find_inputs
-from ferry_graph.analysis.optimizers import Optimizer, find_optimizers
+from ferry_graph.analysis.optimizers import Optimizer, find_optimizers, written
 from ferry_graph.feeding import Call, as_constants, deal
 from ferry_graph.graph import ALIASES, Graph, Node, node_name, tensor_name
+from ferry_graph.passes import carrying
 
-_LISTED = 12  # choices in one message
+AUTO, NONE = "auto", "none"  # words that stand for updates
 
 
 class Choice(UserError):
-    """The graph does not decide `flag`, which is "loss" or "train_op". It may be one of `choices`."""
+    """The graph does not decide `flag`. It may be one of `choices`, and `example` is a value that would do."""
 
-    def __init__(self, cause: str, graph: Graph, flag: str, choices: Sequence[str], hint: str = "") -> None:
-        listed = f": {', '.join(choices[:_LISTED])}{', ...' * (len(choices) > _LISTED)}" if choices else ""
+    def __init__(
+        self, cause: str, graph: Graph, flag: str, choices: Sequence[str], hint: str = "", example: str = ""
+    ) -> None:
+        listed = f": {some(choices, limit=12)}" if choices else ""
         super().__init__(cause + listed, graph.path, hint=hint or f"name it with --{flag}")
-        self.flag, self.choices = flag, tuple(choices)
+        self.flag, self.choices, self.example = flag, tuple(choices), example or next(iter(choices), "NAME")
+
+
+Ask = Callable[[Choice], None]  # if it returns, the search goes on with any answer
+
+
+def refuse(choice: Choice) -> None:
+    raise choice
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,15 +83,20 @@ class Step(Computation):
     optimizers: tuple[Optimizer, ...] = ()
     learning_rate: str | None = None  # the tensor that is reported
     global_step: str | None = None  # a variable that the step advances
-    left_out: tuple[str, ...] = ()  # other ops that change weights or moving statistics, and are not run
+    update_ops: tuple[str, ...] = ()  # among the calls' targets, those that run beside the train ops
+    left_out: tuple[str, ...] = ()  # other ops that change its variables, and that the user has left out
+    modes: Mapping[str, bool] = field(default_factory=dict)  # the switches that are set to training
+    carried: Mapping[str, str] = field(default_factory=dict)  # initial states, each with its final state
 
     @property
     def train_ops(self) -> tuple[str, ...]:
-        return tuple("+".join(call.targets) for call in self.calls)
+        others = {*self.update_ops, *map(carrying.keeper, self.carried)}
+        calls = ("+".join(name for name in call.targets if name not in others) for call in self.calls)
+        return tuple(filter(None, calls))
 
     @property
     def defaults(self) -> list[str]:
-        """Placeholders that keep their default, such as an `is_training` that the program may have fed."""
+        """The placeholders that have their default, unless a batch has them."""
         return [f"{node.name}:0" for node in self.nodes if node.op == "PlaceholderWithDefault"]
 
 
@@ -90,54 +106,79 @@ def find_step(
     train_ops: Sequence[str] | None = None,
     feeds: Mapping[str, Any] | None = None,
     learning_rate: float | None = None,
+    *,
+    update_ops: Sequence[str] | None = None,
+    carry: Mapping[str, str] | None = None,
+    batched: Collection[str] = (),
+    ask: Ask = refuse,
 ) -> Step:
-    """Find what is not given, or raise `Choice`.
+    """Find what is not given, or raise `Choice`. The arguments are the flags of `ferry graph train`.
 
     Each of `train_ops` is one call; "a+b" runs two ops in one. `feeds` gives tensors the same value in every step.
+    `batched` are the tensors that the batches will give.
     """
-    constants = as_constants(graph, feeds or {})
+    constants = _as_feeds(graph, feeds or {})
     updates = candidates.find_updates(graph)
     targets = [
-        tuple(graph.node(name).name for name in call.split("+"))
-        for call in train_ops or [_train_op(graph, updates)]
+        [graph.node(name).name for name in call.split("+")]
+        for call in train_ops or _train_ops(graph, updates, ask)
     ]
-    nodes = graph.needed(name for call in targets for name in call)
-    names = {node.name for node in nodes}
-    loss = describe(graph, tensor_name(loss)).name if loss else _loss(graph, names)
-    optimizers = find_optimizers(graph, nodes)
-    rates = [each.learning_rate for each in optimizers if each.learning_rate]
+    trained = graph.needed(name for call in targets for name in call)
+    loss = describe(graph, tensor_name(loss)).name if loss else _loss(graph, trained, ask)
+    optimizers = find_optimizers(graph, trained)
     if learning_rate is not None:
+        rates = [each.learning_rate for each in optimizers if each.learning_rate]
         if not rates or len(rates) < len(optimizers):
             hint = "replace its tensor with --feed=NAME=VALUE"
             raise UserError("has an update whose learning rate ferry cannot find", graph.path, hint=hint)
-        replaced = [name for rate in rates for name in _reads(graph, rate)]
-        constants |= as_constants(graph, dict.fromkeys(replaced, learning_rate))
-    rate = next((name for each in rates for name in _reads(graph, each) if node_name(name) in names), None)
+        constants |= as_constants(graph, {x: learning_rate for rate in rates for x in _reads(graph, rate)})
+    rate = _reported_rate(graph, optimizers, trained)
     fetches: list[list[str]] = [[] for _ in targets]
     fetches[-1].append(loss)
     if rate:
-        users = [at for at, call in enumerate(targets) if graph.node(rate) in graph.needed(call)]
-        fetches[users[-1]].append(rate)
-    calls = tuple(
-        Call(call, tuple(fetched), find_inputs(graph, [*call, *fetched], constants))
-        for call, fetched in zip(targets, fetches, strict=True)
+        fetches[_last_with(graph, targets, {node_name(rate)}) or 0].append(rate)
+
+    added = _update_ops(graph, updates, trained, update_ops, ask)
+    later = _place(graph, added, targets, trained)
+    wanted = [loss, *later, *(name for call in targets for name in call)]
+    nodes = graph.needed(wanted, {*constants, *map(tensor_name, batched)})
+    switches = _modes(graph, nodes, ask)
+    constants |= as_constants(
+        graph, {x: on for name, on in switches.items() for x in _reads(graph, f"{name}:0")}
     )
-    writers = [node for node in nodes if may_write(graph, node)]
-    left_out = tuple(
-        each.op
-        for each in updates
-        if each.op not in names and any(not graph.variables[name].local for name in each.variables & names)
-    )
+    carried = _carried(graph, nodes, carry, ask)
+    for first in carried:
+        for call in (call for call in targets if graph.node(first) in graph.needed(call)):
+            call.append(carrying.keeper(first))
+    graph = carrying.carried(graph, carried)
+
+    planned = [*zip(targets, fetches, strict=True), *([(later, [])] if later else [])]
+    names = {node.name for node in graph.needed(wanted)}
     return Step(
         graph,
-        calls,
+        tuple(
+            Call(tuple(ops), tuple(got), find_inputs(graph, [*ops, *got], constants)) for ops, got in planned
+        ),
         constants,
         loss=loss,
         optimizers=optimizers,
         learning_rate=rate,
-        global_step=candidates.find_global_step(graph, writers),
-        left_out=left_out,
+        global_step=candidates.find_global_step(graph, [node for node in nodes if may_write(graph, node)]),
+        update_ops=tuple(added),
+        left_out=tuple(
+            each.op
+            for each in updates
+            if each.op not in names and any(not graph.variables[x].local for x in each.variables & names)
+        ),
+        modes=switches,
+        carried=carried,
     )
+
+
+def some_step(graph: Graph) -> tuple[Step, dict[str, Choice]]:
+    """A step to look at, and what is left to the user, by flag. If there are several train ops, it runs them all."""
+    choices: list[Choice] = []
+    return find_step(graph, ask=choices.append), {each.flag: each for each in choices}
 
 
 def may_write(graph: Graph, node: Node) -> bool:
@@ -166,27 +207,135 @@ def _reads(graph: Graph, tensor: str) -> list[str]:
     ]
 
 
-def _train_op(graph: Graph, updates: list[candidates.Update]) -> str:
+def _as_feeds(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A resource variable has no value of its own to replace, only reads."""
+    given = {}
+    for name, value in feeds.items():
+        given |= dict.fromkeys(_reads(graph, name) if graph.node(name).op == "VarHandleOp" else [name], value)
+    return as_constants(graph, given)
+
+
+def _train_ops(graph: Graph, updates: Sequence[Update], ask: Ask) -> list[str]:
     changing = [each for each in updates if any(graph.variables[name].trainable for name in each.variables)]
     training = [each.op for each in updates if each.trains] or [each.op for each in changing]
     if not training:
-        raise Choice(
-            "has no op that trains", graph, "train_op", [], "was it saved for evaluation or serving?"
-        )
+        hint = "was it saved for evaluation or serving?"
+        raise Choice("has no op that trains", graph, "train_op", [], hint)
     if len(training) > 1:
         # An op that reads no data and applies no gradient, but writes what the others write, resets their sums.
         sums = {name for each in updates if each.trains for name in each.variables}
         resets = [each.op for each in updates if not each.trains and len(each.variables & sums) > 1]
+        training = resets + training
         hint = "list those of one step in order, each as often as it runs: --train_op=A,B,B,C"
-        raise Choice("has several ops that train", graph, "train_op", resets + training, hint)
-    return training[0]
+        ask(Choice("has several ops that train", graph, "train_op", training, hint, ",".join(training)))
+    return training
 
 
-def _loss(graph: Graph, step: set[str]) -> str:
-    losses = candidates.find_losses(graph, [name for name in graph.nodes if name in step], step)
-    if len(losses) == 1:
-        return losses[0]
-    logged = [node.inputs[1] for node in graph.of_type("ScalarSummary")]
-    raise Choice(
-        "has several losses" if losses else "does not mark its loss", graph, "loss", losses or logged
+def _loss(graph: Graph, trained: Sequence[Node], ask: Ask) -> str:
+    names = [node.name for node in trained]
+    losses = candidates.find_losses(graph, names, set(names))
+    if len(losses) != 1:
+        cause = "has several losses" if losses else "does not mark its loss"
+        ask(Choice(cause, graph, "loss", losses or [x.inputs[1] for x in graph.of_type("ScalarSummary")]))
+    return next(iter(losses), None) or f"{next(name for name in names if name in graph.variables)}:0"
+
+
+def _reported_rate(graph: Graph, optimizers: Sequence[Optimizer], trained: Sequence[Node]) -> str | None:
+    names = {node.name for node in trained}
+    reads = (x for each in optimizers if each.learning_rate for x in _reads(graph, each.learning_rate))
+    return next((name for name in reads if node_name(name) in names), None)
+
+
+def _last_with(graph: Graph, targets: Sequence[Sequence[str]], names: set[str]) -> int | None:
+    """The last call that runs all these nodes."""
+    runs = (
+        at for at in reversed(range(len(targets))) if names <= {x.name for x in graph.needed(targets[at])}
     )
+    return next(runs, None)
+
+
+def _update_ops(
+    graph: Graph, updates: Sequence[Update], trained: Sequence[Node], given: Sequence[str] | None, ask: Ask
+) -> list[str]:
+    certain, possible = ([each.op for each in x] for x in candidates.other_updates(graph, updates, trained))
+    if possible and not given:
+        hint = f"--update_ops=A,B runs those in each step, and --update_ops={AUTO} leaves them out"
+        cause = "has other ops that change the step's variables, and does not say when they ran"
+        ask(Choice(cause, graph, "update_ops", possible, hint, AUTO))
+    named = [graph.node(name).name for name in given or () if name not in (AUTO, NONE)]
+    return list(dict.fromkeys(named if NONE in (given or ()) else certain + named))
+
+
+def _place(graph: Graph, ops: Sequence[str], targets: list[list[str]], trained: Sequence[Node]) -> list[str]:
+    """Add each op to the call that has its batch. Returns those that only follow the new weights, in a later call."""
+    changed = {written(graph, node) for node in trained if opsets.writes(node.op)}
+    names, calls, later = {node.name for node in trained}, [list(call) for call in targets], []
+    for op in ops:
+        above = graph.needed([op])
+        if any(node.op in opsets.SOURCES for node in above):
+            at = _last_with(graph, calls, {node.name for node in above} & names)
+            targets[-1 if at is None else at].append(op)
+        elif any(node.name in changed for node in above):
+            later.append(op)
+        else:
+            targets[-1].append(op)
+    return later
+
+
+def _modes(graph: Graph, nodes: Sequence[Node], ask: Ask) -> dict[str, bool]:
+    """The value of each switch between training and inference. A setting that may have had another is a choice."""
+    changed = {written(graph, node) for node in nodes if opsets.writes(node.op)}
+    used = {node_name(name) for node in nodes for name in node.used_inputs}
+    found, unknown = {}, {}
+    for node in (node for node in nodes if node.name in used - changed and _is_setting(graph, node)):
+        if (value := modes.training_value(graph, nodes, node)) is not None:
+            found[node.name] = value
+        elif (now := _doubtful_value(graph, node)) is not None:
+            unknown[node.name] = now
+    if unknown:
+        listed = [f"{name}={value}" for name, value in unknown.items()]
+        hint = "give each the value that it had in training with --feed=NAME=VALUE, even if that is the one shown"
+        cause = "does not record what the program gave these settings, which would now be"
+        ask(Choice(cause, graph, "feed", listed, hint, ",".join(f"{name}=VALUE" for name in unknown)))
+    return found
+
+
+def _is_setting(graph: Graph, node: Node) -> bool:
+    if node.name in graph.variables:
+        return graph.variables[node.name].shape == ()
+    is_fed = node.op in (*opsets.PLACEHOLDERS, "PlaceholderWithDefault")
+    return is_fed and node.attrs["dtype"].kind in "biuf" and not describe(graph, f"{node.name}:0").shape
+
+
+def _doubtful_value(graph: Graph, node: Node) -> str | None:
+    """A placeholder is there to be fed. A variable has its last value, which counts unless evaluation left it so."""
+    if node.op == "PlaceholderWithDefault":
+        value = graph.constant(node.inputs[0])
+        if value is None or value.shape or (modes.sets_dropout(graph, node) and 0 < value < 1):
+            return None
+        return str(value[()]).lower()
+    if node.op not in opsets.VARIABLES or not graph.checkpoint:
+        return None
+    if node.attrs["dtype"].kind != "b" and not modes.sets_dropout(graph, node):
+        return None
+    saved = saving.restore(graph, [node.name]).get(node.name)
+    return str(saved[()]).lower() if saved is not None and saved in (0, 1) else None
+
+
+def _carried(
+    graph: Graph, nodes: Sequence[Node], given: Mapping[str, str] | None, ask: Ask
+) -> dict[str, str]:
+    if given is not None and AUTO not in given:
+        return {tensor_name(first): tensor_name(last) for first, last in given.items()}
+    found = recurrence.find_states(graph, nodes)
+    if found and given is None:
+        hint = (
+            f"--carry={AUTO} starts each step from the last one's final state, and --carry={NONE} from zeros"
+        )
+        cause = "has a recurrent state, and does not say whether the program carried it from step to step"
+        ask(Choice(cause, graph, "carry", [f"{a}={b}" for a, b in found.items()], hint, f"{AUTO}|{NONE}"))
+        return {}
+    if given and not found:
+        hint = "name its tensors with --carry=INITIAL=FINAL"
+        raise UserError("has no recurrent state that ferry can find", graph.path, hint=hint)
+    return found

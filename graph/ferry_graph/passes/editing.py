@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+from tensorboard.compat.proto.tensor_shape_pb2 import TensorShapeProto
 
 from ferry_convert.bundle.entries import DTYPE_CODES
 from ferry_graph.graph import Graph, Node, sort
 from ferry_graph.protos import STRING, Attributes
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+ANY_SHAPE = AttrValue(shape=TensorShapeProto(unknown_rank=True))
 RESOURCE = AttrValue(type="DT_RESOURCE")
 
 

@@ -26,6 +26,15 @@ class Choices:
     train_op: tuple[str, ...] = option(
         (), "The ops of one step, in order, one Session.run each. A+B runs two in one."
     )
+    update_ops: tuple[str, ...] = option(
+        (),
+        "More ops to run in each step. Moving averages and the global step's count run anyway: "
+        "auto runs just those, and none not even those.",
+    )
+    carry: tuple[str, ...] = option(
+        (),
+        "A recurrent state that each step takes from the last: auto, none, or INITIAL=FINAL for each tensor.",
+    )
     feed: tuple[str, ...] = option(
         (), "NAME=VALUE: give a tensor this value in every step, such as keep_prob=0.5 or is_training=true."
     )
@@ -33,6 +42,12 @@ class Choices:
 
     def __post_init__(self) -> None:
         self.feeds()
+        self.carried()
+
+    def carried(self) -> dict[str, str] | None:
+        """As `find_step` takes it."""
+        words = {(): None, ("none",): {}, ("auto",): {"auto": "auto"}}
+        return words[self.carry] if self.carry in words else _pairs(self.carry, "--carry", "INITIAL=FINAL")
 
     def feeds(self) -> dict[str, Any]:
         return {name: _literal(text) for name, text in _pairs(self.feed, "--feed", "NAME=VALUE").items()}

@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ferry.graph import saves
-from ferry.graph.options import Choices, Job
+from ferry.graph import saves, sources
+from ferry.graph.options import Choices, Data, Job
 from ferry.runs import buckets, resuming
 from ferry_convert import locate, open_checkpoint
 from ferry_core import checkpoints, events
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError, as_given, some
 from ferry_graph import Graph, Step, find_step, opsets, read_graph
-from ferry_graph.graph import tensor_name
+from ferry_graph.analysis.step import Ask, refuse
+from ferry_graph.graph import node_name, tensor_name
 from ferry_graph.protos import STRING
 
 _LISTED = 4
@@ -48,23 +49,36 @@ def graph_to_train(job: Job, folder: Path, emit: events.Emit) -> tuple[Graph, bo
     return replace(open_graph(job.run, emit), checkpoint=point.path), True
 
 
-def choose_step(graph: Graph, choices: Choices, emit: events.Emit) -> tuple[Step, dict[str, Any]]:
+def choose_step(
+    graph: Graph, choices: Choices, emit: events.Emit, data: Data | None = None, ask: Ask = refuse
+) -> tuple[Step, dict[str, Any]]:
     """The step, and the values of `--feed` by tensor. Text is only for the pipeline."""
     feeds = {tensor_name(name): value for name, value in choices.feeds().items()}
     numbers = {name: value for name, value in feeds.items() if graph.node(name).attrs.get("dtype") != STRING}
-    step = find_step(graph, choices.loss, choices.train_op or None, numbers, choices.learning_rate)
+    step = find_step(
+        graph,
+        choices.loss,
+        choices.train_op or None,
+        numbers,
+        choices.learning_rate,
+        update_ops=choices.update_ops,
+        carry=choices.carried(),
+        batched=[key for key in sources.batched(data, emit) if node_name(key) in graph.nodes] if data else (),
+        ask=ask,
+    )
     if texts := [
         each.name for each in step.inputs if each.dtype == STRING and each.op not in opsets.PLACEHOLDERS
     ]:
         raise UserError(f"takes {texts[0]} as text, and a step's inputs must be numbers", graph.path)
-    shards = f", on {graph.shards} shards" * (graph.shards > 1)
+    shards = f", on {graph.shards} shards" if graph.shards > 1 else ""
     emit(events.Note(f"A step runs {', '.join(step.train_ops)} and reports {step.loss}{shards}"))
-    if step.left_out:
-        text = f"these also update variables, and are not run: {_some(step.left_out)}"
-        emit(events.Note(f"{text}; if the program ran them, add them as --train_op=A+B", warning=True))
-    if step.defaults:
-        text = f"these keep their default values: {_some(step.defaults)}"
-        emit(events.Note(f"{text}; if the program fed them, give --feed=NAME=VALUE", warning=True))
+    for label, names in (
+        ("It also runs", step.update_ops),
+        ("It is in training mode, with", [f"{name}={str(on).lower()}" for name, on in step.modes.items()]),
+        ("It carries from step to step", list(step.carried)),
+    ):
+        if names:
+            emit(events.Note(f"{label} {some(names)}"))
     return step, feeds
 
 

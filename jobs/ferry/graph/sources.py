@@ -70,6 +70,14 @@ def open_source(
     return _from_pipeline(step, data, feeds, at, number, run or as_given(step.graph.path), emit)
 
 
+def batched(data: Data, emit: events.Emit) -> list[str]:
+    """The names of the arrays in `--batches`."""
+    if not data.batches:
+        return []
+    with open_arrays(Path(buckets.local_dataset(data.batches, emit)).expanduser()) as found:
+        return list(filter(None, found))
+
+
 def ahead(items: Iterator[T], depth: int = AHEAD) -> Iterator[T]:
     """The same items, which a thread takes early. An error comes in its turn."""
     pool = ThreadPoolExecutor(1)

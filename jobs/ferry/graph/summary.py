@@ -9,7 +9,8 @@ from typing import Any
 
 from ferry.graph.pipeline import find_pipeline
 from ferry_core.errors import UserError, as_given
-from ferry_graph import Choice, Graph, Step, check_runnable, find_step, opsets, read_graph, unsupported
+from ferry_graph import Step, check_runnable, opsets, read_graph, unsupported
+from ferry_graph.analysis.step import some_step
 
 
 @dataclass(frozen=True)
@@ -40,27 +41,13 @@ def summarize(file: Path) -> GraphSummary:
         graph = read_graph(file)
         summary = replace(summary, nodes=len(graph.nodes), shards=graph.shards)
         step, choices = some_step(graph)
-        summary = _with_step(summary, step, choices)
+        summary = _with_step(summary, step, {flag: each.choices for flag, each in choices.items()})
         check_runnable(graph, step.nodes)
     except UserError as error:
         return replace(summary, why_not=f"it {error.cause}")
     except Exception as error:
         return replace(summary, why_not=f"ferry cannot make sense of it ({error!r:.200})")
     return replace(summary, runnable=True)
-
-
-def some_step(graph: Graph) -> tuple[Step, dict[str, tuple[str, ...]]]:
-    """Where the user has a choice of train ops, a step that runs them all."""
-    choices: dict[str, tuple[str, ...]] = {}
-    while True:
-        # Any tensor will do for a loss that is not known, since it is not reported.
-        loss = next(iter((*choices["loss"], *graph.variables))) if "loss" in choices else None
-        try:
-            return find_step(graph, loss, choices.get("train_op")), choices
-        except Choice as choice:
-            if choice.flag in choices or (choice.flag == "train_op" and not choice.choices):
-                raise
-            choices[choice.flag] = choice.choices
 
 
 def _with_step(summary: GraphSummary, step: Step, choices: Mapping[str, tuple[str, ...]]) -> GraphSummary:

@@ -59,7 +59,8 @@ def _train_in(folder: Path, job: Job, emit: events.Emit) -> None:
         if folder.exists():  # a new run's folder is made only once its first step has run
             claim()
         graph, resumed = prepare.graph_to_train(job, folder, emit)
-        step, feeds = prepare.choose_step(graph, job.choices, emit)
+        step, feeds = prepare.choose_step(graph, job.choices, emit, job.data)
+        graph = step.graph
         runners.check(backend, step)
         # Every variable that is stored: the old program's saver also wants those that are not in the step.
         restored, start = restore(graph), saves.read_position(step)

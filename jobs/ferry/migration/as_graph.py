@@ -214,7 +214,7 @@ def _lost(
     if "steps" not in flags and "batches" not in flags:
         yield "the last step, which the graph does not record: --steps sets it"
     if step.left_out:
-        yield f"updates outside the step: {some(step.left_out)}; if the program ran them, give --train_op=A+B"
+        yield f"updates outside the step: {some(step.left_out)}; if the program ran them, give --update_ops"
     if step.defaults:
         yield f"whatever the program fed to {some(map(node_name, step.defaults))}: --feed=NAME=VALUE gives it"
     if old.kind == "gpt2" and chosen.choices.learning_rate is not None and old.stated("learning_rate_cos"):

@@ -26,11 +26,15 @@ def choose(old: OldRun, emit: events.Emit) -> Chosen | None:
     """None if the graph does not train, as one saved for sampling, and the run can do without it."""
     graph = old.graph
     assert graph
-    choices = options.build(
-        Choices, {name: old.given[name] for name in ("loss", "train_op", "feed") if name in old.given}
-    )
+    names = {flag.name for flag in options.declared(Choices)} - {"learning_rate"}
+    choices = options.build(Choices, {name: old.given[name] for name in old.given if name in names})
+
+    def unless_it_may_be_the_rate(choice: Choice) -> None:
+        if choice.flag != "feed":
+            raise choice
+
     try:
-        step, feeds = choose_step(graph, choices, events.ignore)
+        step, _ = choose_step(graph, choices, events.ignore, ask=unless_it_may_be_the_rate)
     except Choice as choice:
         if choice.flag == "train_op" and not choice.choices and old.kind != "graph":
             return None
@@ -38,10 +42,10 @@ def choose(old: OldRun, emit: events.Emit) -> Chosen | None:
             raise
         reset, add, apply = choice.choices
         choices = replace(choices, train_op=(reset, *[add] * _accumulated(old, graph, emit), apply))
-        step, feeds = choose_step(graph, choices, events.ignore)
+        step, _ = choose_step(graph, choices, events.ignore, ask=unless_it_may_be_the_rate)
     if old.kind == "gpt2" and (rate := _programs_rate(old, step, emit)) is not None:
         choices = replace(choices, learning_rate=rate)
-        step, feeds = choose_step(graph, choices, events.ignore)
+    step, feeds = choose_step(graph, choices, events.ignore)
     return Chosen(step, choices, feeds)
 
 

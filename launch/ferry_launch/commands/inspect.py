@@ -62,12 +62,12 @@ def inspect(options: Inspect) -> int:
 
 
 def _outline(options: Inspect) -> int:
-    from ferry.graph import prepare, summary
+    from ferry.graph import prepare
     from ferry_graph.analysis.outline import outline
     from ferry_launch import console
 
     with console.showing() as emit:
-        found = outline(prepare.open_graph(options.path, emit), summary.some_step)
+        found = outline(prepare.open_graph(options.path, emit))
     if options.json:
         console.print_json(dataclasses.asdict(found))
     else:
