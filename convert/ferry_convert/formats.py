@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import os
 import re
-import shlex
 from pathlib import Path
 from types import ModuleType
 
@@ -18,6 +17,7 @@ from ferry_core.errors import UserError
 WRITABLE = ("tf1", "orbax", "hf", "hdf5", "npz")
 
 _MODULES = {"tf1": "bundle", "orbax": "orbax", "hf": "hf", "hdf5": "hdf5", "npz": "npz", "msgpack": "msgpack"}
+_MODULES["tf1_v1"] = "bundle.single_file"
 _SUFFIXES = {".safetensors": "hf", ".hdf5": "hdf5", ".h5": "hdf5", ".npz": "npz", ".msgpack": "msgpack"}
 _SIGNATURES = {b"\x89HDF": "hdf5", b"PK\3\4": "npz"}
 _SHARD, _SHARD_INDEX = re.compile(r"-\d+-of-\d+(?=\.(safetensors|msgpack)$)"), ".index.json"
@@ -71,7 +71,8 @@ def _identify(path: Path) -> tuple[Path, str]:
             return _identify(Path(f"{path}.orbax"))
         raise UserError("there is no such checkpoint", path, hint=_what_to_try(path.parent))
     if part := locate.BUNDLE_PART.fullmatch(path.name):
-        return path.with_name(part[1]), "tf1"
+        prefix = path.with_name(part[1])
+        return prefix, "tf1_v1" if locate.is_v1(prefix) else "tf1"
     return path, _format_of_file(path)
 
 
@@ -87,11 +88,7 @@ def _format_of_file(path: Path) -> str:
         raise UserError(cause, path, hint="use another checkpoint")
     files.check_not_a_pointer(path)
     if locate.is_v1(path):
-        raise UserError(
-            "is TensorFlow's single-file (V1) checkpoint, which ferry does not read",
-            path,
-            hint=f"any TensorFlow turns it into an .npz, which ferry does: {_v1_command(path)}",
-        )
+        return "tf1_v1"
     if archives.is_tar(start) or archives.is_archive(path):
         raise UserError("is a tar or zip archive", path, hint="unpack it, and name the folder")
     if path.suffix in _PICKLES or path.name.endswith(".pth.tar") or b"data.pkl" in start[:64]:
@@ -105,16 +102,6 @@ def _format_of_file(path: Path) -> str:
     if format is None:
         raise UserError("is not a TF1, Orbax, safetensors, HDF5, .npz or msgpack checkpoint", path)
     return format
-
-
-def _v1_command(path: Path) -> str:
-    """TensorFlow takes a pattern for the shards of one save."""
-    program = (
-        "import sys, numpy, tensorflow as tf; saved = tf.train.load_checkpoint(sys.argv[1]); "
-        "numpy.savez(sys.argv[2], **{name: saved.get_tensor(name) for name in saved.get_variable_to_shape_map()})"
-    )
-    pattern = re.sub(r"-\d{5}(?=-of-\d{5}$)", "-?????", str(path))
-    return shlex.join(["python", "-c", program, pattern, str(path.with_name("weights.npz"))])
 
 
 def _what_to_try(folder: Path) -> str | None:

@@ -57,8 +57,8 @@ def is_v1(path: Path) -> bool:
 
 
 def _latest_v1(folder: Path) -> Path | None:
-    """Found only to be refused by name."""
     named = {path for pattern in ("*.ckpt*", "*model*") for path in folder.glob(pattern)}
+    named |= {path.with_suffix("") for path in folder.glob("*.meta")}
     return max(filter(is_v1, named), key=lambda path: (len(path.name), path.name), default=None)
 
 

@@ -14,6 +14,7 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 from ferry_convert import locate
+from ferry_convert.bundle.single_file import SHARD
 from ferry_core.errors import UserError
 from ferry_graph import opsets, saving
 from ferry_graph.graph import Function, Graph, Node, sort
@@ -74,7 +75,7 @@ def _locate(run: str | os.PathLike[str]) -> tuple[Path | None, Path | None]:
 
 
 def _bundle(prefix: Path) -> Path | None:
-    return prefix if Path(f"{prefix}.index").is_file() else None
+    return prefix if Path(f"{prefix}.index").is_file() or locate.is_v1(prefix) else None
 
 
 def _latest_bundle(folder: Path) -> Path | None:
@@ -83,7 +84,7 @@ def _latest_bundle(folder: Path) -> Path | None:
 
 def _graph_for(checkpoint: Path | None, folder: Path) -> Path | None:
     """A checkpoint's own graph, else the folder's latest: many programs write theirs with the first save only."""
-    if checkpoint and (own := Path(f"{checkpoint}.meta")).is_file():
+    if checkpoint and (own := Path(SHARD.sub("", str(checkpoint)) + ".meta")).is_file():
         return own
     if metas := [path for path in folder.glob("[!.]*.meta") if path.is_file()]:
         return max(metas, key=lambda path: ([int(digits) for digits in re.findall(r"\d+", path.name)], path))

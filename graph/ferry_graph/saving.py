@@ -16,6 +16,7 @@ from ferry_graph import opsets
 from ferry_graph.graph import Graph, Variable, node_name, output_index
 from ferry_graph.protos import OPAQUE, STRING, decoding
 
+RESTORES = ("RestoreV2", "RestoreSlice")
 _ASSIGNS = ("Assign", "AssignVariableOp")
 
 
@@ -62,7 +63,7 @@ def declared(graph: Graph, collection: str) -> dict[str, Any]:
 def _initial_value(graph: Graph, name: str, proto: Any) -> str | None:
     """`init_from_checkpoint` replaces the declared initializer by a read of another file, and leaves the first."""
     for assign in (graph.nodes.get(proto.initializer_name), graph.nodes.get(f"{name}/Assign")):
-        if assign and assign.op in _ASSIGNS and graph.node(graph.origin(assign.inputs[1])).op != "RestoreV2":
+        if assign and assign.op in _ASSIGNS and graph.node(graph.origin(assign.inputs[1])).op not in RESTORES:
             return assign.inputs[1]
     return None
 
@@ -77,11 +78,11 @@ def _restored_by_saver(graph: Graph) -> dict[str, tuple[str, tuple[int, ...] | N
     for node in graph.needed(savers[-1:]):
         if (
             node.op in _ASSIGNS
-            and (read := graph.node(tensor := graph.origin(node.inputs[1]))).op == "RestoreV2"
+            and (read := graph.node(tensor := graph.origin(node.inputs[1]))).op in RESTORES
         ):
             keys, slices = map(graph.constant, read.inputs[1:])
             if keys is not None and slices is not None and keys.dtype == slices.dtype == STRING:
-                key, spec = (each[output_index(tensor)].decode() for each in (keys, slices))
+                key, spec = (each.flat[output_index(tensor)].decode() for each in (keys, slices))
                 restored[node_name(node.inputs[0])] = key, *_parse_slice(spec)
     return restored
 

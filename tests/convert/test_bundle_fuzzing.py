@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ferry_convert import open_checkpoint, write_checkpoint
-from ferry_convert.bundle import entries, table
-from ferry_convert.bundle.encoding import fixed32, masked_crc, message_field, number_field, varint
+from ferry_convert.bundle import entries, messages, table
+from ferry_convert.bundle.encoding import fixed32, masked_crc, varint
 from ferry_convert.bundle.entries import Entry
 from ferry_core.errors import UserError
 from support.tensors import fingerprint
@@ -83,8 +83,7 @@ def run_of(start, stop):
 def partitioned(size, parts):
     """The rows of a vector `v`. Each part is its start in `v`, and the entry of its bytes."""
     slices = [((start, entry.shape[0]),) for start, entry in parts]
-    extents = [message_field(1, number_field(1, start) + number_field(2, n)) for ((start, n),) in slices]
-    whole = Entry(1, (size,), 0, 0, 0, 0).encode() + b"".join(message_field(7, each) for each in extents)
+    whole = Entry(1, (size,), 0, 0, 0, 0, tuple(slices)).encode()
     rows = {
         entries.slice_key(b"v", part): entry.encode() for part, (_, entry) in zip(slices, parts, strict=True)
     }
@@ -164,8 +163,11 @@ def test_slices_give_a_tensor_only_if_they_tile_it(forge, parts):
     ("rows", "cause"),
     [
         ([(b"v", run_of(0, 8).encode())], "header is missing"),
-        ([(b"", HEADER[1] + number_field(2, 1))], "big-endian"),
-        ([(b"", number_field(1, 1) + message_field(3, number_field(2, 2)))], "bundle version after 1"),
+        ([(b"", messages.Header(shards=1, endianness=1).SerializeToString())], "big-endian"),
+        (
+            [(b"", messages.Header(shards=1, version={"min_consumer": 2}).SerializeToString())],
+            "bundle version after 1",
+        ),
         ([HEADER, (b"v", replace(run_of(0, 8), shape=(2**38,), size=2**40).encode())], "cut short"),
         ([HEADER, (b"v", replace(run_of(0, 8), shape=(1,) * 70).encode())], "impossible shape"),
         ([HEADER, (b"v" * 2000, b"")], "impossible length"),

@@ -21,11 +21,8 @@ def session_of(graph, **options):
 
 
 def test_a_step_that_nothing_marks_is_found(saved):
-    with pytest.raises(Choice, match="does not say when they ran: clip"):
-        find_step(graph := saved("unmarked"))
-    step = find_step(graph, update_ops=["auto"])
+    step = find_step(saved("unmarked"))
     assert (step.loss, step.train_ops, step.global_step) == ("total:0", ("train",), "global_step")
-    assert step.left_out == ("clip",)
     assert [(each.name, each.dtype, each.shape) for each in step.inputs] == [
         ("x:0", np.float32, (None, None, 3)),
         ("ids:0", np.int32, (None, None)),
@@ -82,12 +79,12 @@ def test_each_call_may_have_its_own_batch(saved, tf1):
     graph, batches = saved("unmarked"), [programs.batch(tf1, number) for number in range(2)]
     together, apart = session_of(graph), session_of(graph)
     together.train(
-        find_step(graph, train_ops=["train"] * 2, update_ops=["none"]),
+        find_step(graph, train_ops=["train"] * 2),
         {key: np.stack([x[key] for x in batches]) for key in batches[0]},
         0,
     )
     for batch in batches:
-        apart.train(find_step(graph, update_ops=["none"]), batch, 0)
+        apart.train(find_step(graph), batch, 0)
     np.testing.assert_allclose(together.variables["w"], apart.variables["w"], 1e-6)
 
 

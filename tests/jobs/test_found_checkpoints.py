@@ -3,9 +3,7 @@
 import io
 import json
 import re
-import shlex
 import shutil
-import subprocess
 import tarfile
 import zipfile
 from pathlib import Path
@@ -15,7 +13,6 @@ import pytest
 from flax import serialization, traverse_util
 
 from ferry import UserError
-from ferry.backends import tf1_runtime
 from ferry.gpt2 import start
 from ferry.gpt2.inference_options import Runtime, Weights
 from ferry.runs import folders
@@ -224,9 +221,9 @@ def test_a_pointer_inside_an_orbax_folder_is_named(cli):
     assert "git lfs pull" in cli("inspect", "a.orbax", status=2).stderr
 
 
-def test_a_v1_checkpoint_is_named_as_one(cli):
+def test_a_damaged_v1_checkpoint_is_named_as_one(cli):
     Path("model.ckpt-7").write_bytes(bytes(100) + MAGIC)
-    assert "model.ckpt-7: is TensorFlow's single-file (V1)" in cli("inspect", ".", status=2).stderr
+    assert "model.ckpt-7: is damaged, or is not a single-file" in cli("inspect", ".", status=2).stderr
 
 
 def test_a_runs_own_vocabulary_is_kept_and_never_replaced(cli):
@@ -307,18 +304,10 @@ def test_case_own_vocabulary_replaced(cli, case):
     }
 
 
-@pytest.mark.tf1
 def test_case_unnamed_containers(cli, case):
     case("unnamed-containers")
     assert re.search(r"GPT-2.*\ncounter +2,", cli("inspect", "checkpoint_run1.tar").stdout, re.DOTALL)
-    said = [cli("inspect", name, status=2).stderr for name in ("v1", "v1/model.ckpt")]
-    assert said[0] == said[1] and "single-file (V1)" in said[0]
-    subprocess.run(
-        [tf1_runtime.ensure(), "-I", *shlex.split(said[0].partition(": python ")[2])],
-        check=True,
-        capture_output=True,
-    )
-    assert "GPT-2" in cli("inspect", "v1").stdout
+    assert all("GPT-2" in cli("inspect", name).stdout for name in ("v1", "v1/model.ckpt"))
 
 
 def test_case_squad_head_dropped(cli, case):

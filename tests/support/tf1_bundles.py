@@ -63,6 +63,13 @@ def partitioned():
         tf.get_variable(name, shape, initializer=tf.random_normal_initializer(seed=1), partitioner=cut)
 
 
+def for_a_single_file():
+    for name in ("float16", "float32", "float64", "int8", "int32", "int64", "uint8", "bool"):
+        tf.Variable((RANDOM.randn(3, 5) * 50).astype(name), name="of/" + name)
+    with_text()
+    partitioned()
+
+
 def trained_by_adam(source):
     """As gpt-2-simple and nshepperd/gpt-2 would leave it after two steps, had they saved every variable."""
 
@@ -117,6 +124,7 @@ def main(out, tiny_gpt2, *others):
         save(at("partitioned"), partitioned),
         save(at("adam"), trained_by_adam(tiny_gpt2)),
         with_a_long_index(at("long")),
+        save(at("single_file"), for_a_single_file, write_version=1),
     ]
     with open(os.path.join(out, "seen.json"), "w") as file:
         json.dump({prefix: seen_in(prefix) for prefix in [*written, *others]}, file)

@@ -19,7 +19,6 @@ def unmarked(g):
     )
     with tf.control_dependencies([update]):
         train = tf.group(tf.train.ExponentialMovingAverage(0.9).apply([g.w]), name="train")
-    tf.group(tf.assign(g.table, tf.clip_by_value(g.table, -1, 1)), name="clip")
     return {"fetch": [loss], "train": train, "saver": tf.train.Saver([g.w, g.table, step])}
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ferry_convert.bundle.encoding import Damaged, Message, fixed32_field, message_field, number_field
+from ferry_convert.bundle import messages
+from ferry_convert.bundle.encoding import Damaged
 from ferry_convert.checkpoint import BFLOAT16, Shape
 
 VERSION = 1
@@ -32,19 +35,42 @@ def data_file(prefix: Path, shard: int, shards: int) -> Path:
 
 
 def encode_header(shards: int) -> bytes:
-    return number_field(1, shards) + message_field(3, number_field(1, VERSION))
+    return messages.Header(shards=shards, version={"producer": VERSION}).SerializeToString()
 
 
 def decode_header(data: bytes) -> int:
     """The number of data files."""
-    header = Message(data)
-    if header.message(3).number(2) > VERSION:
+    header = messages.parse(messages.Header, data)
+    if header.version.min_consumer > VERSION:
         raise Damaged(f"it needs a reader of a bundle version after {VERSION}")
-    if header.number(2):
+    if header.endianness:
         raise Damaged("it was written on a big-endian machine")
-    if not 1 <= header.number(1) <= MAX_SHARDS:
+    if not 1 <= header.shards <= MAX_SHARDS:
         raise Damaged("its header is missing, or counts an impossible number of data files")
-    return header.number(1)
+    return header.shards
+
+
+def decode_shape(proto: Any) -> Shape:
+    shape = tuple(axis.size for axis in proto.axes)
+    if len(shape) > MAX_RANK or math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+        raise Damaged("a tensor has an impossible shape")
+    return shape
+
+
+def decode_slice(proto: Any) -> Slice:
+    return tuple((axis.start, axis.length if axis.HasField("length") else WHOLE) for axis in proto.extents)
+
+
+def region(part: Slice, shape: Shape) -> tuple[slice, ...]:
+    if len(part) != len(shape):
+        raise Damaged("a slice and its tensor differ in rank")
+    axes = tuple(
+        slice(start, start + (size if length == WHOLE else length))
+        for (start, length), size in zip(part, shape, strict=True)
+    )
+    if any(axis.stop > size for axis, size in zip(axes, shape, strict=True)):
+        raise Damaged("a slice lies outside its tensor")
+    return axes
 
 
 @dataclass(frozen=True)
@@ -60,28 +86,28 @@ class Entry:
     slices: tuple[Slice, ...] = ()
 
     def encode(self) -> bytes:
-        dimensions = b"".join(message_field(2, number_field(1, size)) for size in self.shape)
-        return (
-            number_field(1, self.dtype_code)
-            + message_field(2, dimensions)
-            + number_field(3, self.shard)
-            + number_field(4, self.offset)
-            + number_field(5, self.size)
-            + fixed32_field(6, self.crc)
-        )
+        """TensorFlow leaves out the numbers that are 0."""
+        return messages.Entry(
+            dtype=self.dtype_code or None,
+            shape={"axes": [{"size": size or None} for size in self.shape]},
+            shard=self.shard or None,
+            offset=self.offset or None,
+            size=self.size or None,
+            crc=self.crc or None,
+            slices=[
+                {"extents": [{"start": at or None, "length": None if n == WHOLE else n} for at, n in part]}
+                for part in self.slices
+            ],
+        ).SerializeToString()
 
     @classmethod
     def decode(cls, data: bytes) -> Entry:
-        entry = Message(data)
-        shape = tuple(axis.number(1) for axis in entry.message(2).messages(2))
-        if len(shape) > MAX_RANK or math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
-            raise Damaged("a tensor has an impossible shape")
-        slices = tuple(
-            tuple((axis.number(1), axis.number(2, absent=WHOLE)) for axis in part.messages(1))
-            for part in entry.messages(7)
-        )
-        shard, offset, size, crc = map(entry.number, (3, 4, 5, 6))
-        return cls(entry.number(1), shape, shard, offset, size, crc, slices)
+        entry = messages.parse(messages.Entry, data)
+        shape, slices = decode_shape(entry.shape), tuple(map(decode_slice, entry.slices))
+        return cls(entry.dtype, shape, entry.shard, entry.offset, entry.size, entry.crc, slices)
+
+
+Opaque = Mapping[bytes, tuple[Entry, bytes]]  # by key, the entries that are not numbers, with their bytes
 
 
 def slice_key(name: bytes, part: Slice) -> bytes:

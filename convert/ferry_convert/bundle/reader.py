@@ -11,8 +11,8 @@ import numpy as np
 
 from ferry_convert.bundle import entries, table
 from ferry_convert.bundle.encoding import Damaged, masked_crc
-from ferry_convert.bundle.entries import DTYPES, Entry, Slice
-from ferry_convert.checkpoint import Checkpoint, LazyTensor, Shape, raw_bytes, reading
+from ferry_convert.bundle.entries import DTYPES, Entry, Opaque
+from ferry_convert.checkpoint import Checkpoint, LazyTensor, raw_bytes, reading
 from ferry_core import files
 from ferry_core.errors import UserError
 
@@ -33,9 +33,7 @@ def read(prefix: Path) -> Checkpoint:
     index = entries.index_file(prefix)
     lazy, skipped, data_files = {}, {}, set()
     with reading(index, "a TensorFlow checkpoint index", Damaged, UnicodeDecodeError):
-        with index.open("rb") as file:
-            rows = table.parse(file.read(min(index.stat().st_size, table.MAX_BYTES + 1)))
-        shards = entries.decode_header(rows.pop(b"", b""))
+        rows, shards = _read_index(index)
         for key, value in rows.items():
             if key.startswith(b"\0"):  # a slice, which its tensor's entry leads to
                 continue
@@ -53,12 +51,34 @@ def read(prefix: Path) -> Checkpoint:
     return Checkpoint(prefix, "tf1", lazy, skipped)
 
 
+def read_opaque(prefix: Path) -> Opaque:
+    """The entries that `read` skips, such as a lookup table's strings and a saved iterator, as they are stored."""
+    index, found = entries.index_file(prefix), {}
+    with reading(index, "a TensorFlow checkpoint index", Damaged):
+        rows, shards = _read_index(index)
+        for key, entry in zip(rows, map(Entry.decode, rows.values()), strict=True):
+            if entry.dtype_code not in DTYPES:
+                piece = _Piece(entry, entries.data_file(prefix, entry.shard, shards), ())
+                _check_files(key.decode(errors="replace"), [piece])
+                with piece.file.open("rb") as file:
+                    file.seek(entry.offset)
+                    found[key] = entry, file.read(entry.size)
+    return found
+
+
+def _read_index(index: Path) -> tuple[dict[bytes, bytes], int]:
+    """The rows, and the number of data files."""
+    with index.open("rb") as file:
+        rows = table.parse(file.read(min(index.stat().st_size, table.MAX_BYTES + 1)))
+    return rows, entries.decode_header(rows.pop(b"", b""))
+
+
 def _pieces(key: bytes, whole: Entry, rows: dict[bytes, bytes], prefix: Path, shards: int) -> list[_Piece]:
     pieces = []
     if len(set(whole.slices)) < len(whole.slices):
         raise Damaged(f"{key.decode()!r} lists a slice twice")
     for part in whole.slices or [tuple((0, size) for size in whole.shape)]:
-        region = _region(part, whole.shape)
+        region = entries.region(part, whole.shape)
         entry = Entry.decode(rows.get(entries.slice_key(key, part), b"")) if whole.slices else whole
         shape = tuple(axis.stop - axis.start for axis in region)
         size = math.prod(shape) * DTYPES[whole.dtype_code].itemsize
@@ -70,18 +90,6 @@ def _pieces(key: bytes, whole: Entry, rows: dict[bytes, bytes], prefix: Path, sh
     if sum(math.prod(piece.entry.shape) for piece in pieces) != math.prod(whole.shape):
         raise Damaged(f"the slices of {key.decode()!r} do not add up to it")
     return pieces
-
-
-def _region(part: Slice, shape: Shape) -> tuple[slice, ...]:
-    if len(part) != len(shape):
-        raise Damaged("a slice and its tensor differ in rank")
-    region = tuple(
-        slice(start, start + (size if length == entries.WHOLE else length))
-        for (start, length), size in zip(part, shape, strict=True)
-    )
-    if any(axis.stop > size for axis, size in zip(region, shape, strict=True)):
-        raise Damaged("a slice lies outside its tensor")
-    return region
 
 
 def _read_tensor(name: str, whole: Entry, pieces: list[_Piece], index: Path) -> np.ndarray:

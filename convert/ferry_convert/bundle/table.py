@@ -8,12 +8,14 @@ rows that share nothing. One byte for its compression and a checksum follow it.
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator, Sequence
 
 import cramjam
 
 from ferry_convert.bundle.encoding import Cursor, Damaged, fixed32, masked_crc, varint
 
+Bytes = bytes | mmap.mmap
 Row = tuple[bytes, bytes]
 
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -29,15 +31,9 @@ MAX_BYTES, MAX_ROWS, MAX_KEY_BYTES = 16 << 20, 200_000, 1024
 def parse(data: bytes) -> dict[bytes, bytes]:
     if len(data) > MAX_BYTES:
         raise Damaged(f"an index may have at most {MAX_BYTES >> 20} MiB")
-    if len(data) < FOOTER_BYTES or not data.endswith(MAGIC):
-        raise Damaged("it lacks the closing signature, so it may be cut short")
-    footer = Cursor(data[-FOOTER_BYTES:])
-    _, _, offset, size = (footer.varint() for _ in range(4))
     rows: dict[bytes, bytes] = {}
     previous, end, unpacked = None, 0, 0
-    for _, handle in _rows(_block(data, offset, size)):
-        cursor = Cursor(handle)
-        offset, size = cursor.varint(), cursor.varint()
+    for _, offset, size in _blocks(data):
         if offset != end:
             raise Damaged("its blocks do not follow one another")
         block = _block(data, offset, size)
@@ -53,7 +49,26 @@ def parse(data: bytes) -> dict[bytes, bytes]:
     return rows
 
 
-def _block(data: bytes, offset: int, size: int) -> bytes:
+def look_up(data: Bytes, key: bytes) -> bytes:
+    """One row of a table of any size."""
+    for bound, offset, size in _blocks(data):
+        if key <= bound and (value := dict(_rows(_block(data, offset, size))).get(key)) is not None:
+            return value
+    raise Damaged("it lacks a row that it lists")
+
+
+def _blocks(data: Bytes) -> Iterator[tuple[bytes, int, int]]:
+    """For each data block: a key that none of its own is above, its offset and its size."""
+    if len(data) < FOOTER_BYTES or data[-len(MAGIC) :] != MAGIC:
+        raise Damaged("it lacks the closing signature, so it may be cut short")
+    footer = Cursor(data[-FOOTER_BYTES:])
+    _, _, offset, size = (footer.varint() for _ in range(4))
+    for bound, handle in _rows(_block(data, offset, size)):
+        cursor = Cursor(handle)
+        yield bound, cursor.varint(), cursor.varint()
+
+
+def _block(data: Bytes, offset: int, size: int) -> bytes:
     end = offset + size
     if end + TRAILER_BYTES > len(data) - FOOTER_BYTES:
         raise Damaged("a block lies outside the file")

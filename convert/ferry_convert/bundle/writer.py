@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +14,7 @@ from ferry_convert.checkpoint import Tensors, plain, raw_bytes
 from ferry_core import files
 
 
-def write(prefix: Path, tensors: Tensors) -> None:
+def write(prefix: Path, tensors: Tensors, opaque: entries.Opaque | None = None) -> None:
     # The index is what makes a bundle visible, so it is renamed into place last.
     with (
         files.replacing(entries.index_file(prefix)) as index,
@@ -23,7 +24,10 @@ def write(prefix: Path, tensors: Tensors) -> None:
         with data.open("wb") as file:
             for name in sorted(tensors, key=str.encode):
                 rows.append((name.encode(), _append(file, plain(tensors[name])).encode()))
-        index.write_bytes(table.build(rows))
+            for key, (entry, stored) in (opaque or {}).items():
+                rows.append((key, replace(entry, shard=0, offset=file.tell() if stored else 0).encode()))
+                file.write(stored)
+        index.write_bytes(table.build(sorted(rows)))
         files.flush_to_disk(index)
 
 

@@ -19,7 +19,7 @@ from ferry_graph.feeding import Call, as_constants, deal
 from ferry_graph.graph import ALIASES, Graph, Node, node_name, tensor_name
 from ferry_graph.passes import carrying
 
-AUTO, NONE = "auto", "none"  # words that stand for updates
+AUTO, NONE = "auto", "none"  # values of `update_ops` and `carry`
 
 
 class Choice(UserError):
@@ -108,7 +108,7 @@ def find_step(
     learning_rate: float | None = None,
     *,
     update_ops: Sequence[str] | None = None,
-    carry: Mapping[str, str] | None = None,
+    carry: str | Mapping[str, str] | None = None,
     batched: Collection[str] = (),
     ask: Ask = refuse,
 ) -> Step:
@@ -323,10 +323,14 @@ def _doubtful_value(graph: Graph, node: Node) -> str | None:
 
 
 def _carried(
-    graph: Graph, nodes: Sequence[Node], given: Mapping[str, str] | None, ask: Ask
+    graph: Graph, nodes: Sequence[Node], given: str | Mapping[str, str] | None, ask: Ask
 ) -> dict[str, str]:
-    if given is not None and AUTO not in given:
+    if isinstance(given, Mapping):
         return {tensor_name(first): tensor_name(last) for first, last in given.items()}
+    if given == NONE:
+        return {}
+    if given not in (None, AUTO):
+        raise UserError(f"--carry takes {AUTO}, {NONE} or INITIAL=FINAL, not {given!r}")
     found = recurrence.find_states(graph, nodes)
     if found and given is None:
         hint = (

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_core.errors import JobFailed, UserError
-from ferry_graph import Call, Graph, Step, check_runnable, engine, feeding, find_step, read_graph
+from ferry_graph import Call, Computation, Graph, Step, check_runnable, engine, feeding, find_step, read_graph
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.graph import tensor_name
 
@@ -20,6 +21,10 @@ STEPS = "_steps"  # no TensorFlow name starts with an underscore
 
 State = dict[str, jax.Array]
 Batch = Mapping[str, Any]
+Run = Callable[[State, list[dict[str, Any]]], tuple[Any, engine.Outcome]]
+
+_SIZES = ("Shape", "ShapeN", "Size", "Rank")
+_MAY_OVERFLOW = ("Mul", "Square", "Pow", "Prod", "Cumprod", "LeftShift")
 
 
 def load_graph(
@@ -27,6 +32,8 @@ def load_graph(
     *,
     loss: str | None = None,
     train_op: str | Sequence[str] | None = None,
+    update_ops: str | Sequence[str] | None = None,
+    carry: str | Mapping[str, str] | None = None,
     feed: Mapping[str, Any] | None = None,
     learning_rate: float | None = None,
     seed: int = 0,
@@ -34,95 +41,120 @@ def load_graph(
 ) -> LoadedGraph:
     """Read a run's folder, a checkpoint, a `.meta`, a frozen `.pb` or a TF1 SavedModel. See docs/api.md."""
     graph = read_graph(run)
-    train_ops = train_op.split(",") if isinstance(train_op, str) else train_op
-    constants = feeding.as_constants(graph, feed or {})
-    return LoadedGraph(
-        graph, lambda: find_step(graph, loss, train_ops, feed, learning_rate), constants, seed, room
+    train_ops, others = (
+        each.split(",") if isinstance(each, str) else each for each in (train_op, update_ops)
     )
+    find = partial(find_step, graph, loss, train_ops, feed, learning_rate, update_ops=others, carry=carry)
+    # What is carried is a part of the state.
+    variables = find().graph if carry else graph
+    return LoadedGraph(graph, variables, find, feeding.as_constants(graph, feed or {}), seed, room)
 
 
 class LoadedGraph:
     def __init__(
         self,
         graph: Graph,
-        find: Callable[[], Step],
+        with_state: Graph,
+        find: Callable[..., Step],
         constants: Mapping[str, np.ndarray],
         seed: int,
         room: int,
     ) -> None:
-        self._graph, self._find, self._constants, self._seed, self._room = graph, find, constants, seed, room
+        self._graph, self._with_state, self._find = graph, with_state, find
+        self._constants, self._seed, self._room = constants, seed, room
         self._names = _signature(graph)
         self._planned: dict[Any, list[Call]] = {}
+        self._steps: dict[frozenset[str], tuple[Step, Run]] = {}
         self.trainable = tuple(name for name, variable in graph.variables.items() if variable.trainable)
 
     @cached_property
     def state(self) -> State:
         """Each variable by name, and under `_steps` how many steps have been taken, which decides the random draws."""
-        state = {STEPS: jnp.zeros((), np.uint32)}
-        for name, value in engine.initial_state(self._graph, seed=self._seed).items():
-            state[name] = jnp.asarray(value)
-            if value.dtype.kind in "iu" and not np.array_equal(state[name], value):
-                raise UserError(f"needs 64 bits for {name}", self._graph.path, hint="use jax.enable_x64()")
-        return state
+        values = engine.initial_state(self._with_state, seed=self._seed)
+        return self._as_state({STEPS: np.zeros((), np.uint32), **values})
 
-    @cached_property
-    def step(self) -> Callable[[State, Batch], tuple[State, jax.Array]]:
-        """`step(state, batch)` gives the next state, and the loss."""
-        step = self._find()
-        check_runnable(self._graph, step.nodes)
-
-        @jax.jit
-        def run(state: State, feeds: list[dict[str, Any]]) -> tuple[State, jax.Array, engine.Outcome]:
-            outcome = self._run(step.calls, state, feeds, step.constants)
-            loss = outcome.filled()[step.loss]
-            is_sharded = self._graph.shards > 1 and self._graph.node(step.loss).replicated
-            after = outcome.updated(state, outcome.ok) | {STEPS: state[STEPS] + jnp.uint32(outcome.ok)}
-            return after, jnp.mean(loss[0] if is_sharded else loss), outcome.checks()
-
-        def checked(state: State, batch: Batch) -> tuple[State, jax.Array]:
-            state, loss, checks = run(state, self._deal(step.calls, batch, step.constants))
-            self._raise_failure(checks)
-            return state, loss
-
-        return checked
+    def step(self, state: State, batch: Batch) -> tuple[State, jax.Array]:
+        """The next state, and the loss."""
+        given = self._by_tensor(batch)
+        if (names := frozenset(given)) not in self._steps:
+            self._steps[names] = self._compile_step(names)
+        step, run = self._steps[names]
+        after, loss = self._call(run, step, state, given)
+        return self._as_state(after), loss
 
     def function(self, *tensors: str) -> Callable[[State, Batch], Any]:
         """`function(state, batch)` gives that tensor, or a tuple of several. What the graph writes is dropped."""
         names = tuple(self._names.get(name) or tensor_name(name) for name in tensors)
         for name in names:
             self._graph.node(name)
+        computation = Computation(self._graph, (Call((), names, ()),), self._constants)
 
         @jax.jit
-        def run(state: State, feeds: list[dict[str, Any]]) -> tuple[tuple[jax.Array, ...], engine.Outcome]:
-            outcome = self._run([Call((), names, ())], state, feeds, self._constants)
-            values = outcome.filled()
-            return tuple(values[name] for name in names), outcome.checks()
+        def run(state: State, feeds: list[dict[str, Any]]) -> tuple[Any, engine.Outcome]:
+            outcome = self._run(computation, state, feeds)
+            values = tuple(map(outcome.filled().get, names))
+            return values[0] if len(names) == 1 else values, outcome.checks()
 
-        def checked(state: State, batch: Batch) -> Any:
-            values, checks = run(state, self._deal([Call((), names, ())], batch, self._constants))
-            self._raise_failure(checks)
-            return values[0] if len(names) == 1 else values
+        return lambda state, batch: self._call(run, computation, state, self._by_tensor(batch))
 
-        return checked
+    def _compile_step(self, batched: Collection[str]) -> tuple[Step, Run]:
+        step = self._find(batched=batched)
+        check_runnable(step.graph, step.nodes)
 
-    def _deal(
-        self, calls: Sequence[Call], batch: Batch, constants: Mapping[str, np.ndarray]
-    ) -> list[dict[str, Any]]:
-        """A key that names a tensor inside the graph replaces it, so the inputs above it are not needed."""
-        graph, features = self._graph, self._features
-        given = {
-            self._names.get(key) or features.get(key) or tensor_name(key): value
+        @jax.jit
+        def run(state: State, feeds: list[dict[str, Any]]) -> tuple[Any, engine.Outcome]:
+            outcome = self._run(step, state, feeds)
+            loss = outcome.filled()[step.loss]
+            is_sharded = self._graph.shards > 1 and self._graph.node(step.loss).replicated
+            after = outcome.updated(state, outcome.ok) | {STEPS: state[STEPS] + jnp.uint32(outcome.ok)}
+            return (after, jnp.mean(loss[0] if is_sharded else loss)), outcome.checks()
+
+        return step, run
+
+    def _call(self, run: Run, computation: Computation, state: State, given: Batch) -> Any:
+        """In 64-bit mode, as TensorFlow computes. A transformation decides the mode itself."""
+        feeds = self._deal(computation, given)
+        is_transformed = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves((state, feeds)))
+        if is_transformed and not _has_64_bits():
+            _check_32_bits(computation, feeds)
+            result, checks = run(state, feeds)
+        else:
+            with jax.enable_x64(True):
+                declared = {name: each.dtype for name, each in computation.graph.variables.items()}
+                wide = {name: jnp.asarray(value, declared.get(name)) for name, value in state.items()}
+                result, checks = run(wide, feeds)
+        self._raise_failure(checks)
+        return result
+
+    def _as_state(self, values: Mapping[str, Any]) -> State:
+        """Outside 64-bit mode integers have 32 bits, so that transformations take them. Floats keep their width."""
+        state, narrows = {}, not _has_64_bits()
+        with jax.enable_x64(True):
+            for name, value in values.items():
+                state[name] = jnp.asarray(value)
+                if narrows and value.dtype in (np.int64, np.uint64):
+                    state[name] = state[name].astype(f"{value.dtype.kind}4")
+                    if not isinstance(state[name], jax.core.Tracer) and not np.array_equal(
+                        state[name], value
+                    ):
+                        raise _needs_64_bits(self._graph, name)
+        return state
+
+    def _by_tensor(self, batch: Batch) -> Batch:
+        return {
+            self._names.get(key) or self._features.get(key) or tensor_name(key): value
             for key, value in batch.items()
         }
-        inner = {name for name in given if not feeding.is_input(graph.node(name))}
-        if (key := (tuple(calls), frozenset(inner))) not in self._planned:
+
+    def _deal(self, computation: Computation, given: Batch) -> list[dict[str, Any]]:
+        """A key that names a tensor inside the graph replaces it, so the inputs above it are not needed."""
+        graph = computation.graph
+        inner = frozenset(name for name in given if not feeding.is_input(graph.node(name)))
+        if (key := (computation, inner)) not in self._planned:
+            fed = {*computation.constants, *inner}
             self._planned[key] = [
-                Call(
-                    call.targets,
-                    call.fetches,
-                    find_inputs(graph, [*call.targets, *call.fetches], {*constants, *inner}),
-                )
-                for call in calls
+                replace(call, inputs=find_inputs(graph, [*call.targets, *call.fetches], fed))
+                for call in computation.calls
             ]
         return feeding.deal(graph, self._planned[key], given)
 
@@ -130,16 +162,11 @@ class LoadedGraph:
     def _features(self) -> dict[str | None, str]:
         return feeding.features(self._graph)
 
-    def _run(
-        self,
-        calls: Sequence[Call],
-        state: State,
-        feeds: list[dict[str, Any]],
-        constants: Mapping[str, np.ndarray],
-    ) -> engine.Outcome:
+    def _run(self, computation: Computation, state: State, feeds: list[dict[str, Any]]) -> engine.Outcome:
         key = jax.random.fold_in(jax.random.key(self._seed), state.get(STEPS, 0))
+        graph, calls, constants = computation.graph, computation.calls, computation.constants
         return engine.run_calls(
-            self._graph, calls, state, feeds, key, constants, room=self._room, differentiable=True
+            graph, calls, state, feeds, key, constants, room=self._room, differentiable=True
         )
 
     def _raise_failure(self, checks: engine.Outcome) -> None:
@@ -152,6 +179,31 @@ class LoadedGraph:
                 f"{self._graph.path}: a size that depends on the data is over ferry's guess; {hint}"
             )
         checks.raise_failure(self._graph)
+
+
+def _has_64_bits() -> bool:
+    return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+
+
+def _needs_64_bits(graph: Graph, name: str) -> UserError:
+    return UserError(f"needs 64 bits for {name}", graph.path, hint="use jax.enable_x64()")
+
+
+def _check_32_bits(computation: Computation, feeds: Sequence[Batch]) -> None:
+    """Refuse what would have other values than in TensorFlow: large ids, their products, and any float64."""
+    graph = computation.graph
+    for name, value in (item for fed in feeds for item in fed.items()):
+        is_wide = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize > 4
+        if is_wide and not np.array_equal(value, value.astype(f"{value.dtype.kind}4")):
+            raise _needs_64_bits(graph, name)
+    varying: set[str] = set()
+    for node in computation.nodes:
+        is_source = feeding.is_input(node) or node.name in graph.variables
+        if is_source or (node.op not in _SIZES and not varying.isdisjoint(node.parents)):
+            varying.add(node.name)
+            dtype = getattr(node.attrs.get("T"), "name", None)
+            if dtype in ("float64", "complex128") or (dtype == "int64" and node.op in _MAY_OVERFLOW):
+                raise _needs_64_bits(graph, node.name)
 
 
 def _signature(graph: Graph) -> dict[str, str]:

@@ -44,10 +44,11 @@ class Choices:
         self.feeds()
         self.carried()
 
-    def carried(self) -> dict[str, str] | None:
+    def carried(self) -> str | dict[str, str] | None:
         """As `find_step` takes it."""
-        words = {(): None, ("none",): {}, ("auto",): {"auto": "auto"}}
-        return words[self.carry] if self.carry in words else _pairs(self.carry, "--carry", "INITIAL=FINAL")
+        if len(self.carry) == 1 and "=" not in self.carry[0]:
+            return self.carry[0]
+        return _pairs(self.carry, "--carry", "INITIAL=FINAL") or None
 
     def feeds(self) -> dict[str, Any]:
         return {name: _literal(text) for name, text in _pairs(self.feed, "--feed", "NAME=VALUE").items()}
