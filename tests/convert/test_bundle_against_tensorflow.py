@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ferry.backends import tf1_runtime
-from ferry_convert import open_checkpoint, write_checkpoint
+from ferry_convert import bundle, open_checkpoint, write_checkpoint
 from ferry_convert.bundle import table
 from ferry_convert.inventory import Kind, classify
 from ferry_core.errors import UserError
@@ -90,6 +90,28 @@ def test_our_files_equal_tensorflows_byte_for_byte(seen, out, kind, tmp_path):
 def test_other_peoples_checkpoints_read_as_tensorflow_reads_them(seen, public_data, name):
     checkpoint = open_checkpoint(public_data / "checkpoints" / name)
     assert as_we_see(checkpoint) == seen[str(checkpoint.path)]
+
+
+def test_a_single_file_checkpoint_reads_as_tensorflow_reads_it(seen, out):
+    checkpoint = open_checkpoint(out / "single_file")
+    theirs = seen[str(checkpoint.path)]
+    assert (checkpoint.format, list(checkpoint.skipped)) == ("tf1_v1", ["text"])
+    # TensorFlow's own reader cannot join the slices of this format.
+    whole = {name: each for name, each in theirs.items() if each[2] and name != "text"}
+    assert len(whole) == 9 and whole.items() <= as_we_see(checkpoint).items()
+    for name, value in open_checkpoint(out / "partitioned").items():
+        np.testing.assert_array_equal(checkpoint[name], value)
+
+
+def test_what_is_not_numbers_is_handed_on_as_it_is(seen, out, tmp_path):
+    bundle.write(
+        tmp_path / "model-2",
+        open_checkpoint(out / "text"),
+        opaque := bundle.read_opaque(out / "text/model-2"),
+    )
+    assert list(opaque) == [b"text"]
+    for name in ("model-2.index", "model-2.data-00000-of-00001"):
+        assert (tmp_path / name).read_bytes() == (out / "text" / name).read_bytes()
 
 
 def test_a_text_variable_is_named_and_passed_over(seen, out):

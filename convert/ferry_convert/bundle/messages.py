@@ -8,8 +8,11 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from ferry_convert.bundle.encoding import Damaged
 
-# Each field's number and type. A list is a repeated field.
-_FIELDS: dict[str, dict[str, tuple[int, Any]]] = {
+Fields = dict[
+    str, dict[str, tuple[int, Any]]
+]  # each field's number and type, which is in a list if it repeats
+
+_FIELDS: Fields = {
     "Version": {"producer": (1, "uint32"), "min_consumer": (2, "uint32")},
     "Header": {"shards": (1, "uint32"), "endianness": (2, "uint32"), "version": (3, "Version")},
     "Axis": {"size": (1, "uint64")},
@@ -46,22 +49,21 @@ _FIELDS: dict[str, dict[str, tuple[int, Any]]] = {
 }
 
 
-def _declare() -> list[Any]:
-    file = descriptor_pb2.FileDescriptorProto(name="checkpoint.proto")
-    for name, fields in _FIELDS.items():
+def declare(described: Fields) -> dict[str, Any]:
+    """The class of each message."""
+    file = descriptor_pb2.FileDescriptorProto(name="messages.proto")
+    for name, fields in described.items():
         declared = file.message_type.add(name=name)
         for field, (number, kind) in fields.items():
             label, kind = ("LABEL_REPEATED", kind[0]) if isinstance(kind, list) else ("LABEL_OPTIONAL", kind)
-            typed = {"type_name": f".{kind}"} if kind in _FIELDS else {"type": f"TYPE_{kind.upper()}"}
+            typed = {"type_name": f".{kind}"} if kind in described else {"type": f"TYPE_{kind.upper()}"}
             declared.field.add(name=field, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return [
-        message_factory.GetMessageClass(pool.FindMessageTypeByName(x)) for x in ("Header", "Entry", "Row")
-    ]
+    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in described}
 
 
-Header, Entry, Row = _declare()
+Header, Entry, Row = map(declare(_FIELDS).__getitem__, ("Header", "Entry", "Row"))
 
 
 def parse(kind: Any, data: bytes) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ferry_core.errors import UserError
 from ferry_graph import Graph, Node
+from ferry_graph.analysis.queues import is_queue
 from ferry_graph.graph import Nodes, node_name
 from ferry_graph.passes.editing import attribute
 from ferry_graph.protos import STRING
@@ -29,31 +30,40 @@ _KEEPS_TEXT = re.compile(
 _SCHEME = r"^([a-zA-Z][0-9a-zA-Z.+-]*)://"  # TensorFlow has clients for gs, s3, hdfs and http
 
 
-def _path_inputs(op: str) -> list[int]:
-    return [index for index, pattern in _READERS.items() if re.fullmatch(pattern, op)]
+def _path_inputs(graph: Graph, node: Any) -> list[int]:
+    """`node` is a Node or a NodeDef. The readers of queue runners take their paths from a queue."""
+    if node.op.startswith("QueueEnqueue") and node.name in graph.nodes:
+        queue = graph.origin(graph.nodes[node.name].inputs[0])
+        readers = (each for each in graph.nodes.values() if each.op.startswith("ReaderRead"))
+        return [1] if any(graph.origin(each.inputs[1]) == queue for each in readers) else []
+    return [index for index, pattern in _READERS.items() if re.fullmatch(pattern, node.op)]
 
 
-def constants(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
-    """The Consts whose strings reach a reader as they are. Paths that the graph computes are not found."""
-    found = _reaching_readers(graph, graph.nodes, nodes, ())
+def constants(graph: Graph) -> list[Node]:
+    """The Consts whose strings reach a reader as they are."""
+    found = _reaching_readers(graph, graph.nodes, ())
     return list(dict.fromkeys(node for node in found if node.op == "Const" and node.attrs["dtype"] == STRING))
+
+
+def computes_any(graph: Graph) -> bool:
+    """Whether a path is computed, fed or read from a file, so that `constants` lacks it."""
+    return any(node.op != "Const" for node in _reaching_readers(graph, graph.nodes, ()))
 
 
 def named_by(nodes: Iterable[Node]) -> list[str]:
     return list(dict.fromkeys(os.fsdecode(path) for node in nodes for path in node.attrs["value"].flat))
 
 
-def _reaching_readers(
-    graph: Graph, scope: Nodes, nodes: Iterable[Node], callers: tuple[str, ...]
-) -> Iterator[Node]:
-    for node in nodes:
-        tensors = [node.inputs[index] for index in _path_inputs(node.op)]
+def _reaching_readers(graph: Graph, scope: Nodes, callers: tuple[str, ...]) -> Iterator[Node]:
+    for node in scope.values():
+        tensors = [node.inputs[index] for index in _path_inputs(graph, node)]
         for name in set(node.attrs.functions()) & graph.functions.keys() - set(callers):
             function = graph.functions[name]
-            inside = list(_reaching_readers(graph, function.nodes, function.nodes.values(), (*callers, name)))
-            yield from (each for each in inside if each.op == "Const")
-            if "Dataset" in node.op and function.parameters[:1] in [(f"{each.name}:0",) for each in inside]:
-                tensors += node.inputs[:1]
+            for source in _reaching_readers(graph, function.nodes, (*callers, name)):
+                if "Dataset" in node.op and function.parameters[:1] == (f"{source.name}:0",):
+                    tensors += node.inputs[:1]
+                else:
+                    yield source
         for tensor in tensors:
             source = scope[node_name(tensor)]
             if _KEEPS_TEXT.fullmatch(source.op):
@@ -65,17 +75,25 @@ def _reaching_readers(
 def moved(path: str, moves: Mapping[str, str]) -> str:
     """OLD stands for a whole file or folder, and the longest that fits wins."""
     for old in sorted(moves, key=len, reverse=True):
-        if path == old or path.startswith(f"{old}/"):
-            return moves[old] + path[len(old) :]
+        if f"{slashed(path)}/".startswith(f"{slashed(old)}/"):
+            return moves[old] + slashed(path[len(old) :])
     return path
+
+
+def slashed(path: str) -> str:
+    """A graph from Windows may part folders either way."""
+    return path.replace("\\", "/")
 
 
 def check_exists(graph: Graph, given: str, path: str) -> None:
     """The graph calls it `given`."""
     if os.path.exists(path) or glob.glob(path):
         return
-    folder, _, name = given.rpartition("/")
-    places = [base / part for base in graph.path.absolute().parents[:2] for part in (Path(folder).name, "")]
+    name = slashed(given).rpartition("/")[2]
+    folder = given.removesuffix(name)[:-1]
+    places = [
+        base / part for base in graph.path.absolute().parents[:2] for part in (Path(slashed(folder)).name, "")
+    ]
     near = next((place for place in places if glob.glob(f"{glob.escape(str(place))}/{name}")), None)
     word = f"--data={folder}={near or 'NEW'}" if folder else f"--data={name}={near / name if near else 'NEW'}"
     hint = f"{'try' if near else 'say where it is now with'} {shlex.quote(word)}"
@@ -86,15 +104,21 @@ def is_remote(path: str) -> bool:
     return bool(re.match(_SCHEME, path))
 
 
+def _reads_known_queue(graph: Graph, reader: str, is_in_function: bool) -> bool:
+    return not is_in_function and is_queue(graph.node(graph.origin(graph.nodes[reader].inputs[1])))
+
+
 def guarded(graph: Graph, definition: Any, moves: Mapping[str, str] | None = None) -> Any:
     """Put ops before each reader of a GraphDef. They apply `moves` to the paths that the graph computes, or reads from
     a file, and turn any address that is left into a local path that does not exist.
     """
-    rules = []
+    # The first rule, for a graph from Windows, applies throughout a path. The others are anchored at its start.
+    rules = [(r"\\", "/")] if any("\\" in old or re.match(r"\w:", old) for old in moves or ()) else []
     for old, new in sorted((moves or {}).items(), key=lambda move: -len(move[0])):
         # A path that has moved already stays.
         either = "|".join(
-            re.sub(r"[^\w\x80-\U0010ffff]", r"\\\g<0>", each) for each in sorted((old, new), key=len)[::-1]
+            re.sub(r"[^\w\x80-\U0010ffff]", r"\\\g<0>", each)
+            for each in sorted((slashed(old), new), key=len)[::-1]
         )
         rules.append((f"^(?:{either})(/|$)", new.replace("\\", r"\\") + r"\1"))
     rules += [("^file://", ""), (_SCHEME, r"/dev/null/\1:/")]
@@ -106,11 +130,17 @@ def guarded(graph: Graph, definition: Any, moves: Mapping[str, str] | None = Non
                     raise UserError(
                         f"reads {path} in {node.name}, and ferry cannot redirect that", graph.path
                     )
-            for index in _path_inputs(node.op):
+            if node.op.startswith("ReaderRead") and not _reads_known_queue(graph, node.name, bool(output)):
+                raise UserError(f"reads files in {node.name}, and ferry cannot tell which", graph.path)
+            for index in _path_inputs(graph, node):
                 for number, (pattern, rewrite) in enumerate(rules):
                     name = f"{node.name}/ferry_path_{index}_{number}"
                     rule = nodes.add(name=name, op="StaticRegexReplace", input=[node.input[index]])
-                    for key, value in (("pattern", pattern), ("rewrite", rewrite), ("replace_global", False)):
+                    for key, value in (
+                        ("pattern", pattern),
+                        ("rewrite", rewrite),
+                        ("replace_global", pattern[0] != "^"),
+                    ):
                         rule.attr[key].CopyFrom(attribute(value))
                     node.input[index] = name + output
     return definition

@@ -45,6 +45,15 @@ class Steps:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def whole(self) -> np.ndarray:
+        if self._whole is not None:
+            return plain(self._whole)
+        with reading(self._path, "a file of batches", *_DAMAGE):
+            self._file.seek(self._start)
+            return plain(
+                np.frombuffer(self._file.read(self._size * len(self)), self._dtype).reshape(self.shape)
+            )
+
     def __getitem__(self, step: int) -> np.ndarray:
         if self._whole is not None:
             return plain(self._whole[step])

@@ -56,9 +56,13 @@ class Choices:
 
 @dataclass(frozen=True)
 class Data:
-    """Data. By default it comes from the graph's own tf.data pipeline."""
+    """Data. By default it comes from the graph's own pipeline."""
 
     data: tuple[str, ...] = option((), "OLD=NEW: the pipeline's file or folder OLD is now at NEW.")
+    iterator: tuple[str, ...] = option(
+        (), "The initializer or the handle of the training set, if the pipeline can read several datasets."
+    )
+    epochs: int = option(1, "Run the pipeline to its end this many times.", minimum=1)
     sloppy: bool = option(
         False, "Run the pipeline in any order and start it anew on a resume: faster, but not repeatable."
     )
@@ -116,6 +120,7 @@ class Saving:
     save_every: int = option(-1, "Save every this many steps; -1 or 0 does not.", minimum=-1)
     save_time: float = option(15.0, "Save every this many minutes; -1 or 0 does not.", minimum=-1)
     max_to_keep: int = option(5, "Checkpoints to keep; -1 or 0 keeps all.", minimum=-1)
+    initialize: bool = option(False, "Start the weights that the checkpoint lacks from their initializers.")
     restore_from: str | None = option(None, "The save in --out to go on from, if the newest is damaged.")
 
 

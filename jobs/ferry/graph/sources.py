@@ -5,35 +5,29 @@ from __future__ import annotations
 import contextlib
 import itertools
 import zlib
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ferry.data import datasets
-from ferry.graph import runners
+from ferry.graph import pipelines, runners
 from ferry.graph.arrays import open_arrays
 from ferry.graph.options import Data
-from ferry.graph.pipeline import find_pipeline, to_definition
 from ferry.runs import buckets
 from ferry.weights import models
 from ferry_convert.vocabulary import OPENAI_FILES
 from ferry_core import events, textfiles
-from ferry_core.errors import UserError, as_given
+from ferry_core.errors import UserError, as_given, some
 from ferry_core.gpt2.batches import Corpus, RandomBatches, Shape
-from ferry_graph import Input, Step
+from ferry_graph import Graph, Input, Step, opsets
+from ferry_graph.feeding import as_constants
 from ferry_graph.graph import ALIASES, node_name, tensor_name
-from ferry_graph.passes import seeding
+from ferry_graph.passes.pipeline import find_pipeline
 from ferry_graph.runner import Batch
 
-T = TypeVar("T")
-
-AHEAD = 2  # steps for which the pipeline's batches are ready
-_REPLAYED_AT_ONCE = 256
 _ANY_TOKEN = 1 << 31
 
 # For each kind of source, whole numbers from which it goes on. A source that has none starts at its beginning.
@@ -61,33 +55,38 @@ def open_source(
 
     The pipeline may read from the bucket of `run`, which is by default the graph's own place.
     """
-    if data.batches:
-        return _from_file(step, Path(buckets.local_dataset(data.batches, emit)).expanduser(), at, emit)
-    if data.dataset:
+    names = {node.name for node in step.nodes} | {each.feature for each in step.inputs}
+    keys = [node_name(key) for key in batched(data, emit)]
+    # Arrays for placeholders that only the pipeline has are whole datasets, with which the program initialized it.
+    is_whole = bool(keys) and all(key not in names and _is_placeholder(step.graph, key) for key in keys)
+    if data.batches and not is_whole:
+        return _from_file(step, _batches_file(data.batches, emit), at, emit)
+    if data.dataset and not data.batches:
         return contextlib.nullcontext(_from_tokens(step, data, data.dataset, at, emit))
     if not step.inputs:
         return contextlib.nullcontext(Source(itertools.repeat(({}, {}))))
-    return _from_pipeline(step, data, feeds, at, number, run or as_given(step.graph.path), emit)
+    pipeline, arrays = find_pipeline(step, feeds, data.iterator), {}
+    if data.batches:
+        with open_arrays(_batches_file(data.batches, emit)) as found:
+            arrays = as_constants(step.graph, {str(key): each.whole() for key, each in found.items()})
+    reader = pipelines.Reader(pipeline, arrays, data, run or as_given(step.graph.path), emit)
+    return _from_pipeline(step, reader, data, at, number, emit)
+
+
+def _batches_file(given: str, emit: events.Emit) -> Path:
+    return Path(buckets.local_dataset(given, emit)).expanduser()
+
+
+def _is_placeholder(graph: Graph, name: str) -> bool:
+    return name in graph.nodes and graph.nodes[name].op in opsets.PLACEHOLDERS
 
 
 def batched(data: Data, emit: events.Emit) -> list[str]:
     """The names of the arrays in `--batches`."""
     if not data.batches:
         return []
-    with open_arrays(Path(buckets.local_dataset(data.batches, emit)).expanduser()) as found:
+    with open_arrays(_batches_file(data.batches, emit)) as found:
         return list(filter(None, found))
-
-
-def ahead(items: Iterator[T], depth: int = AHEAD) -> Iterator[T]:
-    """The same items, which a thread takes early. An error comes in its turn."""
-    pool = ThreadPoolExecutor(1)
-    try:
-        waiting = deque(pool.submit(next, items, None) for _ in range(depth))
-        while (item := waiting.popleft().result()) is not None:
-            waiting.append(pool.submit(next, items, None))
-            yield item
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _readers(step: Step, wanted: Input) -> int:
@@ -111,7 +110,10 @@ def _from_file(step: Step, path: Path, at: Positions, emit: events.Emit) -> Iter
             raise UserError(f"must hold as many steps of each input, and has {counts}", path)
         features = {each.feature for each in step.inputs}
         if odd := [key for key in arrays if key not in features and node_name(key) not in step.graph.nodes]:
-            emit(events.Note(f"{as_given(path)}: the graph has no {', '.join(odd)}", warning=True))
+            if unfed := [name for name in step.defaults if name not in map(tensor_name, arrays)]:
+                hint = f"rename it if it is for {some(unfed)}, or else leave it out"
+                raise UserError(f"has {some(odd)}, which the graph lacks", path, hint=hint)
+            emit(events.Note(f"{as_given(path)}: the graph has no {some(odd)}"))
         arrays = {
             key: each
             for key, each in arrays.items()
@@ -209,44 +211,15 @@ def _table_size(step: Step, tokens: Input) -> int:
 
 @contextlib.contextmanager
 def _from_pipeline(
-    step: Step, data: Data, feeds: Mapping[str, Any], at: Positions, number: int, run: str, emit: events.Emit
+    step: Step, reader: pipelines.Reader, data: Data, at: Positions, number: int, emit: events.Emit
 ) -> Iterator[Source]:
-    """TensorFlow cannot save every iterator, so a resume draws again what the run has had."""
-    pipeline = find_pipeline(step, feeds)
     done = 0 if data.sloppy else int(at.get("pipeline", np.zeros(1, int))[0])
-    definition = to_definition(pipeline, data, seeding.number_for(data.seed, number - done), run, emit)
-    # Each call of a step that reads the pipeline gets a batch of its own.
-    draws_a_step = max(_readers(step, each) for each in step.inputs)
-    tensors = list(dict.fromkeys(name for each in pipeline.tensors.values() for name in each))
     with runners.sealed_tf1(emit) as child:
-        running = child.create(
-            "graph.pipeline:Pipeline", definition, step.graph.path, pipeline.set_up, tensors
-        )
-        for start in range(0, done, _REPLAYED_AT_ONCE):
-            count = min(_REPLAYED_AT_ONCE, done - start)
-            running.skip(count * draws_a_step)
-            emit(events.Progress("finding the run's place in its data", start + count, done, "steps"))
-
-        def items() -> Iterator[tuple[Batch, Positions]]:
-            for taken in itertools.count(done + 1):
-                if None in (drawn := [running.next() for _ in range(draws_a_step)]):
-                    return
-                batch = {}
-                for each in step.inputs:
-                    calls = [
-                        _stacked([values[name] for name in pipeline.tensors[each.name]]) for values in drawn
-                    ]
-                    batch[each.name] = _stacked(calls[: _readers(step, each)])
-                yield batch, {} if data.sloppy else {"pipeline": np.array([taken])}
-
-        with contextlib.closing(ahead(items())) as coming:  # type: ignore[type-var]
-            if (first := next(coming, None)) is None and not done:
-                hint = "are its files empty? --data=OLD=NEW moves their paths"
-                raise UserError("has a pipeline that gives no batch", step.graph.path, hint=hint)
-            yield Source(itertools.chain([first], coming) if first else iter(()), None if first else 0)
-
-
-def _stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
-    if len({part.shape for part in parts}) > 1:
-        raise UserError("the pipeline gives batches of several shapes for one step", hint="give --batches")
-    return np.stack(parts) if len(parts) > 1 else parts[0]
+        batches = reader.batches(child, step, number - done, done)
+        if (first := next(batches, None)) is None and not done:
+            hint = "are its files empty? --data=OLD=NEW moves their paths"
+            raise UserError("has a pipeline that gives no batch", step.graph.path, hint=hint)
+        with contextlib.closing(pipelines.ahead(batches)) as coming:
+            counted = enumerate(itertools.chain([first], coming) if first else (), done + 1)
+            items = ((batch, {} if data.sloppy else {"pipeline": np.array([n])}) for n, batch in counted)
+            yield Source(items, None if first else 0)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ferry.graph.pipeline import find_pipeline
 from ferry_core.errors import UserError, as_given
 from ferry_graph import Step, check_runnable, opsets, read_graph, unsupported
 from ferry_graph.analysis.step import some_step
+from ferry_graph.passes.pipeline import find_pipeline
 
 
 @dataclass(frozen=True)

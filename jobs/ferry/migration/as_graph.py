@@ -13,7 +13,6 @@ from typing import Any
 
 from ferry.graph import options as groups
 from ferry.graph import saves
-from ferry.graph.pipeline import find_pipeline
 from ferry.graph.sources import open_source
 from ferry.migration.anatomy import Anatomy
 from ferry.migration.old import NewRun, OldRun
@@ -25,9 +24,10 @@ from ferry_core.accelerators import Accelerator
 from ferry_core.errors import UserError, as_given, some
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Model
-from ferry_graph import Graph, Step, check_runnable, restore
+from ferry_graph import Choice, Graph, Step, check_runnable, restore
 from ferry_graph.graph import node_name
 from ferry_graph.passes import paths
+from ferry_graph.passes.pipeline import find_pipeline
 
 # In the new folder: the old save with its graph, and the data that lay beside it.
 START, DATA = "start", "data"
@@ -61,7 +61,7 @@ def migrate(
             with open_source(_beside(step, start), data, chosen.feeds, {}, number, events.ignore):
                 flags[flag] = old.read_as_it_was(found, start, folder, name, emit)
     else:
-        moves, lacks = _move_pipeline(old, chosen, flags.get("data", ()), folder, name)
+        moves, lacks = _move_pipeline(old, chosen, flags, folder, name)
         flags |= {"data": moves} if moves else {}
     if lacks:
         emit(events.Note(f"the command needs data: {lacks}", warning=True))
@@ -107,7 +107,7 @@ def _check(old: OldRun, chosen: Chosen) -> list[str]:
         for name in fresh
         if is_declared and graph.variables[name].trainable and graph.variables[name].shape
     ]:
-        hint = "`ferry graph train` goes on with new ones in their place"
+        hint = "`ferry graph train --initialize` goes on with new ones in their place"
         raise UserError(f"lacks the weights {some(absent)}", graph.checkpoint, hint=hint)
     return fresh
 
@@ -168,11 +168,14 @@ def _copy_model_files(
 
 
 def _move_pipeline(
-    old: OldRun, chosen: Chosen, given: tuple[str, ...], folder: Path, name: str
+    old: OldRun, chosen: Chosen, flags: Mapping[str, Any], folder: Path, name: str
 ) -> tuple[tuple[str, ...], str | None]:
     """The values of `--data`, and what the run still lacks. Files in the old folder are copied to the new one."""
+    given, step = flags.get("data", ()), chosen.step
     try:
-        named = find_pipeline(chosen.step, chosen.feeds).files if chosen.step.inputs else []
+        named = find_pipeline(step, chosen.feeds, flags.get("iterator", ())).files if step.inputs else []
+    except Choice:
+        raise
     except UserError as error:
         return given, f"the graph {error.cause}; {error.hint}"
     moves, absent, home = groups.Data(data=given).moves(), [], old.checkpoint.path.parent
