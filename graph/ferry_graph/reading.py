@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -41,7 +42,7 @@ def read_graph(run: str | os.PathLike[str], tag: str = "serve") -> Graph:
         hint = "TensorFlow saves it beside each checkpoint, as a .meta file or as graph.pbtxt"
         raise UserError("has no graph", run, hint=hint)
     with decoding(file):
-        return _decode(_parse(file, tag), file, checkpoint)
+        return _decode(_parse(file, tag), file, checkpoint, one_worker.alone)
 
 
 def parse_graph(meta_graph: bytes, path: Path) -> Graph:
@@ -130,7 +131,9 @@ def _saved_model_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("ferry.SavedModel"))
 
 
-def _decode(meta: Any, path: Path, checkpoint: Path | None) -> Graph:
+def _decode(
+    meta: Any, path: Path, checkpoint: Path | None, rewrite: Callable[[Nodes], Nodes] = dict
+) -> Graph:
     library = meta.graph_def.library.function
     count = len(meta.graph_def.node) + sum(len(function.node_def) for function in library)
     if count > MAX_NODES:

@@ -50,7 +50,7 @@ class Pipeline:
 def find_pipeline(
     step: Step, feeds: Mapping[str, Any], iterators: Sequence[str] = (), ask: Ask = refuse
 ) -> Pipeline:
-    """`feeds` are for the pipeline's own placeholders, such as its file names. `iterators` choose among its datasets."""
+    """`feeds` are for the pipeline's own placeholders, such as file names. `iterators` choose among datasets."""
     graph = step.graph
     if unfed := [each.name for each in step.inputs if each.op in opsets.PLACEHOLDERS]:
         hint = f"{OTHER_SOURCES}; give a setting with --feed=NAME=VALUE"
@@ -179,7 +179,7 @@ class _Cutter:
         return self._from_checkpoint(assigns[0])
 
     def _from_checkpoint(self, node: Node) -> str:
-        """What the saver would give this op, it gets from reads of its own. The saver's one read takes the whole model."""
+        """The op gets reads of its own in place of the saver's, which takes the whole model at once."""
         graph, inputs = self._graph, list(node.inputs)
         for at, tensor in enumerate(map(graph.origin, node.inputs)):
             if (saver := graph.node(tensor)).op != "RestoreV2":

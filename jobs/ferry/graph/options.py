@@ -15,7 +15,9 @@ from ferry_core.options import REQUIRED, group, option
 
 T = TypeVar("T")
 
-RUN_HELP = "The old run: its folder, a checkpoint, a .meta, or a graph.pbtxt beside a checkpoint."
+RUN_HELP = (
+    "The old run: its folder, a checkpoint, a .meta or graph.pbtxt beside one, a SavedModel or a Keras .h5."
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class Choices:
 class Data:
     """Data. By default it comes from the graph's own pipeline."""
 
-    data: tuple[str, ...] = option((), "OLD=NEW: the pipeline's file or folder OLD is now at NEW.")
+    data: tuple[str, ...] = option(
+        (), "OLD=NEW: the pipeline's file or folder OLD is now at NEW.", displaces=["batches", "dataset"]
+    )
     iterator: tuple[str, ...] = option(
         (), "The initializer or the handle of the training set, if the pipeline can read several datasets."
     )
@@ -69,8 +73,11 @@ class Data:
     batches: str | None = option(
         None,
         "Train on exactly these: an .npz of [step, ...] arrays by tensor name, or an .npy for one input.",
+        displaces=["dataset"],
     )
-    dataset: str | None = option(None, "Text or token files, for a graph whose one input is tokens.")
+    dataset: str | None = option(
+        None, "Text or token files, for a graph whose one input is tokens.", displaces=["batches"]
+    )
     batch_size: int | None = option(None, "Rows of --dataset, if the graph leaves that open.", minimum=1)
     sample_ctx: int | None = option(
         None, "Tokens in each row, if the graph leaves that open. Default: n_ctx in hparams.json.", minimum=1
@@ -98,6 +105,7 @@ class Devices:
         None,
         "Fail unless JAX runs on this kind of device. Default: the best one present.",
         choices=("cpu", "gpu", "tpu"),
+        remembered=False,
     )
 
 
@@ -106,7 +114,9 @@ class TrainingDevices(Devices):
     """JAX devices and pods."""
 
     precision: str | None = precision_option()
-    pod: bool = option(False, "Spread a step over all hosts of a pod. Give every host the same command.")
+    pod: bool = option(
+        False, "Spread a step over all hosts of a pod. Give every host the same command.", remembered=False
+    )
 
     @property
     def placement(self) -> Placement:
@@ -120,14 +130,20 @@ class Saving:
     save_every: int = option(-1, "Save every this many steps; -1 or 0 does not.", minimum=-1)
     save_time: float = option(15.0, "Save every this many minutes; -1 or 0 does not.", minimum=-1)
     max_to_keep: int = option(5, "Checkpoints to keep; -1 or 0 keeps all.", minimum=-1)
-    initialize: bool = option(False, "Start the weights that the checkpoint lacks from their initializers.")
-    restore_from: str | None = option(None, "The save in --out to go on from, if the newest is damaged.")
+    initialize: bool = option(
+        False, "Start the weights that the checkpoint lacks from their initializers.", remembered=False
+    )
+    restore_from: str | None = option(
+        None, "The save in --out to go on from, if the newest is damaged.", remembered=False
+    )
 
 
 @dataclass(frozen=True)
 class Job:
-    run: str = option(REQUIRED, RUN_HELP, positional=True)
-    out: str = option(REQUIRED, "The folder for the new saves and metrics. A run in it is resumed.")
+    run: str = option(REQUIRED, RUN_HELP, positional=True, remembered=False)
+    out: str = option(
+        REQUIRED, "The folder for the new saves and metrics. A run in it is resumed.", remembered=False
+    )
     steps: int | None = option(
         None, "Stop at this step, counting the old run's. Default: when the data ends.", minimum=1
     )
@@ -140,18 +156,19 @@ class Job:
     saving: Saving = group(Saving)
 
 
+def as_words(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """From Python, `feed`, `data` and `carry` may also be mappings."""
+
+    def pairs(given: Mapping[str, Any]) -> list[str]:
+        return [
+            f"{key}={value.tolist() if hasattr(value, 'tolist') else value}" for key, value in given.items()
+        ]
+
+    return {name: pairs(given) if isinstance(given, Mapping) else given for name, given in flags.items()}
+
+
 def build(cls: type[T], flags: Mapping[str, Any]) -> T:
-    """From Python, `feed` and `data` may also be mappings."""
-
-    def word(value: Any) -> str:
-        return str(value.tolist() if hasattr(value, "tolist") else value)
-
-    paired = {
-        name: [f"{key}={word(value)}" for key, value in given.items()]
-        for name, given in flags.items()
-        if isinstance(given, Mapping)
-    }
-    return options.build(cls, {**flags, **paired})
+    return options.build(cls, as_words(flags))
 
 
 def _pairs(words: Sequence[str], flag: str, form: str) -> dict[str, str]:

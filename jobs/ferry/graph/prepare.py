@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ferry.graph import saves, sources
+from ferry.graph import keras, saves, sources
 from ferry.graph.options import Choices, Data, Job
 from ferry.runs import buckets, resuming
 from ferry_convert import locate, open_checkpoint
 from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given, some
-from ferry_graph import Graph, Step, find_step, opsets, read_graph
+from ferry_graph import Graph, Step, Variable, find_step, opsets, read_graph
+from ferry_graph.analysis.optimizers import written
 from ferry_graph.analysis.step import Ask, refuse
 from ferry_graph.graph import node_name, tensor_name
 from ferry_graph.protos import STRING
 
-_LISTED = 4
-
 
 def open_graph(run: str, emit: events.Emit) -> Graph:
-    return read_graph(buckets.local_run(run, emit))
+    local = buckets.local_run(run, emit)
+    return read_graph(keras.as_run(model, emit) if (model := keras.find_model(local)) else local)
 
 
 def graph_to_train(job: Job, folder: Path, emit: events.Emit) -> tuple[Graph, bool]:
@@ -82,20 +83,35 @@ def choose_step(
     return step, feeds
 
 
-def note_start(step: Step, restored: Any, number: int, emit: events.Emit) -> None:
+def check_weights(step: Step, restored: Collection[str], may_initialize: bool) -> None:
+    """An optimizer's slots may start anew. Weights that its saver left out, the program loaded from elsewhere."""
     graph = step.graph
-    fresh = [name for name in step.variables if name not in restored and not graph.variables[name].local]
-    text = f"Going on from step {number:,}" + f" of {as_given(graph.checkpoint or '')}" * bool(
-        graph.checkpoint
-    )
-    emit(
-        events.Note(text + f"; it lacks {_some(fresh, 2)}, which start from their initializers" * bool(fresh))
-    )
-    if graph.checkpoint and (skipped := list(open_checkpoint(graph.checkpoint).skipped)):
-        emit(
-            events.Note(f"these are not numbers, and the new saves lack them: {_some(skipped)}", warning=True)
-        )
+    trained = {name for optimizer in step.optimizers for name in optimizer.variables}
+    changed = {written(graph, node) for node in step.nodes if opsets.writes(node.op)}
+
+    def is_lost(variable: Variable) -> bool:
+        if variable.name in trained:
+            return True
+        start = graph.constant(variable.initial_value) if variable.initial_value else None
+        is_in_graph = start is not None and start.any()
+        return bool(variable.shape) and variable.name not in changed and not is_in_graph
+
+    lost = [name for name in _fresh(step, restored) if is_lost(graph.variables[name])]
+    if lost and not may_initialize:
+        hint = "--initialize starts them from their initializers"
+        raise UserError(f"lacks the weights {some(lost)}", graph.checkpoint, hint=hint)
 
 
-def _some(names: Any, most: int = _LISTED) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+def note_start(step: Step, restored: Collection[str], number: int, emit: events.Emit) -> None:
+    text = f"Going on from step {number:,}"
+    if step.graph.checkpoint:
+        text += f" of {as_given(step.graph.checkpoint)}"
+    if fresh := _fresh(step, restored):
+        text += f"; it lacks {some(fresh, limit=2)}, which start from their initializers"
+    emit(events.Note(text))
+
+
+def _fresh(step: Step, restored: Collection[str]) -> list[str]:
+    """But for those that ferry has added."""
+    absent = (name for name in step.variables if name not in restored and not name.startswith("ferry/"))
+    return [name for name in absent if not step.graph.variables[name].local]

@@ -17,7 +17,7 @@ from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError
 from ferry_core.hardware import precision_for
 from ferry_graph import Call, Graph, Step, check_runnable, check_safe, definition
-from ferry_graph.passes import for_tf1, paths, seeding
+from ferry_graph.passes import for_tf1, nhwc, paths, seeding
 from ferry_graph.runner import Batch, Result, Runner
 
 
@@ -38,8 +38,10 @@ def start(
                 emit(events.Note(f"On tf1 a resume does not repeat the draws of {', '.join(left)}"))
             yield runner
         return
-    with backends.start("jax", emit) as ours, ours.find("devices:explaining_exhaustion")():
-        chosen = ours.find("devices:choose")(devices.max_cores, devices.platform)
+    from ferry_jax import devices as jax_devices
+
+    with backends.start("jax", emit), jax_devices.explaining_exhaustion():
+        chosen = jax_devices.choose(devices.max_cores, devices.platform)
         yield JaxRunner(step, restored, seed, chosen, precision_for(devices.precision))
 
 
@@ -91,7 +93,7 @@ class Tf1Runner:
         watched: Sequence[str] = (),
     ) -> None:
         self.step, self._seed = seeding.seeded(step), seed
-        graph, fresh = for_tf1.lowered(self.step), {}
+        graph, fresh = nhwc.channels_last(for_tf1.lowered(self.step)), {}
         for name in (name for name in step.variables if name not in restored):
             if (initial := graph.variables[name].initial_value) is None:
                 raise UserError(f"has no initializer for {name}, which its checkpoint lacks", graph.path)
@@ -102,7 +104,9 @@ class Tf1Runner:
         nodes = graph.needed([*wanted, *targets, *restored, *fresh, *fresh.values()])
         check_safe(graph, nodes)
         serialized = paths.guarded(graph, definition(graph, nodes)).SerializeToString()
-        self.session = child.create("graph.session:Session", serialized, graph.path, [*restored, *fresh])
+        self.session = child.create(
+            "graph.session:Session", serialized, graph.path, [*restored, *fresh], not watched
+        )
         shapes = (
             restored.shapes
             if isinstance(restored, Checkpoint)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ferry.graph import keras
 from ferry.runs import folders
-from ferry_convert import Checkpoint, open_checkpoint, write_checkpoint
+from ferry_convert import Checkpoint, bundle, open_checkpoint
 from ferry_convert.checkpoint import LazyTensor
-from ferry_core import checkpoints, files
-from ferry_core.errors import JobFailed, UserError
+from ferry_core import files
+from ferry_core.errors import JobFailed, UserError, some
 from ferry_graph import Graph, Step, restore, to_checkpoint
 
 FORMAT = 1
@@ -65,59 +66,56 @@ def step_in_name(checkpoint: Path) -> int:
     return int(named[1]) if named else 0
 
 
-def other_tensors(graph: Graph) -> dict[str, np.ndarray]:
-    """What the checkpoint holds beside the graph's variables, to be handed on."""
-    stored = open_checkpoint(graph.checkpoint) if graph.checkpoint else {}
-    known = {variable.saved_as for variable in graph.variables.values()}
-    return {name: stored[name] for name in stored if name not in known and not name.startswith("ferry/")}
-
-
 def copy_side_files(graph: Graph, folder: Path, step: int) -> None:
     """The sizes and the vocabulary that programs look for beside a checkpoint. Files that are there stay."""
     for file in sorted(graph.path.parent.iterdir()):
         if _SIDE_FILE.fullmatch(file.name) and file.is_file() and not (folder / file.name).exists():
             files.write_bytes(folder / file.name, file.read_bytes())
+    keras.copy_model(graph, folder)
     with contextlib.suppress(UserError):
         if folders.read_counter(graph.path.parent) == step:
             files.write_text(folder / _COUNTER, f"{step}\n")
 
 
-def save(
-    folder: Path,
-    graph: Graph,
-    variables: Mapping[str, Any],
-    position: Position,
-    others: Mapping[str, np.ndarray],
-    keep: int,
-) -> Path:
-    """Write a whole save or nothing, and then keep ferry's newest `keep`. Returns its prefix."""
-    state, path = to_checkpoint(graph, variables), checkpoints.path_for(folder, position.step, "tf1")
-    weights = {each.saved_as for each in graph.variables.values() if each.trainable}
+class Writer:
+    """Writes the graph's variables with all else that its checkpoint holds, which is read now: it may be pruned."""
 
-    def checked(name: str) -> np.ndarray:
-        # A loss comes from before its update, so a finite loss does not vouch for the weights after it.
-        if not np.isfinite(value := state[name]).all():
-            raise JobFailed(
-                f"{name} is not finite after step {position.step}; the run stops without saving it"
-            )
-        return value
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        stored = open_checkpoint(graph.checkpoint) if graph.checkpoint else Checkpoint(graph.path, "tf1", {})
+        known = {variable.saved_as for variable in graph.variables.values()}
+        self._others = {
+            name: stored[name] for name in stored if name not in known and not name.startswith("ferry/")
+        }
+        if stored.skipped and stored.format != "tf1":
+            cause = f"holds {some(stored.skipped)}, which are not numbers and cannot be kept in a new save"
+            raise UserError(cause, stored.path, hint="restore it on TF 1.15, and save it again")
+        self._opaque = bundle.read_opaque(stored.path) if stored.skipped else {}
 
-    lazy = {
-        name: LazyTensor(x.shape, x.dtype, x.view) for name, x in {**others, **position.to_tensors()}.items()
-    }
-    for name, tensor in state.lazy.items():
-        lazy[name] = (
-            LazyTensor(tensor.shape, tensor.dtype, partial(checked, name)) if name in weights else tensor
-        )
-    checkpoints.reserve(path)
-    meta = Path(f"{path}.meta")
-    files.write_bytes(meta, graph.meta.SerializeToString())
-    try:
-        write_checkpoint(path, state.holding(lazy), "tf1")
-    except BaseException:
-        files.remove(meta)
-        raise
-    if (folder / _COUNTER).is_file():
-        files.write_text(folder / _COUNTER, f"{position.step}\n")
-    checkpoints.prune(folder, max(keep, 0))
-    return path
+    def write(self, path: Path, variables: Mapping[str, Any], position: Position) -> None:
+        """A whole save, or nothing."""
+        graph, state = self._graph, to_checkpoint(self._graph, variables)
+        weights = {each.saved_as for each in graph.variables.values() if each.trainable}
+
+        def checked(name: str) -> np.ndarray:
+            # A loss comes from before its update, so a finite loss does not vouch for the weights after it.
+            if not np.isfinite(value := state[name]).all():
+                raise JobFailed(
+                    f"{name} is not finite after step {position.step}; the run stops without saving it"
+                )
+            return value
+
+        beside = {**self._others, **position.to_tensors()}
+        lazy = {name: LazyTensor(x.shape, x.dtype, x.view) for name, x in beside.items()}
+        for name, tensor in state.lazy.items():
+            lazy[name] = replace(tensor, read=partial(checked, name)) if name in weights else tensor
+        meta = Path(f"{path}.meta")
+        files.write_bytes(meta, graph.meta.SerializeToString())
+        try:
+            bundle.write(path, state.holding(lazy), self._opaque)
+        except BaseException:
+            files.remove(meta)
+            raise
+        if (counter := path.with_name(_COUNTER)).is_file():
+            files.write_text(counter, f"{position.step}\n")
+        keras.update_model(graph, path.parent, variables)

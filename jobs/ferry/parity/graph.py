@@ -52,7 +52,7 @@ def check_graph(
 
 def load(job: GraphSteps, emit: events.Emit) -> tuple[Step, Tensors, list[Batch], int]:
     """The step, its variables, its next batches, and how many steps came before those."""
-    step, feeds = prepare.choose_step(prepare.open_graph(job.run, emit), job.choices, emit)
+    step, feeds = prepare.choose_step(prepare.open_graph(job.run, emit), job.choices, emit, job.data)
     runners.check("jax", step)
     restored, start = restore(step.graph, step.variables), saves.read_position(step)
     with open_source(step, job.data, feeds, {}, start.step, emit) as source:
@@ -90,9 +90,7 @@ def both_backends(
     ):
         devices = jax_devices.choose(wanted.max_cores, wanted.platform)
         both = Backends(
-            reference=lambda step, state, watched: Tf1Runner(
-                child, replace(step, graph=nhwc.channels_last(step.graph)), state, seed, watched
-            ),
+            reference=lambda step, state, watched: Tf1Runner(child, step, state, seed, watched),
             candidate=lambda step, state: JaxRunner(step, state, seed, devices),
         )
         yield both, [each.call(each.find("versions:versions")) for each in (child, ours)]

@@ -95,7 +95,7 @@ def test_the_run_its_data_and_the_output_may_be_in_a_bucket(cli, old_run, monkey
         words = ("graph", "train", run, "--out=gs://runs/new", "--max_to_keep=1")
         assert "saved gs://runs/new/model.ckpt-2" in cli(*words, "--steps=2").stderr
         buckets.new_machine(monkeypatch, workdir / "other")
-        cli(*words)
+        cli(*words, "--steps=None")
         assert [name for name in bucket.names("new") if name.endswith(".meta")] == ["model.ckpt-6.meta"]
         copy = bucket.get("new", workdir / "copy")
         cli("graph", "train", old / "run", f"--data=gs://runs={old}", "--out=local")

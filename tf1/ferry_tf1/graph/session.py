@@ -13,7 +13,8 @@ from ferry_tf1.graph.loading import explained, load, portable
 
 
 class Session:
-    def __init__(self, definition: bytes, path: Path, variables: Sequence[str]) -> None:
+    def __init__(self, definition: bytes, path: Path, variables: Sequence[str], optimize: bool) -> None:
+        """To `optimize` the graph changes tensors that nothing but a comparison would look at."""
         self._path, graph = path, load(definition, path)
         self._reads, self._writes, self._values = {}, {}, {}
         with graph.as_default(), graph.name_scope("ferry_state"):
@@ -28,7 +29,9 @@ class Session:
                     self._reads[name] = variable
                     self._writes[name] = tf.assign(variable, value, validate_shape=False).op
         # In the caller's thread, ops run in the same order each time.
-        self._session = tf.Session(graph=graph, config=tf.ConfigProto(inter_op_parallelism_threads=-1))
+        config = tf.ConfigProto(inter_op_parallelism_threads=-1)
+        config.graph_options.rewrite_options.disable_meta_optimizer = not optimize
+        self._session = tf.Session(graph=graph, config=config)
 
     def assign(self, values: Mapping[str, np.ndarray]) -> None:
         feeds = {self._values[name]: value for name, value in values.items()}

@@ -1,0 +1,190 @@
+"""What a program did around its graph: ferry does the same and ends with TensorFlow's variables, or it asks."""
+
+import functools
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import ferry
+from ferry_convert import open_checkpoint
+from ferry_graph import find_step, read_graph
+from support.graph_runs import assert_same_run, losses, metrics
+
+pytestmark = pytest.mark.tf1
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module")
+def habit(tf1, tmp_path_factory):
+    @functools.cache
+    def build(program, *arguments):
+        folder = tmp_path_factory.mktemp(program)
+        tf1.call("tf1_habits.build", program, str(folder), *arguments)
+        return folder
+
+    return build
+
+
+@pytest.fixture
+def train(cli):
+    def run(old, *flags, out="new", fed=True, status=0):
+        batches = [f"--batches={old}/batches.npz"] if fed else []
+        said = cli("graph", "train", old / "run", f"--out={out}", *batches, *flags, status=status).stderr
+        assert status == 0 or not Path(out).exists()
+        return said
+
+    return run
+
+
+def assert_unbroken(old, new="new", unbroken="unbroken"):
+    expected, actual = open_checkpoint(old / unbroken), open_checkpoint(new)
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], 1e-4, 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("backend", ["jax", slow("tf1")])
+def test_moving_averages_and_the_count_of_steps_run_with_the_train_op(habit, train, backend):
+    train(old := habit("separate_updates"), f"--backend={backend}")
+    assert_unbroken(old)
+    assert find_step(read_graph(old / "run"), update_ops=["none"]).update_ops == ()
+
+
+def test_any_other_update_is_a_choice(habit, train):
+    assert "when they ran: clip; --update_ops=" in train(old := habit("clipped"), status=2)
+    train(old, "--update_ops=clip")
+    assert_unbroken(old)
+    assert find_step(read_graph(old / "run"), update_ops=["auto"]).left_out == ("clip",)
+
+
+@pytest.mark.parametrize("kind", ["placeholder", "inverted", "variable", "resource variable", "v2"])
+def test_a_switch_is_set_to_training(habit, train, kind):
+    said = train(old := habit("with_switch", kind))
+    assert f"switch={'false' if kind == 'inverted' else 'true'}" in said
+    assert_unbroken(old)
+
+
+def test_a_flag_or_a_batch_overrides_a_switch_and_a_resume_keeps_the_flags(habit, train):
+    old = habit("with_switch", "placeholder")
+    train(old, "--feed=switch=false", "--learning_rate=1e-3", "--steps=4")
+    train(old, "--steps=6", fed=False)
+    assert [line["learning_rate"] for line in metrics("new")] == pytest.approx([1e-3] * 4)
+    np.savez("off.npz", switch=np.zeros(4, bool), **np.load(old / "batches.npz"))
+    train(old, "--batches=off.npz", "--learning_rate=1e-3", out="batched")
+    np.testing.assert_allclose(losses("new"), losses("batched"), 1e-6)
+    name = "batch_normalization/moving_mean"
+    np.testing.assert_array_equal(open_checkpoint("new")[name], open_checkpoint(old / "run")[name])
+
+
+def test_a_setting_that_the_program_may_have_changed_is_a_choice(habit, train):
+    old = habit("with_settings")
+    assert "would now be: keep=1.0, kept=1.0, scale=2.0; give each" in train(old, status=2)
+    np.savez("typo.npz", onn=np.zeros(4), **np.load(old / "batches.npz"))
+    given = "--feed=keep=0.5,kept=1,scale=2"
+    assert "has onn, which the graph lacks" in train(old, given, "--batches=typo.npz", status=2)
+    train(old, given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("looped", "jax"), ("unrolled", "jax"), slow("open", "jax"), slow("open", "tf1")]
+)
+def test_a_recurrent_state_is_a_choice_and_is_carried_across_a_resume(habit, train, kind, backend):
+    assert "--carry=auto" in train(old := habit("recurrent", kind), status=2)
+    train(old, "--carry=auto", "--steps=4", f"--backend={backend}")
+    train(old, "--steps=6")
+    assert_unbroken(old)
+
+
+@pytest.mark.parametrize("kind", ["own", "own, unrolled"])
+def test_a_state_that_the_program_could_not_reach_is_no_choice(habit, kind):
+    assert not find_step(read_graph(habit("recurrent", kind) / "run")).carried
+
+
+def test_weights_that_the_checkpoint_lacks_are_not_made_up_unasked(habit, train):
+    assert "lacks the weights table; --initialize" in train(old := habit("without_its_table"), status=2)
+    train(old, "--initialize")
+
+
+@pytest.mark.parametrize("kind", ["initializer", "handle"])
+def test_the_training_set_is_a_choice(cli, habit, train, kind):
+    old = habit("two_datasets", kind)
+    assert "training set: test, training; name" in train(old, fed=False, status=2)
+    assert json.loads(cli("inspect", old / "run", "--json").stdout)["graph"]["choices"] == {
+        "iterator": ["test", "training"]
+    }
+    train(old, "--iterator=training", "--steps=6", fed=False)
+    assert_unbroken(old)
+
+
+def test_whole_arrays_go_to_the_pipelines_initializer_in_each_epoch(habit, train):
+    old = habit("fed_arrays")
+    assert "needs a value for whole" in train(old, fed=False, status=2)
+    train(old, f"--batches={old}/whole.npz")
+    assert_unbroken(old)
+    train(old, "--epochs=2", fed=False)
+    assert len(losses("new")) == 8
+
+
+def test_a_saved_table_is_used_and_stays_in_the_save(habit, train, tf1):
+    train(old := habit("saved_table"), "--steps=4", "--max_to_keep=1", fed=False)
+    train(old, "--steps=6", fed=False)
+    assert_unbroken(old)
+    assert tf1.call("tf1_habits.restored", str(Path("new").absolute())) == [b"a note"]
+
+
+@pytest.mark.parametrize("flags", [[], slow(["--sloppy"])])
+def test_queue_runners_read_a_folder_that_was_on_windows(habit, train, flags):
+    old = habit("queues", False)
+    assert r"reads no file at E:\wrok" in train(old, r"--data=E:\wrok=data", fed=False, status=2)
+    assert "The data ends after step 6" in train(old, rf"--data=E:\work={old}/data", *flags, fed=False)
+    assert_unbroken(old)
+
+
+@pytest.mark.slow
+def test_a_shuffling_queue_resumes_exactly(habit, train):
+    old = habit("queues", True)
+    for out, last in (("whole", 6), ("parts", 4), ("parts", 6)):
+        train(old, f"--data=E:/work={old}/data", f"--steps={last}", out=out, fed=False)
+    assert_same_run("whole", "parts")
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [("horovod", "jax"), ("replicas", "jax"), slow("horovod", "tf1"), slow("replicas", "tf1")],
+)
+def test_one_worker_of_several_trains_alone(habit, train, kind, backend):
+    train(old := habit("one_of_several", kind), f"--backend={backend}")
+    assert_unbroken(old)
+
+
+def test_a_single_file_checkpoint_and_an_input_of_no_columns_train(habit, train):
+    train(old := habit("single_file"))
+    assert_unbroken(old)
+
+
+def test_a_compiled_keras_file_trains_and_comes_back_as_one(cli, habit):
+    old = habit("keras")
+    for last in (4, 6):
+        cli(
+            "graph", "train", old / "model.h5", f"--batches={old}/batches.npz", "--out=new", f"--steps={last}"
+        )
+    assert_unbroken(old, "new/model.h5", "unbroken.h5")
+    with_code = habit("keras", True) / "model.h5"
+    assert "has a Lambda layer" in cli("graph", "train", with_code, "--out=other", status=2).stderr
+
+
+def test_load_graph_gives_tensorflows_values_in_64_bits_or_refuses(habit):
+    graph = ferry.load_graph(habit("wide_numbers") / "run")
+    large, small = {"ids": np.int64([2**40 + 5])}, {"ids": np.int64([123456])}
+    for name, batch, expected in (
+        ("row", large, 781),
+        ("cross", small, 368),
+        ("age", {"time": 1.6e9 + 51}, 50),
+    ):
+        function = graph.function(name)
+        assert function(graph.state, batch) == expected
+        with pytest.raises(ferry.UserError, match="needs 64 bits"):
+            jax.jit(functools.partial(function, batch=batch))(graph.state)
+    assert jax.jit(graph.function("row"))(graph.state, small) == 456

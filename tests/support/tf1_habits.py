@@ -1,0 +1,265 @@
+"""TF 1.15 programs whose graphs leave something to the Python around them. Python 3.7.
+
+Each saves `run/model-SAVED` and, having trained on as it would have, `unbroken/model-LAST`.
+"""
+
+import os
+
+import numpy as np
+import tensorflow as tf
+
+SAVED, LAST = 2, 6
+ROWS = np.random.RandomState(0).normal(5, size=(8 * LAST, 3)).astype(np.float32)
+
+
+def build(program, folder, *arguments):
+    tf.disable_control_flow_v2()
+    tf.set_random_seed(0)
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        return globals()[program](*arguments)
+    finally:
+        os.chdir(before)
+
+
+def _train(run_step, set_up=(), before_save=(), saver=None):
+    saver = saver or tf.train.Saver()
+    with tf.Session() as session:
+        session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+        session.run(set_up)
+        for number in range(1, LAST + 1):
+            run_step(session, ROWS[8 * number - 8 : 8 * number])
+            if number in (SAVED, LAST):
+                session.run(before_save)
+                saver.save(session, "run/model" if number == SAVED else "unbroken/model", number)
+    np.savez("batches.npz", x=ROWS.reshape(LAST, 8, 3)[SAVED:])
+
+
+def _minimize(h, step=None):
+    loss = tf.reduce_mean((tf.layers.dense(h, 1, name="head") - 3) ** 2, name="loss")
+    return tf.train.MomentumOptimizer(0.005, 0.5).minimize(loss, step, name="train")
+
+
+def _x():
+    return tf.placeholder(tf.float32, [8, 3], "x")
+
+
+def separate_updates():
+    """It runs the batch norms' updates with the train op, and then a moving average and the count of steps."""
+    x, step = _x(), tf.train.get_or_create_global_step()
+    h = tf.layers.batch_normalization(tf.reshape(x, [8, 1, 1, 3]), training=True, momentum=0.5)
+    h = tf.layers.batch_normalization(tf.reshape(h, [8, 3]) + x, training=True, momentum=0.5)
+    mean = tf.Variable(tf.zeros(3), False, name="mean")
+    own = tf.assign(mean, 0.9 * mean + 0.1 * tf.reduce_mean(h, 0))
+    train, average = _minimize(h), tf.train.ExponentialMovingAverage(0.9).apply(tf.trainable_variables())
+    tick, updates = tf.assign(step, step + 1), tf.get_collection(tf.GraphKeys.UPDATE_OPS)
+    tf.layers.batch_normalization(tf.placeholder(tf.float32, [8, 3], "other"), training=True)
+    tf.assign(mean, np.ones(3, np.float32))
+
+    def run_step(session, rows):
+        session.run([train, updates, own], {x: rows})
+        session.run([average, tick])
+
+    _train(run_step)
+
+
+def clipped():
+    x = _x()
+    train = _minimize(x)
+    clip = tf.group([w.assign(tf.clip_by_value(w, -0.1, 0.1)) for w in tf.trainable_variables()], name="clip")
+    _train(lambda session, rows: (session.run(train, {x: rows}), session.run(clip)))
+
+
+def with_switch(kind):
+    """Batch norm under a switch whose name tells nothing, and which is left in inference."""
+    x, feeds, on, off = _x(), {}, (), ()
+    if "variable" in kind:
+        switch = tf.Variable(False, False, name="switch", use_resource=kind == "resource variable")
+        on, off = switch.assign(True), switch.assign(False)
+    else:
+        switch = tf.placeholder_with_default(kind == "inverted", [], "switch")
+        feeds = {switch: kind != "inverted"}
+    if kind == "v2":
+        tf.enable_control_flow_v2()
+    training = tf.logical_not(switch) if kind == "inverted" else tf.identity(switch)
+    h = tf.layers.batch_normalization(tf.reshape(x, [8, 1, 1, 3]), training=training, momentum=0.5)
+    with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+        train = _minimize(h)
+    _train(lambda session, rows: (session.run(on), session.run(train, {x: rows, **feeds})), before_save=off)
+
+
+def with_settings():
+    """Of these, only the dropout that is on has a value that training could have had for certain."""
+    x = _x()
+    h = tf.nn.dropout(x, rate=tf.placeholder_with_default(0.5, [], "on"))
+    h = tf.nn.dropout(h, tf.placeholder_with_default(1.0, [], "keep"))
+    h = tf.nn.dropout(h, tf.Variable(1.0, False, name="kept"))
+    train = _minimize(h * tf.placeholder_with_default(2.0, [], "scale") * tf.Variable(0.1, False))
+    _train(lambda session, rows: session.run(train, {x: rows}))
+
+
+def recurrent(kind):
+    """It carries the state from its second step on, which is all that a run from the save can do."""
+    x = tf.placeholder(tf.float32, [None if kind == "open" else 8, 3], "x")
+    cells = tf.nn.rnn_cell
+    cell = cells.MultiRNNCell([cells.BasicLSTMCell(2), cells.GRUCell(2)])
+    first = (
+        None if kind.startswith("own") else cell.zero_state(tf.shape(x)[0] if kind == "open" else 8, x.dtype)
+    )
+    if kind.endswith("unrolled"):
+        _, last = tf.nn.static_rnn(cell, tf.split(x - 5, 3, 1), first, tf.float32)
+    else:
+        _, last = tf.nn.dynamic_rnn(cell, x[:, :, None] - 5, initial_state=first, dtype=tf.float32)
+    train, states = _minimize(last[-1]), []
+
+    def run_step(session, rows):
+        carried = {first: states[-1]} if first and len(states) > SAVED else {}
+        states.append(session.run([last, train], {x: rows, **carried})[0])
+
+    _train(run_step)
+
+
+def without_its_table():
+    x, table = _x(), tf.Variable(tf.zeros([3, 3]), False, name="table")
+    train = _minimize(x @ table)
+    saver = tf.train.Saver(tf.trainable_variables())
+    _train(lambda session, rows: session.run(train, {x: rows}), table.assign(np.eye(3)), saver=saver)
+
+
+def _datasets():
+    """The training set begins where the run was saved."""
+    rows = np.roll(ROWS, -8 * SAVED, 0)
+    return [tf.data.Dataset.from_tensor_slices(each).batch(8) for each in (-rows, rows)]
+
+
+def two_datasets(kind):
+    test, training = _datasets()
+    if kind == "handle":
+        iterators = [tf.data.make_initializable_iterator(each) for each in (test, training)]
+        for iterator, name in zip(iterators, ("test", "training")):
+            iterator.string_handle(name)
+        shared = tf.data.Iterator.from_string_handle(
+            tf.placeholder(tf.string, [], "handle"), tf.float32, [None, 3]
+        )
+    else:
+        shared = tf.data.Iterator.from_structure(tf.float32, [None, 3])
+        shared.make_initializer(test, "test"), shared.make_initializer(training, "training")
+    x = shared.get_next()
+    train = _minimize(x)
+    _train(lambda session, rows: session.run(train, {x: rows}))
+
+
+def fed_arrays():
+    whole = tf.placeholder(tf.float32, [None, 3], "whole")
+    x = tf.data.make_initializable_iterator(tf.data.Dataset.from_tensor_slices(whole).batch(8)).get_next()
+    train = _minimize(x)
+    _train(lambda session, rows: session.run(train, {x: rows}))
+    np.savez("whole.npz", whole=ROWS[8 * SAVED :])
+
+
+def saved_table():
+    """Python filled the table once, and the checkpoint keeps it, with a variable of text."""
+    table = tf.contrib.lookup.MutableHashTable(tf.string, tf.float32, 0, name="vocabulary")
+    words = tf.data.Dataset.from_tensors(["a", "b", "c"]).repeat().make_one_shot_iterator().get_next()
+    tf.Variable("a note", name="note")
+    train = _minimize(tf.reshape(table.lookup(words), [1, 3]))
+    _train(lambda session, _: session.run(train), table.insert(["a", "b", "c"], [1.0, 2.0, 3.0]))
+
+
+def queues(shuffled):
+    """Reads files in a folder on Windows, for one epoch."""
+    os.mkdir("data")
+    for name, rows in zip("ab", np.split(ROWS[8 * SAVED :], 2)):
+        np.savetxt(f"data/{name}.csv", rows, delimiter=",")
+    names = tf.train.string_input_producer([r"E:\work\a.csv", r"E:\work\b.csv"], 1, shuffled, capacity=1)
+    row = tf.stack(tf.decode_csv(tf.TextLineReader().read(names)[1], [[0.0]] * 3))
+    x = tf.train.shuffle_batch([row], 8, 12, 4, 2) if shuffled else tf.train.batch([row], 8, capacity=4)
+    train = _minimize(x)
+    _train(lambda session, rows: session.run(train, {x: rows}))
+
+
+def text_columns():
+    """Its pipeline gives text, which it looks up, hashes and crosses."""
+    column = tf.feature_column
+    wood = column.categorical_column_with_vocabulary_list("wood", ["oak", "elm"], num_oov_buckets=1)
+    town = column.categorical_column_with_hash_bucket("town", 5)
+    columns = [
+        column.indicator_column(column.crossed_column(["wood", "town"], 7)),
+        column.numeric_column("age"),
+    ]
+    columns += [column.indicator_column(wood), column.embedding_column(town, 2)]
+    features = {
+        "wood": ["oak", "", "elm", "ash"],
+        "town": ["Ely", "Rye", "", "Ely"],
+        "age": [0.1, 0.2, 0.3, 0.4],
+    }
+    batch = tf.data.Dataset.from_tensors(features).repeat().make_one_shot_iterator().get_next()
+    train = _minimize(column.input_layer(batch, columns))
+    _train(lambda session, _: session.run(train), tf.tables_initializer())
+
+
+def one_of_several(kind):
+    """The run is one worker's of four, and `unbroken` is that of the same model alone."""
+
+    def minimize(optimizer, change=lambda gradient: gradient):
+        x, table = _x(), tf.get_variable("table", initializer=ROWS[:9] / 10)
+        loss = tf.reduce_mean((tf.layers.dense(x + tf.gather(table, [0, 1] * 4), 1) - 3) ** 2)
+        pairs = [(change(gradient), weight) for gradient, weight in optimizer.compute_gradients(loss)]
+        return x, optimizer.apply_gradients(pairs, tf.train.get_or_create_global_step())
+
+    def averaged(gradient):
+        return tf.identity(tf.convert_to_tensor(gradient), "exchange") / tf.cast(4, tf.float32)
+
+    x, train = minimize(tf.train.AdagradOptimizer(0.1))
+    _train(lambda session, rows: session.run(train, {x: rows}))
+    with tf.Graph().as_default():
+        optimizer = tf.train.AdagradOptimizer(0.1)
+        minimize(
+            *((optimizer, averaged) if kind == "horovod" else (tf.train.SyncReplicasOptimizer(optimizer, 4),))
+        )
+        meta = tf.train.Saver().export_meta_graph()
+    for node in (node for node in meta.graph_def.node if node.name.startswith("exchange")):
+        node.op = "HorovodAllreduce"
+    with open(f"run/model-{SAVED}.meta", "wb") as file:
+        file.write(meta.SerializeToString())
+
+
+def single_file():
+    x = _x()
+    train = _minimize(tf.concat([x, tf.placeholder_with_default(tf.zeros([8, 0]), [8, 0], "empty")], 1))
+    _train(lambda session, rows: session.run(train, {x: rows}), saver=tf.train.Saver(write_version=1))
+    np.savez("batches.npz", empty=np.zeros((LAST - SAVED, 8, 0)), **np.load("batches.npz"))
+
+
+def keras(with_code=False):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential(
+        [layers.InputLayer((3,), name="x"), layers.Dense(4), layers.BatchNormalization()]
+    )
+    model.add(layers.Lambda(lambda x: x[:, :1], name="y") if with_code else layers.Dense(1, name="y"))
+    model.compile(tf.keras.optimizers.RMSprop(0.01, epsilon=1e-3), "mse")
+    batches = ROWS.reshape(LAST, 8, 3)
+    for number, rows in enumerate(batches, 1):
+        model.train_on_batch(rows, rows[:, :1])
+        if number in (SAVED, LAST):
+            model.save("model.h5" if number == SAVED else "unbroken.h5")
+    np.savez("batches.npz", x=batches[SAVED:], y_target=batches[SAVED:, :, :1])
+    tf.keras.backend.clear_session()
+
+
+def wide_numbers():
+    ids, time = tf.placeholder(tf.int64, [None], "ids"), tf.placeholder(tf.float64, [], "time")
+    table = tf.get_variable("table", initializer=tf.range(1000.0))
+    tf.gather(table, ids % 1000, name="row"), tf.gather(table, ids * 1000003 % 1000, name="cross")
+    tf.subtract(time, tf.get_variable("start", initializer=np.float64(1.6e9 + 1)), "age")
+    _train(lambda session, rows: None)
+
+
+def restored(folder):
+    """As a program that knows nothing of ferry resumes a run. Returns its variables of text."""
+    latest = tf.train.latest_checkpoint(folder)
+    saver = tf.train.import_meta_graph(latest + ".meta")
+    with tf.Session() as session:
+        saver.restore(session, latest)
+        return session.run([each for each in tf.global_variables() if each.dtype.base_dtype == tf.string])
