@@ -18,8 +18,8 @@ from ferry_convert import locate
 from ferry_convert.bundle.single_file import SHARD
 from ferry_core.errors import UserError
 from ferry_graph import opsets, saving
-from ferry_graph.graph import Function, Graph, Node, sort
-from ferry_graph.passes import collectives, tpu_loops
+from ferry_graph.graph import Function, Graph, Node, Nodes, sort
+from ferry_graph.passes import collectives, sync_replicas, tpu_loops
 from ferry_graph.protos import Attributes, decoding
 
 MAX_BYTES = (1 << 31) - 1  # protobuf's own limit
@@ -42,7 +42,7 @@ def read_graph(run: str | os.PathLike[str], tag: str = "serve") -> Graph:
         hint = "TensorFlow saves it beside each checkpoint, as a .meta file or as graph.pbtxt"
         raise UserError("has no graph", run, hint=hint)
     with decoding(file):
-        return _decode(_parse(file, tag), file, checkpoint, one_worker.alone)
+        return _decode(_parse(file, tag), file, checkpoint, sync_replicas.alone)
 
 
 def parse_graph(meta_graph: bytes, path: Path) -> Graph:
@@ -145,7 +145,7 @@ def _decode(
         raise ValueError("two nodes have the same name")
     outputs = {each.signature.name: [result.name for result in each.signature.output_arg] for each in library}
     functions = {each.signature.name: _function(each, outputs) for each in library}
-    nodes = sort(collectives.in_one_process(nodes))
+    nodes = sort(rewrite(sort(collectives.in_one_process(nodes))))
     graph = Graph(path, meta, sort(tpu_loops.one_iteration(nodes, functions)), functions)
     graph.variables = saving.find_variables(graph)
     graph.checkpoint = checkpoint if graph.variables else None

@@ -17,6 +17,7 @@ def build(program, folder, *arguments):
     tf.set_random_seed(0)
     before = os.getcwd()
     os.chdir(folder)
+    os.mkdir("run"), os.mkdir("unbroken")
     try:
         return globals()[program](*arguments)
     finally:
@@ -245,7 +246,6 @@ def keras(with_code=False):
         if number in (SAVED, LAST):
             model.save("model.h5" if number == SAVED else "unbroken.h5")
     np.savez("batches.npz", x=batches[SAVED:], y_target=batches[SAVED:, :, :1])
-    tf.keras.backend.clear_session()
 
 
 def wide_numbers():

@@ -337,7 +337,7 @@ def _carried(
             f"--carry={AUTO} starts each step from the last one's final state, and --carry={NONE} from zeros"
         )
         cause = "has a recurrent state, and does not say whether the program carried it from step to step"
-        ask(Choice(cause, graph, "carry", [f"{a}={b}" for a, b in found.items()], hint, f"{AUTO}|{NONE}"))
+        ask(Choice(cause, graph, "carry", [f"{a}={b}" for a, b in found.items()], hint, "AUTO_OR_NONE"))
         return {}
     if given and not found:
         hint = "name its tensors with --carry=INITIAL=FINAL"

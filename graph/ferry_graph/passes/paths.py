@@ -85,6 +85,11 @@ def slashed(path: str) -> str:
     return path.replace("\\", "/")
 
 
+def folder_of(path: str) -> str:
+    """As the graph spells it; for a bare name, that name."""
+    return path[: slashed(path).rfind("/")] if "/" in slashed(path) else path
+
+
 def check_exists(graph: Graph, given: str, path: str) -> None:
     """The graph calls it `given`."""
     if os.path.exists(path) or glob.glob(path):

@@ -17,7 +17,7 @@ from ferry_graph.analysis import queues
 from ferry_graph.analysis.step import Ask, refuse
 from ferry_graph.graph import needed, node_name, output_index
 from ferry_graph.passes import paths, seeding
-from ferry_graph.passes.editing import attribute, constant, make, with_nodes
+from ferry_graph.passes.editing import attribute, constant, make
 from ferry_graph.protos import STRING, Attributes, decode_tensor
 
 CHECKPOINT = "ferry/checkpoint:0"  # the prefix, which the set-up is fed
@@ -95,7 +95,7 @@ class _Cutter:
                 self._make_ready(node)
         if self._unused:
             raise UserError(f"has no iterator that {some(self._unused)} could choose", self._graph.path)
-        return list(with_nodes(replace(self._graph, nodes={}), found).nodes.values())
+        return found
 
     def _make_ready(self, node: Node) -> None:
         users = self._graph.consumers.get(node.name, ())

@@ -114,6 +114,7 @@ class TrainingDevices(Devices):
     """JAX devices and pods."""
 
     precision: str | None = precision_option()
+    fsdp: bool = option(False, "Shard the variables over the devices, instead of copying them to each.")
     pod: bool = option(
         False, "Spread a step over all hosts of a pod. Give every host the same command.", remembered=False
     )

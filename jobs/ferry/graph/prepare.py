@@ -64,7 +64,9 @@ def choose_step(
         choices.learning_rate,
         update_ops=choices.update_ops,
         carry=choices.carried(),
-        batched=[key for key in sources.batched(data, emit) if node_name(key) in graph.nodes] if data else (),
+        batched=[key for key in sources.first_batch(data.batches, emit) if node_name(key) in graph.nodes]
+        if data
+        else (),
         ask=ask,
     )
     if texts := [
@@ -83,7 +85,7 @@ def choose_step(
     return step, feeds
 
 
-def check_weights(step: Step, restored: Collection[str], may_initialize: bool) -> None:
+def lost_weights(step: Step, restored: Collection[str]) -> list[str]:
     """An optimizer's slots may start anew. Weights that its saver left out, the program loaded from elsewhere."""
     graph = step.graph
     trained = {name for optimizer in step.optimizers for name in optimizer.variables}
@@ -96,10 +98,7 @@ def check_weights(step: Step, restored: Collection[str], may_initialize: bool) -
         is_in_graph = start is not None and start.any()
         return bool(variable.shape) and variable.name not in changed and not is_in_graph
 
-    lost = [name for name in _fresh(step, restored) if is_lost(graph.variables[name])]
-    if lost and not may_initialize:
-        hint = "--initialize starts them from their initializers"
-        raise UserError(f"lacks the weights {some(lost)}", graph.checkpoint, hint=hint)
+    return [name for name in _fresh(step, restored) if is_lost(graph.variables[name])]
 
 
 def note_start(step: Step, restored: Collection[str], number: int, emit: events.Emit) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def start(
 
     with backends.start("jax", emit), jax_devices.explaining_exhaustion():
         chosen = jax_devices.choose(devices.max_cores, devices.platform)
-        yield JaxRunner(step, restored, seed, chosen, precision_for(devices.precision))
+        yield JaxRunner(step, restored, seed, chosen, precision_for(devices.precision), devices.fsdp)
 
 
 def sealed_tf1(emit: events.Emit) -> contextlib.AbstractContextManager[backends.Backend]:
@@ -52,12 +53,22 @@ def sealed_tf1(emit: events.Emit) -> contextlib.AbstractContextManager[backends.
 
 class JaxRunner:
     def __init__(
-        self, step: Step, restored: Tensors, seed: int, devices: Sequence[Any], precision: str = "highest"
+        self,
+        step: Step,
+        restored: Tensors,
+        seed: int,
+        devices: Sequence[Any],
+        precision: str = "highest",
+        fsdp: bool = False,
     ) -> None:
         from ferry_graph import engine
         from ferry_jax.devices import describe, describe_products
+        from ferry_jax.layout import Layout
 
-        self._step, self._session = step, engine.Session(step.graph, restored, seed, devices, precision)
+        self._step, self._is_spread = step, len({each.process_index for each in devices}) > 1
+        self._session = engine.Session(
+            step.graph, restored, seed, devices, precision, layout=partial(Layout, fsdp=fsdp)
+        )
         hosts, used = ({each.process_index for each in some} for some in (devices, self._session.devices))
         if used != hosts:
             cause = f"has {step.graph.shards} shards, which do not divide among {len(hosts)} hosts"
@@ -76,7 +87,8 @@ class JaxRunner:
         return self._session.train(step, batch, number)
 
     def variables(self) -> Mapping[str, Any]:
-        return self._session.variables
+        """On a pod every host must ask, since each may hold only a part."""
+        return self._session.read(self._session.variables) if self._is_spread else self._session.variables
 
 
 class Tf1Runner:

@@ -56,7 +56,7 @@ def open_source(
     The pipeline may read from the bucket of `run`, which is by default the graph's own place.
     """
     names = {node.name for node in step.nodes} | {each.feature for each in step.inputs}
-    keys = [node_name(key) for key in batched(data, emit)]
+    keys = [node_name(key) for key in first_batch(data.batches, emit)]
     # Arrays for placeholders that only the pipeline has are whole datasets, with which the program initialized it.
     is_whole = bool(keys) and all(key not in names and _is_placeholder(step.graph, key) for key in keys)
     if data.batches and not is_whole:
@@ -81,12 +81,12 @@ def _is_placeholder(graph: Graph, name: str) -> bool:
     return name in graph.nodes and graph.nodes[name].op in opsets.PLACEHOLDERS
 
 
-def batched(data: Data, emit: events.Emit) -> list[str]:
-    """The names of the arrays in `--batches`."""
-    if not data.batches:
-        return []
-    with open_arrays(_batches_file(data.batches, emit)) as found:
-        return list(filter(None, found))
+def first_batch(file: str | None, emit: events.Emit) -> dict[str, np.ndarray]:
+    """Of `--batches`, by key. An .npy has none."""
+    if not file:
+        return {}
+    with open_arrays(_batches_file(file, emit)) as found:
+        return {key: each[0] for key, each in found.items() if key}
 
 
 def _readers(step: Step, wanted: Input) -> int:

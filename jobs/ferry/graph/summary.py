@@ -1,69 +1,117 @@
-"""What `ferry inspect` says of a checkpoint's graph. Nothing is run."""
+"""What `ferry inspect` says of a graph. Its step is traced, and nothing is run."""
 
 from __future__ import annotations
 
+import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from glob import glob
 from pathlib import Path
 from typing import Any
 
-from ferry_core.errors import UserError, as_given
-from ferry_graph import Step, check_runnable, opsets, read_graph, unsupported
+from ferry.graph import prepare, sources
+from ferry_core import events
+from ferry_core.errors import UserError, as_given, some
+from ferry_graph import Choice, Graph, Input, Step, check_runnable, opsets, read_graph, restore, unsupported
+from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.step import some_step
-from ferry_graph.passes.pipeline import find_pipeline
+from ferry_graph.passes import paths
+from ferry_graph.passes.pipeline import CHECKPOINT, find_pipeline
 
 
 @dataclass(frozen=True)
 class GraphSummary:
+    """docs/reference/graphs.md describes each field."""
+
     path: str
     nodes: int = 0
     shards: int = 1
-    inputs: tuple[Mapping[str, Any], ...] = ()  # each with its name, dtype, shape on one shard, and feature
-    files: tuple[str, ...] = ()  # that its pipeline reads
+    inputs: tuple[Mapping[str, Any], ...] = ()
+    files: tuple[str, ...] = ()
     loss: str | None = None
     train_op: tuple[str, ...] = ()
+    update_ops: tuple[str, ...] = ()
+    modes: Mapping[str, bool] = field(default_factory=dict)
     optimizers: tuple[Mapping[str, Any], ...] = ()
-    choices: Mapping[str, tuple[str, ...]] = field(
-        default_factory=dict
-    )  # for each flag that the user must give
-    unsupported: Mapping[str, int] = field(
-        default_factory=dict
-    )  # the step's ops that JAX lacks, with their counts
-    runnable: bool = False
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    unsupported: Mapping[str, int] = field(default_factory=dict)
+    runnable: bool | None = False  # None if that depends on sizes that the graph leaves open
     why_not: str | None = None
-    needs_data: str | None = None  # why its own pipeline cannot feed it
+    needs_data: str | None = None
+    instead: str | None = None
+    command: str | None = None
 
 
-def summarize(file: Path) -> GraphSummary:
+def summarize(
+    run: str, file: Path, checkpoint: Path | None, batches: str | None, emit: events.Emit
+) -> GraphSummary:
     """Whatever is wrong with the graph is a part of the answer, since its checkpoint is no less sound for that."""
     summary = GraphSummary(as_given(file))
+    given = sources.first_batch(batches, emit) if batches else {}
     try:
         graph = read_graph(file)
+        graph = replace(graph, checkpoint=checkpoint or graph.checkpoint) if graph.variables else graph
         summary = replace(summary, nodes=len(graph.nodes), shards=graph.shards)
-        step, choices = some_step(graph)
-        summary = _with_step(summary, step, {flag: each.choices for flag, each in choices.items()})
+        try:
+            step, choices = some_step(graph)
+        except Choice as error:
+            return _without_step(replace(summary, why_not=f"it {error.cause}"), graph)
+        summary, flags = _with_data(_with_step(summary, step, choices), step, choices, batches)
         check_runnable(graph, step.nodes)
+        restored = restore(step.graph)
+        flags += ["--initialize"] if prepare.lost_weights(step, restored) else []
+        from ferry_graph.engine import trying
+
+        if doubt := trying.try_step(step, restored.shapes, given):
+            cause = f"it leaves sizes open, and with those that ferry tried it {doubt.cause}; --batches gives them"
+            summary = replace(summary, runnable=None, why_not=cause)
     except UserError as error:
         return replace(summary, why_not=f"it {error.cause}")
     except Exception as error:
         return replace(summary, why_not=f"ferry cannot make sense of it ({error!r:.200})")
-    return replace(summary, runnable=True)
+    command = shlex.join(["ferry", "graph", "train", run, "--out=new", *flags])
+    return replace(summary, runnable=None if doubt else True, command=command)
 
 
-def _with_step(summary: GraphSummary, step: Step, choices: Mapping[str, tuple[str, ...]]) -> GraphSummary:
-    try:
-        summary = replace(summary, files=tuple(find_pipeline(step, {}).files))
-    except UserError as error:
-        is_fed = any(each.op in opsets.PLACEHOLDERS for each in step.inputs)
-        summary = replace(summary, needs_data="the program fed it" if is_fed else f"it {error.cause}")
+def _described(inputs: tuple[Input, ...]) -> tuple[Mapping[str, Any], ...]:
+    return tuple(
+        {"name": x.name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "feature": x.feature}
+        for x in inputs
+    )
+
+
+def _without_step(summary: GraphSummary, graph: Graph) -> GraphSummary:
+    """A graph for serving. Its results are those of its signatures, or else all that nothing reads."""
+    results = [
+        each.name for signature in graph.meta.signature_def.values() for each in signature.outputs.values()
+    ]
+    if not results and not graph.variables:
+        results = [
+            f"{name}:0" for name, node in graph.nodes.items() if node.inputs and not graph.consumers[name]
+        ]
+    if graph.meta.HasField("object_graph_def"):
+        return replace(
+            summary, instead="it is from TensorFlow 2, which still runs it; `ferry convert` takes its weights"
+        )
+    lacking = unsupported(graph, graph.needed(results))
+    instead = "`ferry inspect --outline` prints its model"
+    if results and not lacking:
+        instead += f", and `ferry.load_graph` gives {some(dict.fromkeys(results))} as a JAX function"
+    counts = {op: len(names) for op, names in lacking.items()}
+    return replace(
+        summary, inputs=_described(find_inputs(graph, results)), unsupported=counts, instead=instead
+    )
+
+
+def _with_step(summary: GraphSummary, step: Step, choices: Mapping[str, Choice]) -> GraphSummary:
     return replace(
         summary,
-        inputs=tuple(
-            {"name": x.name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "feature": x.feature}
-            for x in step.inputs
-        ),
+        inputs=_described(step.inputs),
         loss=None if "loss" in choices else step.loss,
         train_op=() if "train_op" in choices else step.train_ops,
+        update_ops=step.update_ops,
+        modes=step.modes,
         optimizers=tuple(
             {
                 "name": x.name,
@@ -73,6 +121,31 @@ def _with_step(summary: GraphSummary, step: Step, choices: Mapping[str, tuple[st
             }
             for x in step.optimizers
         ),
-        choices=choices,
         unsupported={op: len(names) for op, names in unsupported(step.graph, step.nodes).items()},
     )
+
+
+def _with_data(
+    summary: GraphSummary, step: Step, choices: dict[str, Choice], batches: str | None
+) -> tuple[GraphSummary, list[str]]:
+    """Also returns the flags that the step and its data need."""
+    settings = [x.name for x in step.inputs if x.op in opsets.PLACEHOLDERS and x.shape == ()]
+    arrays = tuple(each for each in step.inputs if each.name not in settings)
+    flags = []
+    try:
+        only_arrays = replace(step, calls=(replace(step.calls[0], inputs=arrays),))
+        pipeline = find_pipeline(only_arrays, {}, ask=lambda choice: choices.update({choice.flag: choice}))
+    except UserError as error:
+        is_fed = any(each.op in opsets.PLACEHOLDERS for each in arrays)
+        summary = replace(summary, needs_data="the program fed it" if is_fed else f"it {error.cause}")
+    else:
+        summary = replace(summary, files=tuple(pipeline.files))
+        if unfed := [name for name in pipeline.placeholders if name != CHECKPOINT]:
+            summary = replace(summary, needs_data=f"the program fed its pipeline {some(unfed)}")
+        absent = (path for path in pipeline.files if not (os.path.exists(path) or glob(path)))
+        flags += [f"--data={folder}=NEW" for folder in dict.fromkeys(map(paths.folder_of, absent))][:3]
+    if batches or summary.needs_data:
+        flags = [f"--batches={batches or 'BATCHES.npz'}"]
+    flags += [f"--{flag}={choice.example}" for flag, choice in choices.items()]
+    flags += [f"--feed={name.removesuffix(':0')}=VALUE" for name in settings if not batches]
+    return replace(summary, choices={flag: choice.choices for flag, choice in choices.items()}), flags

@@ -18,7 +18,7 @@ from ferry.graph.sources import Source, open_source
 from ferry.runs import buckets, folders, hosts, resuming, settings
 from ferry.runs.recording import recording
 from ferry_core import events, files, options, training
-from ferry_core.errors import JobFailed, UserError, as_given
+from ferry_core.errors import JobFailed, UserError, as_given, some
 from ferry_graph import Graph, Step, restore
 from ferry_graph.runner import Result, Runner
 
@@ -63,7 +63,9 @@ def _train_in(folder: Path, flags: Mapping[str, Any], emit: events.Emit) -> None
         runners.check(backend, step)
         # Every variable that is stored: the old program's saver also wants those that are not in the step.
         restored, start = restore(step.graph), _start(step, resumed)
-        prepare.check_weights(step, restored, job.saving.initialize)
+        if (lost := prepare.lost_weights(step, restored)) and not job.saving.initialize:
+            hint = "--initialize starts them from their initializers"
+            raise UserError(f"lacks the weights {some(lost)}", graph.checkpoint, hint=hint)
         if job.steps is not None and start.step >= job.steps:
             if not resumed:
                 hint = "--steps is the step to stop at, and counts the old run's"

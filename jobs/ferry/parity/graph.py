@@ -7,7 +7,6 @@ import itertools
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,6 @@ from ferry_core import events, files, options
 from ferry_core.errors import UserError
 from ferry_core.installation import DISTRIBUTION
 from ferry_graph import Computation, Step, restore
-from ferry_graph.passes import nhwc
 from ferry_graph.runner import Batch
 from ferry_jax import devices as jax_devices
 from ferry_parity import report as reports

@@ -3,16 +3,17 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ferry_core.errors import some
 from ferry_core.options import REQUIRED, option
 from ferry_launch.command import command
 
 if TYPE_CHECKING:
     from ferry.graph.summary import GraphSummary
-    from ferry.weights.inspection import Inspection, TensorInfo
+    from ferry.inspection import Inspection, TensorInfo
 
 _MODELS = {"gpt2": "GPT-2", "bert": "BERT", "unknown": "neither GPT-2 nor BERT"}
 _KINDS = ("weight", "optimizer state", "run position", "unknown")
@@ -21,12 +22,17 @@ _UNKNOWN_SHOWN = 10
 
 @dataclass(frozen=True)
 class Inspect:
-    path: str = option(REQUIRED, "A checkpoint: its folder, its prefix or any of its files.", positional=True)
+    path: str = option(
+        REQUIRED,
+        "A checkpoint (its folder, its prefix or any of its files), a SavedModel, a frozen .pb or a Keras .h5.",
+        positional=True,
+    )
     tensors: bool = option(False, "List every tensor.")
     outline: bool = option(False, "Print the model in its graph, scope by scope, to port from.")
     verify: bool = option(True, "Read every tensor, to check its checksum and look for NaN.")
     model_name: str | None = option(None, "The model it was trained from, which supplies the head count.")
     n_head: int | None = option(None, "The number of attention heads, which no tensor records.", minimum=1)
+    batches: str | None = option(None, "An .npz of batches, for the sizes that the graph leaves open.")
     json: bool = option(False, "Print the result as JSON.")
 
 
@@ -36,7 +42,7 @@ def inspect(options: Inspect) -> int:
 
     Exits with 1 if a weight is missing, damaged or not finite.
     """
-    from ferry.weights import inspection
+    from ferry import inspection
     from ferry_launch import console
 
     if options.outline:
@@ -47,15 +53,20 @@ def inspect(options: Inspect) -> int:
             model_name=options.model_name,
             n_head=options.n_head,
             verify=options.verify,
+            batches=options.batches,
             emit=emit,
         )
     if options.json:
         console.print_json(dataclasses.asdict(found))
     else:
-        for label, text in _summary(found):
-            print(f"{label:<17}{_printable(text)}")
-        unknown = [tensor for tensor in found.tensors if tensor.kind == "unknown"]
+        _print(_summary(found))
+        # Of a model that ferry does not know, no tensor stands out as unknown.
+        is_known = found.family != "unknown" or not found.graph
+        unknown = [tensor for tensor in found.tensors if tensor.kind == "unknown" and is_known]
         _list(found.tensors if options.tensors else unknown, None if options.tensors else _UNKNOWN_SHOWN)
+        if found.graph:
+            print()
+            _print(_graph(found.graph))
     for problem in found.problems:
         print(f"ferry: {_printable(problem)}", file=sys.stderr)
     return 1 if found.problems else 0
@@ -75,9 +86,18 @@ def _outline(options: Inspect) -> int:
     return 0
 
 
+def _print(rows: Iterable[tuple[str, str]]) -> None:
+    for label, text in rows:
+        print(f"{label:<17}{_printable(text)}")
+
+
 def _summary(found: Inspection) -> Iterator[tuple[str, str]]:
     from rich.filesize import decimal
 
+    if found.container:
+        yield "file", found.container
+    if found.format == "none":
+        return
     yield "checkpoint", f"{found.path} ({found.format})"
     yield (
         "model",
@@ -102,39 +122,51 @@ def _summary(found: Inspection) -> Iterator[tuple[str, str]]:
         yield "not read", first + f" and {len(others)} more" * bool(others) + f": {reason}"
     sound = "every tensor reads and is finite" if found.verified else "names and shapes only"
     yield "checked", "FAILED" if found.problems else sound
-    if found.graph:
-        yield from _graph(found.graph)
 
 
 def _graph(graph: GraphSummary) -> Iterator[tuple[str, str]]:
-    def chosen(flag: str, found: str | None) -> str:
-        among = f" among {_some(graph.choices[flag])}" if graph.choices.get(flag) else ""
-        return found or f"choose with --{flag}{among}"
-
-    yield "graph", graph.path + f", {graph.nodes:,} nodes" * bool(graph.nodes)
+    yield "graph", f"{graph.path}, {graph.nodes:,} nodes" if graph.nodes else graph.path
+    for index, each in enumerate(graph.inputs):
+        shape = "any shape" if each["shape"] is None else str(list(each["shape"])).replace("None", "?")
+        words = (each["name"], each["dtype"], shape, each["feature"])
+        yield "" if index else "inputs", " ".join(filter(None, words))
     if graph.train_op or graph.choices:
-        for index, each in enumerate(graph.inputs):
-            shape = "any shape" if each["shape"] is None else str(list(each["shape"])).replace("None", "?")
-            words = (each["name"], each["dtype"], shape, each["feature"])
-            yield "" if index else "inputs", " ".join(filter(None, words))
-        if graph.needs_data:
-            yield "data", f"give --batches or --dataset: {graph.needs_data}"
-        elif graph.inputs:
-            yield "data", "its own pipeline" + f", which reads {_some(graph.files)}" * bool(graph.files)
-        yield "loss", chosen("loss", graph.loss)
-        yield "train op", chosen("train_op", ", ".join(graph.train_op))
-        for each in graph.optimizers:
-            settings = {"learning_rate": f"from {each['rate'] or 'an unknown tensor'}", **each["settings"]}
-            listed = ", ".join(f"{name} {value}" for name, value in settings.items())
-            yield "optimizer", f"{each['name']} on {each['variables']:,} variables: {listed}"
-        yield "shards", str(graph.shards)
-    yield "can ferry run it", "yes, with `ferry graph train`" if graph.runnable else f"no: {graph.why_not}"
+        yield from _step(graph)
+    if graph.runnable:
+        yield "can ferry run it", "yes, given its batches" if graph.needs_data else "yes"
+    else:
+        yield "can ferry run it", f"{'not sure' if graph.runnable is None else 'no'}: {graph.why_not}"
+    if graph.instead:
+        yield "instead", graph.instead
+    if graph.command:
+        yield "command", graph.command
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_UNKNOWN_SHOWN]) + f" and {len(names) - _UNKNOWN_SHOWN:,} more" * (
-        len(names) > _UNKNOWN_SHOWN
-    )
+def _step(graph: GraphSummary) -> Iterator[tuple[str, str]]:
+    if graph.needs_data:
+        yield "data", f"give --batches or --dataset: {graph.needs_data}"
+    elif graph.inputs:
+        yield (
+            "data",
+            f"its own pipeline, which reads {some(graph.files, _UNKNOWN_SHOWN)}"
+            if graph.files
+            else "its own pipeline",
+        )
+    modes = [f"{name}={str(value).lower()}" for name, value in graph.modes.items()]
+    rows = {
+        "loss": [graph.loss] if graph.loss else [],
+        "train op": graph.train_op,
+        "other updates": graph.update_ops,
+        "training mode": modes,
+    }
+    yield from ((label, some(names, _UNKNOWN_SHOWN)) for label, names in rows.items() if names)
+    for each in graph.optimizers:
+        settings = {"learning_rate": f"from {each['rate'] or 'an unknown tensor'}", **each["settings"]}
+        listed = ", ".join(f"{name} {value}" for name, value in settings.items())
+        yield "optimizer", f"{each['name']} on {each['variables']:,} variables: {listed}"
+    yield "shards", str(graph.shards)
+    for flag, names in graph.choices.items():
+        yield "choose", f"--{flag} among {some(names, _UNKNOWN_SHOWN)}" if names else f"--{flag}"
 
 
 def _list(tensors: Sequence[TensorInfo], limit: int | None) -> None:

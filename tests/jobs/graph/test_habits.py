@@ -53,7 +53,8 @@ def test_moving_averages_and_the_count_of_steps_run_with_the_train_op(habit, tra
 
 
 def test_any_other_update_is_a_choice(habit, train):
-    assert "when they ran: clip; --update_ops=" in train(old := habit("clipped"), status=2)
+    old = habit("clipped")
+    assert "when they ran: clip; --update_ops=" in train(old, status=2)
     train(old, "--update_ops=clip")
     assert_unbroken(old)
     assert find_step(read_graph(old / "run"), update_ops=["auto"]).left_out == ("clip",)
@@ -91,7 +92,8 @@ def test_a_setting_that_the_program_may_have_changed_is_a_choice(habit, train):
     ("kind", "backend"), [("looped", "jax"), ("unrolled", "jax"), slow("open", "jax"), slow("open", "tf1")]
 )
 def test_a_recurrent_state_is_a_choice_and_is_carried_across_a_resume(habit, train, kind, backend):
-    assert "--carry=auto" in train(old := habit("recurrent", kind), status=2)
+    old = habit("recurrent", kind)
+    assert "--carry=auto" in train(old, status=2)
     train(old, "--carry=auto", "--steps=4", f"--backend={backend}")
     train(old, "--steps=6")
     assert_unbroken(old)
@@ -103,7 +105,8 @@ def test_a_state_that_the_program_could_not_reach_is_no_choice(habit, kind):
 
 
 def test_weights_that_the_checkpoint_lacks_are_not_made_up_unasked(habit, train):
-    assert "lacks the weights table; --initialize" in train(old := habit("without_its_table"), status=2)
+    old = habit("without_its_table")
+    assert "lacks the weights table; --initialize" in train(old, status=2)
     train(old, "--initialize")
 
 

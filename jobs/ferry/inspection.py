@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,9 +13,8 @@ import numpy as np
 from ferry.runs import buckets
 from ferry.runs.folders import read_counter
 from ferry.weights import models
-from ferry_convert import Checkpoint, families, open_model, progress
-from ferry_convert.heads import POOLER
-from ferry_convert.inventory import Inventory, Kind, classify
+from ferry_convert import Checkpoint, open_model, progress
+from ferry_convert.inventory import Inventory, Kind
 from ferry_core import events
 from ferry_core.errors import UserError, as_given, some
 
@@ -48,6 +48,9 @@ class Inspection:
     problems: tuple[str, ...]  # empty if the checkpoint is sound
     counter: int | None = None  # what GPT-2's trainers keep in the folder's file of that name
     graph: GraphSummary | None = None  # if a TF checkpoint has one beside it
+    container: str | None = (
+        None  # what the path is, if not a checkpoint: a SavedModel, a frozen graph, a Keras file
+    )
 
 
 def inspect(
@@ -56,13 +59,15 @@ def inspect(
     model_name: str | None = None,
     n_head: int | None = None,
     verify: bool = True,
+    batches: str | None = None,
     emit: events.Emit = events.ignore,
 ) -> Inspection:
-    """Describe a checkpoint of any format. With `verify`, read every tensor, which checks its checksum."""
-    folder, name = os.path.split(path)
-    stored = folder or os.curdir if name.endswith(".pbtxt") else path
-    checkpoint = open_model(buckets.local_checkpoint(stored, emit), emit)
-    inventory = take_inventory(checkpoint, buckets.local_model(model_name, emit), n_head, emit)
+    """Describe a checkpoint of any format. With `verify`, read every tensor, which checks its checksum.
+
+    `batches` gives the sizes that its graph leaves open.
+    """
+    checkpoint, container = _open(path, emit)
+    inventory = models.take_inventory(checkpoint, buckets.local_model(model_name, emit), n_head, emit)
     problems = list(inventory.misshapen)
     if inventory.missing:
         problems.append(f"missing: {some(inventory.missing, limit=len(inventory.missing))}")
@@ -87,39 +92,64 @@ def inspect(
         verified=verify,
         problems=tuple(problems),
         counter=_counter(checkpoint, emit),
-        graph=_graph(path, checkpoint, emit) if checkpoint.format == "tf1" else None,
+        graph=_graph(os.fspath(path), checkpoint, batches, emit),
+        container=container,
     )
 
 
-def _graph(given: str | os.PathLike[str], checkpoint: Checkpoint, emit: events.Emit) -> GraphSummary | None:
-    from ferry.graph.summary import summarize
+def _open(path: str | os.PathLike[str], emit: events.Emit) -> tuple[Checkpoint, str | None]:
+    """The tensors at `path`, of which a frozen graph has none, and what holds them if that is no checkpoint."""
+    from ferry.graph import keras
     from ferry_graph import find_graph
 
-    if buckets.is_url(given):
-        file = buckets.local_graph(as_given(checkpoint.path), emit)
-    else:
-        file = find_graph(given if os.fspath(given).endswith(".pbtxt") else checkpoint.path)
-    return summarize(file) if file else None
-
-
-def take_inventory(
-    checkpoint: Checkpoint, model_name: str | None, n_head: int | None, emit: events.Emit
-) -> Inventory:
-    """Classify a checkpoint, with the help of the model that it was trained from."""
-    family = families.recognise(checkpoint.shapes)
-    model = models.stated_config(model_name, family.name, emit) if model_name and family else None
-    inventory = classify(checkpoint, n_head, model)
-    for warning in inventory.warnings:
-        emit(events.Note(warning, warning=True))
-    if family is families.BERT and not any(
-        name in checkpoint or name in inventory.missing for name in POOLER
+    local = Path(buckets.local_checkpoint(path, emit) if not _is_graph_file(path) else path).expanduser()
+    if model := keras.find_model(local):
+        return open_model(model, emit), keras.describe(model)
+    saved_model = next(
+        (x for x in (local, *local.glob("saved_model.pb*")) if x.stem == "saved_model" and x.is_file()), None
+    )
+    if (
+        saved_model
+        and (variables := saved_model.with_name("variables")).is_dir()
+        and any(variables.iterdir())
     ):
-        emit(
-            events.Note(
-                f"{as_given(checkpoint.path)} has no pooler, which only heads on whole sequences need"
-            )
-        )
-    return inventory
+        return open_model(variables, emit), "a SavedModel"
+    if saved_model:
+        return Checkpoint(saved_model, "none", {}), "a SavedModel"
+    try:
+        return open_model(local.parent if local.suffix == ".pbtxt" else local, emit), None
+    except UserError:
+        if (graph := find_graph(local)) and _is_graph_file(graph):
+            return Checkpoint(graph, "none", {}), "a graph without a checkpoint, as when it is frozen"
+        raise
+
+
+def _is_graph_file(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix in (".pb", ".pbtxt") and not buckets.is_url(path)
+
+
+def _graph(given: str, checkpoint: Checkpoint, batches: str | None, emit: events.Emit) -> GraphSummary | None:
+    from ferry.graph import keras
+    from ferry.graph.summary import GraphSummary, summarize
+    from ferry_graph import find_graph
+
+    prefix = checkpoint.path if checkpoint.format.startswith("tf1") else None
+    if model := keras.find_model(checkpoint.path):
+        try:
+            file = find_graph(keras.as_run(model, emit))
+        except UserError as error:
+            return GraphSummary(as_given(model), why_not=f"it {error.cause}", instead=error.hint)
+    elif checkpoint.format == "none":
+        file = checkpoint.path
+    elif prefix is None:
+        return None
+    elif buckets.is_url(given):
+        file = buckets.local_graph(as_given(prefix), emit)
+    elif prefix.parts[-2:] == ("variables", "variables") and (saved_model := find_graph(prefix.parents[1])):
+        file = saved_model
+    else:
+        file = find_graph(given if _is_graph_file(given) else prefix)
+    return summarize(given, file, prefix, batches, emit) if file else None
 
 
 def _counter(checkpoint: Checkpoint, emit: events.Emit) -> int | None:
