@@ -236,7 +236,7 @@ def single_file():
 def keras(with_code=False):
     layers = tf.keras.layers
     model = tf.keras.Sequential(
-        [layers.InputLayer((3,), name="x"), layers.Dense(4), layers.BatchNormalization()]
+        [layers.Dense(4, "tanh", False, input_shape=(3,), name="x"), layers.BatchNormalization()]
     )
     model.add(layers.Lambda(lambda x: x[:, :1], name="y") if with_code else layers.Dense(1, name="y"))
     model.compile(tf.keras.optimizers.RMSprop(0.01, epsilon=1e-3), "mse")
@@ -245,7 +245,7 @@ def keras(with_code=False):
         model.train_on_batch(rows, rows[:, :1])
         if number in (SAVED, LAST):
             model.save("model.h5" if number == SAVED else "unbroken.h5")
-    np.savez("batches.npz", x=batches[SAVED:], y_target=batches[SAVED:, :, :1])
+    np.savez("batches.npz", x_input=batches[SAVED:], y_target=batches[SAVED:, :, :1])
 
 
 def wide_numbers():

@@ -147,10 +147,10 @@ def find_step(
         graph, {x: on for name, on in switches.items() for x in _reads(graph, f"{name}:0")}
     )
     carried = _carried(graph, nodes, carry, ask)
+    graph = carrying.carried(graph, carried)
     for first in carried:
         for call in (call for call in targets if graph.node(first) in graph.needed(call)):
             call.append(carrying.keeper(first))
-    graph = carrying.carried(graph, carried)
 
     planned = [*zip(targets, fetches, strict=True), *([(later, [])] if later else [])]
     names = {node.name for node in graph.needed(wanted)}

@@ -29,7 +29,7 @@ def _replacements(nodes: Nodes) -> Iterator[Node]:
         source = node.inputs[0] if node.inputs else ""
         if node.op.endswith("AccumulatorApplyGradient"):
             yield make(node.name, "NoOp", (), node.controls)
-        elif node.op == "AccumulatorTakeGradient" and source in given:
+        elif node.op.removeprefix("Resource") == "AccumulatorTakeGradient" and source in given:
             yield make(node.name, "Identity", given[source].inputs[2:], node.controls, T=node.attrs["dtype"])
         elif node.op == "SparseAccumulatorTakeGradient" and source in given:
             types = AttrValue(list={"type": ["DT_INT64", node.attrs.protos["dtype"].type, "DT_INT64"]})

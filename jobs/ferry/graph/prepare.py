@@ -14,7 +14,6 @@ from ferry_convert import locate, open_checkpoint
 from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given, some
 from ferry_graph import Graph, Step, Variable, find_step, opsets, read_graph
-from ferry_graph.analysis.optimizers import written
 from ferry_graph.analysis.step import Ask, refuse
 from ferry_graph.graph import node_name, tensor_name
 from ferry_graph.protos import STRING
@@ -89,7 +88,9 @@ def lost_weights(step: Step, restored: Collection[str]) -> list[str]:
     """An optimizer's slots may start anew. Weights that its saver left out, the program loaded from elsewhere."""
     graph = step.graph
     trained = {name for optimizer in step.optimizers for name in optimizer.variables}
-    changed = {written(graph, node) for node in step.nodes if opsets.writes(node.op)}
+    changed = {
+        node_name(graph.origin(x)) for node in step.nodes if opsets.writes(node.op) for x in node.inputs
+    }
 
     def is_lost(variable: Variable) -> bool:
         if variable.name in trained:

@@ -24,7 +24,7 @@ _UNKNOWN_SHOWN = 10
 class Inspect:
     path: str = option(
         REQUIRED,
-        "A checkpoint (its folder, its prefix or any of its files), a SavedModel, a frozen .pb or a Keras .h5.",
+        "A checkpoint by its folder, prefix or any file; a SavedModel, a frozen .pb or a Keras .h5.",
         positional=True,
     )
     tensors: bool = option(False, "List every tensor.")
