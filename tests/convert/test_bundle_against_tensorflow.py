@@ -96,9 +96,9 @@ def test_a_single_file_checkpoint_reads_as_tensorflow_reads_it(seen, out):
     checkpoint = open_checkpoint(out / "single_file")
     theirs = seen[str(checkpoint.path)]
     assert (checkpoint.format, list(checkpoint.skipped)) == ("tf1_v1", ["text"])
-    # TensorFlow's own reader cannot join the slices of this format.
+    # TensorFlow's own reader lacks some dtypes of this format, and cannot join its slices.
     whole = {name: each for name, each in theirs.items() if each[2] and name != "text"}
-    assert len(whole) == 9 and whole.items() <= as_we_see(checkpoint).items()
+    assert len(whole) == 7 and whole.items() <= as_we_see(checkpoint).items()
     for name, value in open_checkpoint(out / "partitioned").items():
         np.testing.assert_array_equal(checkpoint[name], value)
 

@@ -205,7 +205,7 @@ def _adam_settings(graph: Graph, weight: str, change: str) -> Iterator[tuple[str
             for term in (graph.node(name) for name in total.inputs):
                 factors = [graph.node(_rate(graph, name)) for name in term.inputs] if term.op == "Mul" else []
                 if any(x.op in opsets.VARIABLES and x.name != weight for x in factors):
-                    return (product := scaled(term)) and product[0]  # type: ignore[return-value]
+                    return (product := scaled(term)) and product[0]
         return None
 
     # A penalty in the loss is a multiple of the weight too, but it passes through the averages.

@@ -209,7 +209,7 @@ def _reads(graph: Graph, tensor: str) -> list[str]:
 
 def _as_feeds(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """A resource variable has no value of its own to replace, only reads."""
-    given = {}
+    given: dict[str, Any] = {}
     for name, value in feeds.items():
         given |= dict.fromkeys(_reads(graph, name) if graph.node(name).op == "VarHandleOp" else [name], value)
     return as_constants(graph, given)

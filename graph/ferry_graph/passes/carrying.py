@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def carried(graph: Graph, states: Mapping[str, str]) -> Graph:
         graph.node(last)
         dtype, name = given.dtype or node.attrs.get("T"), PREFIX + node.name
         shapes = (given.shape, describe(graph, last).shape)
-        shape = next((each for each in shapes if each and None not in each), None)
+        shape: Any = next((each for each in shapes if each and None not in each), None)
         if dtype is None or (shape is None and node.op in opsets.SOURCES):
             hint = "give it in --batches"
             raise UserError(

@@ -34,7 +34,8 @@ def _replacements(nodes: Nodes) -> Iterator[Node]:
         elif node.op == "SparseAccumulatorTakeGradient" and source in given:
             types = AttrValue(list={"type": ["DT_INT64", node.attrs.protos["dtype"].type, "DT_INT64"]})
             yield make(node.name, "IdentityN", given[source].inputs[2:], node.controls, T=types)
-        elif node.op.startswith("QueueDequeue") and (fill := tokens.get(source)):
+        elif node.op.startswith("QueueDequeue") and source in tokens:
+            fill = tokens[source]
             awaited = (*node.controls, *_awaited(nodes, fill))
             yield make(node.name, "Identity", fill.inputs[1:], awaited, T=fill.attrs["T"])
 

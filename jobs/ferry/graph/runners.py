@@ -17,18 +17,23 @@ from ferry_core import events, network
 from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError
 from ferry_core.hardware import precision_for
-from ferry_graph import Call, Graph, Step, check_runnable, check_safe, definition
+from ferry_graph import Call, Computation, Graph, check_runnable, check_safe, definition
 from ferry_graph.passes import for_tf1, nhwc, paths, seeding
 from ferry_graph.runner import Batch, Result, Runner
 
 
-def check(backend: str, step: Step) -> None:
+def check(backend: str, step: Computation) -> None:
     (check_runnable if backend == "jax" else check_safe)(step.graph, step.nodes)
 
 
 @contextlib.contextmanager
 def start(
-    backend: str, step: Step, restored: Checkpoint, seed: int, devices: TrainingDevices, emit: events.Emit
+    backend: str,
+    step: Computation,
+    restored: Checkpoint,
+    seed: int,
+    devices: TrainingDevices,
+    emit: events.Emit,
 ) -> Iterator[Runner]:
     """The step's variables that `restored` lacks start from their initializers."""
     check(backend, step)
@@ -54,7 +59,7 @@ def sealed_tf1(emit: events.Emit) -> contextlib.AbstractContextManager[backends.
 class JaxRunner:
     def __init__(
         self,
-        step: Step,
+        step: Computation,
         restored: Tensors,
         seed: int,
         devices: Sequence[Any],
@@ -99,7 +104,7 @@ class Tf1Runner:
     def __init__(
         self,
         child: backends.Backend,
-        step: Step,
+        step: Computation,
         restored: Tensors,
         seed: int,
         watched: Sequence[str] = (),

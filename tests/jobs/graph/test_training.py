@@ -79,7 +79,7 @@ def test_a_damaged_save_names_the_way_back(cli, plain):
     cli(*plain, "--out=new", "--steps=6", "--save_every=1")
     Path("new/model.ckpt-6.data-00000-of-00001").write_bytes(b"")
     assert "--restore_from=new/model.ckpt-5" in cli(*plain, "--out=new", status=2).stderr
-    cli(*plain, "--out=new", "--restore_from=new/model.ckpt-5")
+    cli(*plain, "--out=new", "--restore_from=new/model.ckpt-5", "--steps=7")
     assert_same_run("whole", "new")
 
 
