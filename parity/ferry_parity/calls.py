@@ -23,7 +23,7 @@ from ferry_core.errors import UserError
 from ferry_core.traces import ROUNDING, Key
 from ferry_graph.protos import decode_tensor
 from ferry_parity import floors
-from ferry_parity.comparison import AGREES, DIFFERS, LABELS, Result, Row, row_of, status_of
+from ferry_parity.comparison import AGREES, DIFFERS, LABELS, UNJUDGED, Result, Row, row_of, status_of
 from ferry_parity.measuring import FLUSHED, Noise, entry_of, gap, is_exact, norm, rounding
 from ferry_parity.trace import Trace
 
@@ -60,6 +60,9 @@ class _Floats:
 
     def row(self) -> Row:
         error, floor = gap(self._ours, self._theirs), max(self._noise.floor, self._least)
+        is_noise = floors.agrees(floors.size(self._ours), self._noise.floor)
+        if is_noise and floors.agrees(error, floor) and not floors.agrees(error, self._least):
+            return row_of(self._ours, error, floor, UNJUDGED, "a nudge moves it by as much as it is large")
         return row_of(self._ours, error, floor, status_of(error, floor))
 
 
@@ -236,6 +239,11 @@ class Series:
         if result.passed and self._diverged:
             cause = f"TF 1.15 itself fills {self._diverged}, which leaves nothing to compare"
             raise UserError(cause, hint="give the program settings with which it trains")
+        updates = {row.status for row in self._rows if row.kind == "update"}
+        if result.passed and (updates == {UNJUDGED} or not result.judged):
+            raise UserError(
+                "TF 1.15 does not repeat the program's results, which leaves nothing to hold JAX to"
+            )
         return result
 
 

@@ -130,6 +130,14 @@ def test_a_summary_takes_the_floor_of_the_node_that_it_reports():
         assert check.passed == passes
 
 
+def test_a_reference_that_does_not_repeat_itself_is_no_pass():
+    check = CallCheck(1, BEFORE, train(), train(x=OTHER_X))
+    while check.next_draw() is not None:
+        check.add_twin(train(x=-X))
+    with pytest.raises(UserError, match="does not repeat"):
+        result_of(check)
+
+
 def test_a_reference_that_diverges_is_no_pass():
     before = {**BEFORE, "w": BEFORE["w"] * np.float32("nan")}
     with pytest.raises(UserError, match="fills w with NaN in call 1"):
