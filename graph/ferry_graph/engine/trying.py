@@ -79,10 +79,8 @@ def _shapes(graph: Graph, wanted: Input) -> list[tuple[int | None, ...]]:
         return [()]
     found: list[tuple[int | None, ...]] = []
     for user in graph.consumers[node_name(wanted.name)]:
-        for other in (graph.node(name) for name in user.inputs if name != wanted.name):
-            if user.op == "MatMul" and (kernel := other.output_shape()):
-                found.append((None, kernel[0]))
-            elif shape := other.output_shape():
-                found.append(shape)
+        for other in (graph.node(graph.origin(name)) for name in user.inputs if name != wanted.name):
+            if shape := other.output_shape() or other.attrs.get("shape"):
+                found.append((None, shape[0]) if user.op == "MatMul" else shape)
     widths = [each.shape[-1] for each in graph.variables.values() if each.trainable and each.shape]
     return list(dict.fromkeys([*found, (), (None,), *((None, width) for width in reversed(widths))]))

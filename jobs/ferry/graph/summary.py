@@ -36,6 +36,7 @@ class GraphSummary:
     optimizers: tuple[Mapping[str, Any], ...] = ()
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     unsupported: Mapping[str, int] = field(default_factory=dict)
+    lost_weights: tuple[str, ...] = ()
     runnable: bool | None = False  # None if that depends on sizes that the graph leaves open
     why_not: str | None = None
     needs_data: str | None = None
@@ -60,7 +61,8 @@ def summarize(
         summary, flags = _with_data(_with_step(summary, step, choices), step, choices, batches)
         check_runnable(graph, step.nodes)
         restored = restore(step.graph)
-        flags += ["--initialize"] if prepare.lost_weights(step, restored) else []
+        summary = replace(summary, lost_weights=tuple(prepare.lost_weights(step, restored)))
+        flags += ["--initialize"] if summary.lost_weights else []
         from ferry_graph.engine import trying
 
         if doubt := trying.try_step(step, restored.shapes, given):

@@ -158,6 +158,7 @@ def _step(graph: GraphSummary) -> Iterator[tuple[str, str]]:
         "train op": graph.train_op,
         "other updates": graph.update_ops,
         "training mode": modes,
+        "not in the save": graph.lost_weights,
     }
     yield from ((label, some(names, _UNKNOWN_SHOWN)) for label, names in rows.items() if names)
     for each in graph.optimizers:
