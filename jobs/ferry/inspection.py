@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +68,10 @@ def inspect(
     """
     checkpoint, container = _open(path, emit)
     inventory = models.take_inventory(checkpoint, buckets.local_model(model_name, emit), n_head, emit)
+    graph = _graph(os.fspath(path), checkpoint, batches, emit)
+    if graph and inventory.family == "unknown":
+        weights = {name: Kind.WEIGHT for name in graph.weights if name in checkpoint}
+        inventory = replace(inventory, kinds={**inventory.kinds, **weights})
     problems = list(inventory.misshapen)
     if inventory.missing:
         problems.append(f"missing: {some(inventory.missing, limit=len(inventory.missing))}")
@@ -92,7 +96,7 @@ def inspect(
         verified=verify,
         problems=tuple(problems),
         counter=_counter(checkpoint, emit),
-        graph=_graph(os.fspath(path), checkpoint, batches, emit),
+        graph=graph,
         container=container,
     )
 
@@ -136,10 +140,11 @@ def _graph(given: str, checkpoint: Checkpoint, batches: str | None, emit: events
     prefix = checkpoint.path if checkpoint.format.startswith("tf1") else None
     if model := keras.find_model(checkpoint.path):
         try:
-            file = find_graph(keras.as_run(model, emit))
+            built = keras.as_run(model, emit)
         except UserError as error:
             return GraphSummary(as_given(model), why_not=f"it {error.cause}", instead=error.hint)
-    elif checkpoint.format == "none":
+        return replace(summarize(given, built, None, batches, emit), path=as_given(model))
+    if checkpoint.format == "none":
         file = checkpoint.path
     elif prefix is None:
         return None

@@ -17,7 +17,9 @@ from ferry_core import events, network
 from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError
 from ferry_core.hardware import precision_for
-from ferry_graph import Call, Computation, Graph, check_runnable, check_safe, definition
+from ferry_graph import Call, Computation, Graph, Step, check_runnable, check_safe, definition
+from ferry_graph.analysis import candidates
+from ferry_graph.graph import node_name
 from ferry_graph.passes import for_tf1, nhwc, paths, seeding
 from ferry_graph.runner import Batch, Result, Runner
 
@@ -39,7 +41,7 @@ def start(
     check(backend, step)
     if backend == "tf1":
         with sealed_tf1(emit) as child:
-            runner = Tf1Runner(child, step, restored, seed)
+            runner = Tf1Runner(child, _without_conditional_rate(step), restored, seed)
             if left := sorted({node.op for node in seeding.stateful(runner.step)}):
                 emit(events.Note(f"On tf1 a resume does not repeat the draws of {', '.join(left)}"))
             yield runner
@@ -49,6 +51,17 @@ def start(
     with backends.start("jax", emit), jax_devices.explaining_exhaustion():
         chosen = jax_devices.choose(devices.max_cores, devices.platform)
         yield JaxRunner(step, restored, seed, chosen, precision_for(devices.precision), devices.fsdp)
+
+
+def _without_conditional_rate(step: Computation) -> Computation:
+    """TensorFlow fails to fetch from a branch that it did not take, as that of an update in every third step."""
+    rate = step.learning_rate if isinstance(step, Step) else None
+    if rate is None or not candidates.nesting(step.graph)[node_name(rate)]:
+        return step
+    calls = (
+        replace(call, fetches=tuple(name for name in call.fetches if name != rate)) for call in step.calls
+    )
+    return replace(step, calls=tuple(calls))
 
 
 def sealed_tf1(emit: events.Emit) -> contextlib.AbstractContextManager[backends.Backend]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -108,17 +108,7 @@ def _from_file(step: Step, path: Path, at: Positions, emit: events.Emit) -> Iter
         if len({len(each) for each in arrays.values()}) != 1:
             counts = ", ".join(f"{len(each)} of {key}" for key, each in arrays.items()) or "no array"
             raise UserError(f"must hold as many steps of each input, and has {counts}", path)
-        features = {each.feature for each in step.inputs}
-        if odd := [key for key in arrays if key not in features and node_name(key) not in step.graph.nodes]:
-            if unfed := [name for name in step.defaults if name not in map(tensor_name, arrays)]:
-                hint = f"rename it if it is for {some(unfed)}, or else leave it out"
-                raise UserError(f"has {some(odd)}, which the graph lacks", path, hint=hint)
-            emit(events.Note(f"{as_given(path)}: the graph has no {some(odd)}"))
-        arrays = {
-            key: each
-            for key, each in arrays.items()
-            if key not in odd and tensor_name(key) not in step.constants
-        }
+        arrays = {name: arrays[key] for key, name in _names(step, arrays, path, emit).items()}
         count, sums = len(next(iter(found.values()))), [0]
 
         def read(index: int) -> Batch:
@@ -143,6 +133,24 @@ def _from_file(step: Step, path: Path, at: Positions, emit: events.Emit) -> Iter
             (read(index), {"batches": np.array([index + 1, sums[index + 1]])}) for index in range(done, count)
         )
         yield Source(items, count - done)
+
+
+def _names(step: Step, keys: Collection[str], path: Path, emit: events.Emit) -> dict[str, str]:
+    """What the step calls each array that it takes."""
+    features = {each.feature for each in step.inputs}
+    odd = [key for key in keys if key not in features and node_name(key) not in step.graph.nodes]
+    names = {key: key for key in keys if key not in odd and tensor_name(key) not in step.constants}
+    given = {*keys, *map(tensor_name, keys)}
+    absent = [each.name for each in step.inputs if each.name not in given and each.feature not in given]
+    if len(odd) == len(absent) == 1:
+        emit(events.Note(f"{as_given(path)}: {odd[0]} goes to {absent[0]}, the only input that is left"))
+        return names | {odd[0]: absent[0]}
+    if odd and not absent and (unfed := [name for name in step.defaults if name not in given]):
+        hint = f"rename it if it is for {some(unfed)}, or else leave it out"
+        raise UserError(f"has {some(odd)}, which the graph lacks", path, hint=hint)
+    if odd:
+        emit(events.Note(f"{as_given(path)}: the graph has no {some(odd)}"))
+    return names
 
 
 def _from_tokens(step: Step, data: Data, dataset: str, at: Positions, emit: events.Emit) -> Source:

@@ -36,6 +36,7 @@ class GraphSummary:
     optimizers: tuple[Mapping[str, Any], ...] = ()
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     unsupported: Mapping[str, int] = field(default_factory=dict)
+    weights: tuple[str, ...] = ()
     lost_weights: tuple[str, ...] = ()
     runnable: bool | None = False  # None if that depends on sizes that the graph leaves open
     why_not: str | None = None
@@ -107,12 +108,14 @@ def _without_step(summary: GraphSummary, graph: Graph) -> GraphSummary:
 
 
 def _with_step(summary: GraphSummary, step: Step, choices: Mapping[str, Choice]) -> GraphSummary:
+    variables, trained = step.graph.variables, (name for each in step.optimizers for name in each.variables)
     return replace(
         summary,
         inputs=_described(step.inputs),
         loss=None if "loss" in choices else step.loss,
         train_op=() if "train_op" in choices else step.train_ops,
         update_ops=step.update_ops,
+        weights=tuple(dict.fromkeys(variables[name].saved_as for name in trained if name in variables)),
         modes=step.modes,
         optimizers=tuple(
             {

@@ -120,7 +120,7 @@ def _summary(found: Inspection) -> Iterator[tuple[str, str]]:
     for reason in sorted(set(found.skipped.values())):
         first, *others = (name for name, why in found.skipped.items() if why == reason)
         yield "not read", first + f" and {len(others)} more" * bool(others) + f": {reason}"
-    sound = "every tensor reads and is finite" if found.verified else "names and shapes only"
+    sound = "every tensor reads, and the weights are finite" if found.verified else "names and shapes only"
     yield "checked", "FAILED" if found.problems else sound
 
 
