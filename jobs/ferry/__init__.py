@@ -14,6 +14,7 @@ from ferry_core.errors import JobFailed, UserError
 if TYPE_CHECKING:
     from ferry import flax, parity
     from ferry.data.tokenizing import tokenize
+    from ferry.eject import eject_graph
     from ferry.gpt2.evaluation import eval_gpt2
     from ferry.gpt2.sample import sample_gpt2
     from ferry.gpt2.train import train_gpt2
@@ -32,6 +33,7 @@ __all__ = [
     "check_port",
     "convert",
     "download",
+    "eject_graph",
     "eval_gpt2",
     "events",
     "flax",
@@ -51,6 +53,7 @@ _HOMES = {
     "check_port": "ferry.parity.port",
     "convert": "ferry.weights.conversion",
     "download": "ferry.weights.models",
+    "eject_graph": "ferry.eject",
     "eval_gpt2": "ferry.gpt2.evaluation",
     "load_graph": "ferry_graph.engine.loading",
     "migrate": "ferry.migration.run",

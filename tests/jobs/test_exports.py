@@ -39,11 +39,25 @@ def save_bert(extra, without=()):
     configs.write(Path("run"), CONFIG)
 
 
-def save_graph(path, scope, ops, constant=1.0):
-    value = f"tensor {{ dtype: DT_FLOAT float_val: {constant} }}"
-    nodes = [f'name: "{scope}/c" op: "Const" attr {{ key: "value" value {{ {value} }} }}']
-    nodes += [f'name: "{scope}/{op}" op: "{op}" input: "{scope}/c"' for op in ops]
-    text = "graph_def { " + " ".join(f"node {{ {node} }}" for node in nodes) + " }"
+X = ("Placeholder",)
+CUBIC = ("Mul", 0.7978846, ("Add", X, ("Mul", 0.044715, ("Pow", X, 3))))
+
+
+def save_graph(path, scope, formula):
+    """A formula is a number, or an op with its inputs' formulas."""
+    nodes = {}
+
+    def add(part):
+        if isinstance(part, tuple):
+            rest = f'op: "{part[0]}" ' + " ".join(f'input: "{add(each)}"' for each in part[1:])
+        else:
+            rest = f'op: "Const" attr {{ key: "value" value {{ tensor {{ dtype: DT_FLOAT float_val: {part} }} }} }}'
+        return nodes.setdefault(rest, f"{scope}/n{len(nodes)}")
+
+    add(formula)
+    text = (
+        "graph_def { " + " ".join(f'node {{ name: "{name}" {rest} }}' for rest, name in nodes.items()) + " }"
+    )
     Path(path).write_bytes(text_format.Parse(text, MetaGraphDef()).SerializeToString())
 
 
@@ -81,17 +95,17 @@ def test_a_head_that_needs_the_pooler_misses_it(cli):
 
 
 @pytest.mark.parametrize(
-    ("ops", "constant", "activation"),
+    ("formula", "activation"),
     [
-        (["Erf"], 0.5, "gelu"),
-        (["Tanh"], 0.044715, "gelu_new"),
-        (["Relu"], 1, "relu"),
-        (["Sigmoid"], 1.702, "quick_gelu"),
+        (("Mul", X, ("Mul", 0.5, ("Add", 1, ("Erf", ("RealDiv", X, ("Sqrt", 2)))))), "gelu"),
+        (("Mul", ("Mul", 0.5, X), ("Add", 1, ("Tanh", CUBIC))), "gelu_new"),
+        (("Relu", X), "relu"),
+        (("Mul", X, ("Sigmoid", ("Mul", 1.702, X))), "quick_gelu"),
     ],
 )
-def test_a_saved_graph_names_the_activation(cli, ops, constant, activation):
+def test_a_saved_graph_names_the_activation(cli, formula, activation):
     save_bert(SPAN)
-    save_graph("run/model.ckpt-1.meta", "module/bert/encoder/layer_0/intermediate/dense", ops, constant)
+    save_graph("run/model.ckpt-1.meta", "module/bert/encoder/layer_0/intermediate/dense", formula)
     config, said = exported(cli, "run")
     assert (
         config["hidden_act"] == activation and "from run/model.ckpt-1.meta" in said and "assumed" not in said
@@ -104,14 +118,14 @@ def test_an_edited_gpt2_is_not_run_as_a_stock_one(cli, command):
     write_checkpoint("untied/model-1", weights | {"model/lm_head": weights["model/wte"]}, "tf1")
     assert "lacks: model/lm_head" in cli(*words, "--restore_from=untied", status=2).stderr
     write_checkpoint("relu/model-1", weights, "tf1")
-    save_graph("relu/model-1.meta", "model/h0/mlp", ["Relu"])
+    save_graph("relu/model-1.meta", "model/h0/mlp", ("Relu", X))
     assert "model-1.meta: has relu" in cli(*words, "--restore_from=relu", status=2).stderr
     assert not Path("checkpoint").exists()
 
 
 def test_an_activation_that_transformers_lacks_is_not_exported_as_another(cli):
     write_checkpoint("run/model-1", open_checkpoint(gpt2.MODEL), "tf1")
-    save_graph("run/model-1.meta", "model/h0/mlp", ["Selu"])
+    save_graph("run/model-1.meta", "model/h0/mlp", ("Selu", X))
     assert "made of Selu" in cli("convert", "run", "out", "--to=hf", "--n_head=2", status=2).stderr
     assert exported(cli, "run", "--n_head=2", "--gelu=erf")[0]["activation_function"] == "gelu"
 

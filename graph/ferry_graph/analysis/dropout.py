@@ -1,51 +1,60 @@
-"""Find a graph's dropout, and turn it off. No two frameworks draw the same masks."""
+"""Find a graph's dropout, as any release of TF1 spells it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ferry_graph import Graph, Node
-from ferry_graph.passes.editing import make, with_nodes
+from ferry_graph.graph import ALIASES
+
+_TESTS = {("Cast", "GreaterEqual"), ("Floor", "Add"), ("Floor", "AddV2")}
 
 
 @dataclass(frozen=True)
 class Dropout:
     """TensorFlow spells it `x * scale * cast(uniform >= rate)` or, before 1.14, `x / keep * floor(keep + uniform)`."""
 
+    draw: Node
+    test: Node
     mask: Node
     scaling: Node  # which makes up for what is dropped
-    rate: float | None
+    noise: str  # the tensor that is tested
+    level: str  # what it is tested against
+
+    @property
+    def input(self) -> str:
+        return self.scaling.inputs[0]
+
+    @property
+    def level_keeps(self) -> bool:
+        """Whether `level` is the share that is kept, and not the rate."""
+        return self.mask.op == "Floor"
 
 
-def find(graph: Graph, nodes: Iterable[Node]) -> Iterator[Dropout]:
-    for node in nodes:
-        if node.op != "Mul":
-            continue
-        scaling, mask = map(graph.node, node.inputs)
-        if (mask.op, scaling.op) in {(x, y) for x in ("Cast", "Floor") for y in ("Mul", "RealDiv")}:
-            test = graph.node(mask.inputs[0])
-            if (
-                len(test.inputs) == 2
-                and (drawn := [_is_uniform(graph, x) for x in test.inputs]).count(True) == 1
-            ):
-                value = graph.constant(test.inputs[drawn.index(False)])
-                rate = None if value is None or value.size != 1 else value.item()
-                yield Dropout(mask, scaling, rate if rate is None or mask.op == "Cast" else 1 - rate)
+def match(graph: Graph, product: Node) -> Dropout | None:
+    """Its gradient multiplies by the same mask, and is not dropout."""
+    if product.op != "Mul" or "_grad/" in product.name:
+        return None
+    scaling, mask = map(graph.node, product.inputs)
+    if scaling.op not in ("Mul", "RealDiv") or not mask.inputs:
+        return None
+    test = graph.node(mask.inputs[0])
+    if (mask.op, test.op) not in _TESTS:
+        return None
+    for noise, level in (test.inputs, test.inputs[::-1])[: 2 if mask.op == "Floor" else 1]:
+        draw = graph.node(graph.origin(noise, ("Add", "AddV2", "Mul")))
+        if draw.op == "RandomUniform" and setting(graph, level) == setting(graph, scaling.inputs[1]):
+            return Dropout(draw, test, mask, scaling, noise, level)
+    return None
 
 
-def _is_uniform(graph: Graph, tensor: str) -> bool:
-    return graph.node(graph.origin(tensor, ("Add", "AddV2", "Mul"))).op == "RandomUniform"
+def setting(graph: Graph, tensor: str) -> str:
+    """The rate or the share to keep that the program gave, behind `1 - x` and `1 / x`."""
+    node = graph.node(tensor := graph.origin(tensor, ALIASES))
+    is_derived = node.op in ("Sub", "RealDiv") and graph.constant(node.inputs[0]) == 1
+    return setting(graph, node.inputs[1]) if is_derived else tensor
 
 
-def turned_off(graph: Graph) -> Graph:
-    """Each mask becomes the inverse of its scale, so that the graph's own gradients stay right."""
-    nodes = []
-    for each in find(graph, graph.nodes.values()):
-        mask, factor = each.mask, each.scaling.inputs[1]
-        attrs = {"T": each.scaling.attrs["T"]} | ({"_tpu_replicate": "ferry"} if mask.replicated else {})
-        noise = next(x for x in graph.node(mask.inputs[0]).inputs if _is_uniform(graph, x))
-        ones = make(f"{mask.name}/ferry_ones", "OnesLike", [noise], **attrs)
-        undo = "RealDiv" if each.scaling.op == "Mul" else "Mul"
-        nodes += [ones, make(mask.name, undo, [f"{ones.name}:0", factor], mask.controls, **attrs)]
-    return with_nodes(graph, nodes) if nodes else graph
+def find(graph: Graph, nodes: Iterable[Node]) -> list[Dropout]:
+    return [found for node in nodes if (found := match(graph, node))]

@@ -14,7 +14,6 @@ from typing import Any
 from ferry.graph import options as groups
 from ferry.graph import saves
 from ferry.graph.sources import open_source
-from ferry.migration.anatomy import Anatomy
 from ferry.migration.old import NewRun, OldRun
 from ferry.migration.steps import Chosen
 from ferry.weights import models
@@ -25,6 +24,7 @@ from ferry_core.errors import UserError, as_given, some
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Model
 from ferry_graph import Choice, Graph, Step, check_runnable, restore
+from ferry_graph.analysis.anatomy import Anatomy
 from ferry_graph.graph import node_name
 from ferry_graph.passes import paths
 from ferry_graph.passes.pipeline import find_pipeline

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ferry import backends
-from ferry.migration.anatomy import Anatomy, Differs
 from ferry_convert import open_checkpoint
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError, as_given
 from ferry_core.traces import Entry
 from ferry_core.tracing import Tensors
 from ferry_graph import Step, check_runnable, engine
+from ferry_graph.analysis.anatomy import Anatomy, Differs
 from ferry_graph.analysis.step import as_constants
 from ferry_parity.comparison import Result, compare
 from ferry_parity.trace import Trace

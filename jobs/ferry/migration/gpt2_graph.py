@@ -12,7 +12,6 @@ import numpy as np
 
 from ferry import backends
 from ferry.migration import comparing
-from ferry.migration.anatomy import Anatomy, Differs
 from ferry_convert import Checkpoint, families, open_checkpoint
 from ferry_core import events, options, tracing
 from ferry_core.gpt2 import hparams as names
@@ -23,6 +22,7 @@ from ferry_core.gpt2.member import StepInfo, optimizer_shapes, trained_names
 from ferry_core.gpt2.plan import Plan, Position, has_optimizer
 from ferry_core.traces import Entry
 from ferry_core.tracing import Taken, Tensors
+from ferry_graph.analysis.anatomy import Anatomy, Differs
 from ferry_parity.comparison import Result
 
 WINDOW = 128  # of the steps. One forward pass also takes all of n_ctx.

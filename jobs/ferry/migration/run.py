@@ -16,12 +16,12 @@ from ferry import parity as checks
 from ferry.backends import tf1_runtime
 from ferry.migration import as_graph, gpt2, steps, swag
 from ferry.migration import old as old_runs
-from ferry.migration.anatomy import Anatomy, Differs
 from ferry.migration.comparing import Disagrees
 from ferry.migration.old import NewRun, OldRun
 from ferry_core import accelerators, events, files, options
 from ferry_core.accelerators import Accelerator
 from ferry_core.errors import JobFailed, UserError, as_given, some
+from ferry_graph.analysis.anatomy import Anatomy, Differs
 from ferry_parity import report as reports
 
 AnyPath = str | os.PathLike[str]

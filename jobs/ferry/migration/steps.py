@@ -7,12 +7,12 @@ from typing import Any
 
 from ferry.graph.options import Choices
 from ferry.graph.prepare import choose_step
-from ferry.migration.anatomy import Anatomy
 from ferry.migration.old import OldRun
 from ferry_core import events, options
 from ferry_core.errors import UserError
 from ferry_graph import Choice, Graph, Step, opsets, restore
 from ferry_graph.analysis import candidates
+from ferry_graph.analysis.anatomy import Anatomy
 
 
 @dataclass(frozen=True)

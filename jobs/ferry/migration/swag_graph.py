@@ -11,7 +11,6 @@ import numpy as np
 
 from ferry import backends
 from ferry.migration import comparing
-from ferry.migration.anatomy import Anatomy, Differs
 from ferry_convert import Checkpoint, families
 from ferry_core import events, options
 from ferry_core.errors import some
@@ -23,6 +22,7 @@ from ferry_core.swag.plan import HEAD_DROPOUT, Plan, Start
 from ferry_core.traces import Entry
 from ferry_core.tracing import LOGITS, Tensors
 from ferry_graph import engine
+from ferry_graph.analysis.anatomy import Anatomy, Differs
 from ferry_graph.graph import node_name
 from ferry_jax.swag import optimizers
 from ferry_parity.comparison import Result

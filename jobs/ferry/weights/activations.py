@@ -26,16 +26,13 @@ _FIRST_NORM = re.compile(r"(^|/)(h0(_\d+)?/ln_1|embeddings/(LayerNorm|layer_norm
 _NONLINEAR = re.compile(
     r"Erf|Tanh|Sigmoid|\w*[Rr]elu6?|Elu|Selu|Softplus|Softsign|Maximum|Square|Exp|swish_\w+"
 )
-_BY_OPS = {
-    "Erf": "gelu",
-    "Tanh": "tanh",
-    "Relu": "relu",
-    "Relu6": "relu6",
-    "Sigmoid": "silu",
-    "swish_f32": "silu",
+_IN_TRANSFORMERS = {
+    "erf GELU": "gelu",
+    "tanh GELU": "gelu_new",
+    "quick GELU": "quick_gelu",
+    "squared relu": "relu2",
+    **{name: name for name in ("tanh", "relu", "relu6", "silu", "mish", "linear")},
 }
-_BY_OPS |= {"Softplus Tanh": "mish", "Relu Square": "relu2"}
-_BY_CONSTANT = {("tanh", 0.044715): "gelu_new", ("silu", 1.702): "quick_gelu"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class Activation:
 
     @property
     def is_in_transformers(self) -> bool:
-        return self.name in (*_BY_OPS.values(), *_BY_CONSTANT.values(), "linear")
+        return self.name in _IN_TRANSFORMERS.values()
 
     @property
     def gelu(self) -> str | None:
@@ -98,6 +95,7 @@ def _in_saved_graph(checkpoint: Checkpoint, emit: events.Emit) -> Activation | N
         place = None
     if place is None:
         return None
+    from ferry_graph.analysis.model import lifting, patterns
     from ferry_graph.reading import read_graph
 
     try:
@@ -112,12 +110,12 @@ def _in_saved_graph(checkpoint: Checkpoint, emit: events.Emit) -> Activation | N
     ops = " ".join(sorted({node.op for node in mlp if _NONLINEAR.fullmatch(node.op)}))
     if not ops:
         return None
-    plain = _BY_OPS.get(ops, f"activation made of {ops}")
-    names = (_BY_CONSTANT.get((plain, _number(graph, node.name))) for node in mlp)
+    # The last match is the largest: a GELU comes after its own tanh.
+    lift = lifting.Lifter(graph)
+    matches = filter(None, (patterns.activation(lift(f"{node.name}:0")) for node in reversed(mlp)))
+    name = _IN_TRANSFORMERS.get(next((name for _, name, _ in matches), ""), f"activation made of {ops}")
     epsilons = (_epsilon(graph, node) for node in forward if _FIRST_NORM.search(node.name))
-    return Activation(
-        next(filter(None, names), plain), as_given(graph.path), next(filter(None, epsilons), None)
-    )
+    return Activation(name, as_given(graph.path), next(filter(None, epsilons), None))
 
 
 def _epsilon(graph: Graph, node: Node) -> float | None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ferry_core.traces import ROUNDING
 from ferry_graph.graph import node_name
-from ferry_parity.comparison import AGREES, DIFFERS, Row
-from ferry_parity.floors import FEW, MARGIN
+from ferry_parity.comparison import AGREES, DIFFERS, Row, status_of
+from ferry_parity.floors import FEW, running_sum
 from ferry_parity.port import divergence, matching
 from ferry_parity.port.candidate import Arrays, place
 from ferry_parity.port.divergence import EXACT, Spot, explain
@@ -101,9 +101,9 @@ class Forward:
         # A few numbers can agree with their twins by luck. A loss is a mean of terms as noisy as the logits.
         for each in logits if is_loss or expected.size < FEW else ():
             terms = max(math.prod(each.shape[:-1]) / expected.size, 1)
-            floor = max(floor, each.floor / math.sqrt(terms), ROUNDING * size * math.sqrt(terms) / 3)
+            floor = max(floor, each.floor / math.sqrt(terms), ROUNDING * size * running_sum(terms))
         kind = "loss" if is_loss else "activation" if self._reference.output else "logits"
-        status, note = AGREES if error <= MARGIN * floor else DIFFERS, ""
+        status, note = status_of(error, floor), ""
         if not math.isfinite(error):
             note = "it holds NaN or infinity"
         elif status == DIFFERS and found.size == 1 and size:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ferry_core.traces import ROUNDING
-from ferry_parity.floors import FEW, MARGIN
+from ferry_parity.floors import FEW, agrees, running_sum
 from ferry_parity.port.tape import LAYOUTS, PRODUCTS, Flow, Op, Tape, Values
 from ferry_parity.port.weightmap import Shape
 
@@ -90,7 +90,7 @@ def watched(flow: Flow) -> set[int]:
 
 
 def _drifting(tape: Tape) -> Tape:
-    """A running sum of n terms drifts by about sqrt(n) / 3 roundings, and in the same way however its terms are nudged.
+    """A running sum drifts, and in the same way however its terms are nudged.
 
     So sums over the batch, as in a batch norm, are moved that far. Those along the last axis are taken in parallel.
     """
@@ -101,7 +101,7 @@ def _drifting(tape: Tape) -> Tape:
         like = tape.types[total]
         if like.dtype != np.float32 or len(tape.types[terms].shape) - 1 in op.params["axes"]:
             return op
-        drift = ROUNDING * math.sqrt(tape.size(terms) / max(tape.size(total), 1)) / 3
+        drift = ROUNDING * running_sum(tape.size(terms) / max(tape.size(total), 1))
         factors = (1 + drift * random.standard_normal(like.shape)).astype(np.float32)
         return replace(
             op, function=lambda x, **params: np.asarray(np.asarray(op.function(x, **params)) * factors)
@@ -157,12 +157,12 @@ class Activations:
             return []
         slots, sizes, floors = self._tables[value.size]
         pairs = []
-        for ours in slots[abs(sizes - theirs.size) <= MARGIN * floors].tolist():
+        for ours in slots[agrees(abs(sizes - theirs.size), floors)].tolist():
             sample, kind = self.samples[ours], "same"
-            if (error := rms(theirs.numbers - sample.numbers)) > MARGIN * sample.floor:
+            if not agrees(error := rms(theirs.numbers - sample.numbers), sample.floor):
                 gaps = flat[_transposed_positions(sample.shape, theirs.shape)] - sample.numbers
                 error, kind = math.sqrt(np.square(gaps).mean(1).min()), "transposed"
-            if error <= MARGIN * sample.floor:
+            if agrees(error, sample.floor):
                 pairs.append(Pair(ours, slot, max(error, abs(sample.size - theirs.size)), kind))
         return pairs or [x for ours in self._landmarks[value.size] if (x := self._like(ours, slot, theirs))]
 
@@ -171,10 +171,10 @@ class Activations:
         gaps, run = theirs.numbers - sample.numbers, math.gcd(RUN, sample.numbers.size)
         error = max(rms(gaps), abs(sample.size - theirs.size))
         errors = np.sqrt(np.square(gaps).reshape(-1, run).mean(1))
-        agrees = errors <= MARGIN * sample.floor
+        is_close = agrees(errors, sample.floor)
         varies = sample.numbers.reshape(-1, run).std(1) > _VARIED * sample.floor
-        share = float((agrees & varies).mean())
-        if agrees.all() or (share and np.median(errors[~agrees]) > NEAR * sample.size):
+        share = float((is_close & varies).mean())
+        if is_close.all() or (share and np.median(errors[~is_close]) > NEAR * sample.size):
             return Pair(ours, slot, error, "partly", share)
         is_near = ours in self._layer_inputs and error < NEAR * sample.numbers.std()
         return Pair(ours, slot, error, "near") if is_near else None

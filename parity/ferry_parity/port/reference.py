@@ -16,11 +16,10 @@ import numpy as np
 from ferry_core.errors import UserError
 from ferry_core.traces import nudge
 from ferry_graph import Call, Graph, Step, blocks, engine
-from ferry_graph.analysis import dropout
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.engine import Outcome
 from ferry_graph.graph import node_name, tensor_name
-from ferry_graph.passes import seeding
+from ferry_graph.passes import noise, seeding
 from ferry_graph.passes.editing import make, with_nodes
 from ferry_graph.values import Padded
 from ferry_parity.port import tape
@@ -36,9 +35,14 @@ _SAME_NUMBERS = ("Reshape", "Squeeze", "ExpandDims", "Identity", "Cast", "Transp
 
 
 class Reference:
-    def __init__(self, step: Step, output: str | None, seed: int) -> None:
+    """`state` replaces the checkpoint. With `averaged`, a loss for each example counts as their mean."""
+
+    def __init__(
+        self, step: Step, output: str | None, seed: int, state: Arrays | None = None, averaged: bool = False
+    ) -> None:
+        self._averaged = averaged
         self.shards = step.graph.shards
-        self.graph = graph = dropout.turned_off(_one_shard(step.graph))
+        self.graph = graph = noise.without_dropout(_one_shard(step.graph))
         self.step, self._given_step = replace(step, graph=graph), step
         self.output = output and tensor_name(output)
         self.logits = [self.output] if self.output else list(find_logits(graph, step.loss))
@@ -61,8 +65,9 @@ class Reference:
                 name not in is_slot and (graph.variables[name].trainable or name.rpartition("/")[0] in scopes)
             )
         ]
+        self.weights = [name for name in self.weights if state is None or name in state]
         names = dict.fromkeys([*self.read, *self.weights, *step.variables])
-        self.state = engine.initial_state(graph, names, seed)
+        self.state = engine.initial_state(graph, names, seed) if state is None else state
         self.values = {name: self.state[name] for name in self.weights}
         self.shapes = {name: value.shape for name, value in self.values.items()}
         self._traces: dict[Any, Any] = {}
@@ -97,7 +102,8 @@ class Reference:
             differentiable=differentiable,
         )
         values = dict(zip(outcome.names, outcome.values, strict=True))
-        return [_whole(values[name]) for name in tensors]
+        averaged = self.step.loss if self._averaged else None
+        return [_whole(values[name]).mean() if name == averaged else _whole(values[name]) for name in tensors]
 
     def tape(self, feeds: Arrays, weights: Arrays) -> tuple[Tape, dict[str, int]]:
         """With the slots of the loss and of whatever a port's result may be compared with."""

@@ -15,6 +15,7 @@ from functools import cached_property
 from ferry_convert.checkpoint import Shape
 from ferry_core.errors import some
 from ferry_graph import Graph, Node, Step, opsets
+from ferry_graph.analysis import dropout
 from ferry_graph.analysis.optimizers import input_names, written
 from ferry_graph.graph import ALIASES, node_name, sort
 
@@ -142,39 +143,16 @@ class Anatomy:
         return bool(_BRANCHES.fullmatch(node.op)) or node.op in self.graph.functions
 
     def dropouts(self) -> list[Dropout]:
-        return [found for node in self.nodes if node.op == "Mul" and (found := self._dropout(node))]
-
-    def _dropout(self, product: Node) -> Dropout | None:
-        """`x / keep * mask`, as any TF1 release spells it. Its gradient multiplies by the same mask, unscaled."""
-        scaled, mask = (self.graph.node(name) for name in product.inputs)
-        if (
-            mask.op not in ("Cast", "Floor")
-            or scaled.op not in ("Mul", "RealDiv")
-            or "_grad/" in product.name
-        ):
-            return None
-        test = self.graph.node(mask.inputs[0])
-        if (mask.op, test.op) not in (("Cast", "GreaterEqual"), ("Floor", "Add"), ("Floor", "AddV2")):
-            return None
-        uniform, level = test.inputs if mask.op == "Cast" else test.inputs[::-1]
-        draws = [node for node in self._above(uniform, 3) if node.op == "RandomUniform"]
-        constant = next((node for node in self._above(level, 2)[::-1] if node.op == "Const"), None)
-        if len(draws) != 1 or not constant or constant not in self._above(scaled.inputs[1], 3):
-            return None
-        value, is_keep = self.number(constant.name), mask.op == "Floor" and constant.name == node_name(level)
-        if value is None or draws[0].output_shape() != scaled.output_shape():  # one mask for several rows
-            return None
-        return Dropout(
-            frozenset({draws[0].name, test.name, mask.name}),
-            round(1 - value if is_keep else value, 6),
-            self._place(scaled.inputs[0]),
-            {f"{constant.name}:0": float(is_keep)},
-        )
-
-    def _above(self, tensor: str, depth: int) -> list[Node]:
-        node = self.graph.node(tensor)
-        inputs = node.inputs if depth > 1 and node.op != "RandomUniform" else ()
-        return [node, *(each for name in inputs for each in self._above(name, depth - 1))]
+        """Those whose rate is a constant, and that have a mask for each number."""
+        found = []
+        for each in dropout.find(self.graph, self.nodes):
+            setting = dropout.setting(self.graph, each.level)
+            value, is_keep = self.number(setting), each.level_keeps == (setting == each.level)
+            if value is not None and each.draw.output_shape() == each.scaling.output_shape():
+                nodes = frozenset({each.draw.name, each.test.name, each.mask.name})
+                rate = round(1 - value if is_keep else value, 6)
+                found.append(Dropout(nodes, rate, self._place(each.input), {setting: float(is_keep)}))
+        return found
 
     def _place(self, tensor: str) -> str:
         level = {self.source(tensor).name: ""}

@@ -1,0 +1,65 @@
+"""A graph's model as typed layers and plain arithmetic. The outline prints it, and `eject` writes it as Flax.
+
+`lifting` turns nodes into `terms`, `recurrence` rolls up unrolled RNNs, and `simplify` undoes TF1's detours.
+`recognition` then finds the `layers` with the matcher in `patterns`, and `recipe` reads the optimizer with it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferry_graph import opsets
+from ferry_graph.analysis.model import layers, recognition, recurrence, terms
+from ferry_graph.analysis.model.lifting import Lifter
+from ferry_graph.analysis.model.simplify import simplify
+from ferry_graph.analysis.model.terms import Term
+from ferry_graph.analysis.optimizers import written
+from ferry_graph.graph import Node
+
+
+@dataclass(frozen=True)
+class Model:
+    results: Sequence[Term]
+    constants: Mapping[str, np.ndarray]  # the large ones, by their nodes' names
+
+    @property
+    def layers(self) -> list[layers.Layer]:
+        return list(
+            dict.fromkeys(term["layer"] for term in terms.walk(self.results) if "layer" in term.attrs)
+        )
+
+
+def given(values: Mapping[str, np.ndarray]) -> dict[str, Term]:
+    """Terms for the tensors that are fed the same value in every step. A flag that is on is the mode."""
+    return {
+        name: terms.leaf("train", "mode", (), terms.BOOL)
+        if value.dtype == terms.BOOL and not value.shape and value
+        else terms.const(value, value.dtype)
+        for name, value in values.items()
+    }
+
+
+def find_model(lift: Lifter, tensors: Sequence[str], running: Sequence[Node] = ()) -> Model:
+    """What computes these tensors. Of the graph's writes, only those among `running` move a batch norm's averages."""
+    graph, ran = lift.graph, {node.name for node in running}
+    results = recurrence.rolled([lift(tensor) for tensor in tensors])
+    writes = [
+        node
+        for node in graph.nodes.values()
+        if opsets.writes(node.op) and "Apply" not in node.op and written(graph, node) in graph.variables
+        if (new := lift(f"{node.name}:0")).is_activation and "gradient" not in new.sources and new.shape
+    ]
+    writes.sort(key=lambda node: node.name in ran)
+    pairs = [lift(f"{name}:0") for node in writes for name in (written(graph, node), node.name)]
+    simple = simplify([*results, *pairs])
+    averages = {}
+    for node, old, new in zip(writes, simple[len(results) :: 2], simple[len(results) + 1 :: 2], strict=True):
+        if found := recognition.average_of(old, new):
+            statistic, average = found
+            averages[statistic] = (
+                average if node.name in ran else recognition.Average(average.variable, 1.0, 1.0)
+            )
+    return Model(*recognition.find_layers(simple[: len(results)], averages))
