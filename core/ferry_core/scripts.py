@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Sequence
+
+RECORD, REPLAY = (
+    "ferry_record ",
+    "ferry_replay ",
+)  # begin the tokens of parity's own `PyFunc`s, and are equally long
 
 
 @dataclass(frozen=True)
@@ -11,35 +16,76 @@ class Setup:
     words: Sequence[str]  # SCRIPT ... or -m MODULE ...
     backend: str
     shards: int | None
-    last_step: int | None
+    steps: int | None
     seed: int
-    layer: str | None  # a folder of further packages
-    compared_steps: int = 0  # for parity, which takes that many batches and trains nothing
+    devices: int  # how many JAX has, and 0 on the tf1 back end
+    packages: str | None  # a folder of further packages
+    compared_steps: int = 0  # for parity, which ends the script after that many training calls
 
 
 @dataclass(frozen=True)
-class Program:
-    """The graph of one call of train, evaluate or predict, and what only TensorFlow knows about it."""
+class Growth:
+    """What a graph has gained since its session last described it."""
 
-    mode: str  # train, eval or infer
-    model_dir: str
-    meta_graph: bytes
-    dtypes: Mapping[str, Sequence[str]]  # of each node's outputs
-    nested: frozenset[str]  # the nodes in a cond or a loop, whose outputs cannot be fed
-    host_calls: frozenset[str]  # the nodes that a TPU would leave to its host
-    train_op: str | None
-    loss: str | None
+    definition: bytes  # a GraphDef
+    trainable: frozenset[str]
+    stateful_ops: frozenset[str]  # among those in its functions
 
 
 @dataclass(frozen=True)
-class Split:
-    """One `Session.run` in parts: the host draws a batch, the device runs the model, and the host does the rest."""
+class Signature:
+    """A kind of call."""
 
-    number: int  # of the device's part
-    drawn: Sequence[str]  # tensors that take from the input pipeline, and can be run ahead
-    inputs: Mapping[str, Sequence[str]]  # for each input of the device, the host's tensor for each shard
-    outputs: Sequence[str]  # tensors that the device gives
-    variables: Sequence[str]  # those that the device uses
-    written: Sequence[str]  # and those that it may change
-    host_nodes: Sequence[str]  # what the host runs afterwards
-    host_targets: Sequence[str]
+    fetches: tuple[str, ...]  # tensors and ops
+    fed: tuple[str, ...]
+    connections: tuple[
+        tuple[str, str], ...
+    ] = ()  # a callable's: a tensor, and the placeholder that takes its value
+
+
+@dataclass(frozen=True)
+class HostStage:
+    definition: bytes  # a GraphDef with its nodes, of which the host may have some already
+    feeds: Mapping[str, str]  # each of the program's tensors, and its name in the definition
+    fetches: Mapping[str, str]
+    targets: Sequence[str]
+    used: Sequence[str]  # variables
+    written: Sequence[str]
+    may_wait: bool  # for another thread, as a queue does
+
+
+@dataclass(frozen=True)
+class DeviceStage:
+    number: int
+    inputs: Sequence[str]
+    dtypes: Mapping[str, str]  # of its outputs
+    used: Sequence[str]
+    written: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a kind of call runs."""
+
+    stages: Sequence[HostStage | DeviceStage]
+    variables: Mapping[str, str]  # the fetches that are a variable as the call leaves it
+    accessors: (
+        bytes  # a GraphDef: each variable's `ferry_read`, `ferry_load`, `ferry_value` and `ferry_is_set`
+    )
+    streams: Mapping[str, Any]  # the first values of the variables in which random ops count their draws
+    trains: bool
+    label: str
+    reference: HostStage | None = None  # for parity: the program's whole call
+    racing: frozenset[str] = frozenset()  # and the nodes whose values TensorFlow leaves to chance
+
+
+@dataclass(frozen=True)
+class Computed:
+    """The device's answer to a stage."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    counters: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # the scalar integers that it wrote, such as the step
+    failure: str | None = None  # why it changed nothing, and left the stage to the host
+    is_final: bool = False  # whether that holds for all later calls

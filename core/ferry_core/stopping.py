@@ -17,13 +17,24 @@ _came_early = threading.Event()
 @contextlib.contextmanager
 def on_stop(action: Callable[[], None]) -> Iterator[None]:
     """Call `action` at each signal, for a while. A second Ctrl-C does not wait for what the first began."""
+
+    def answer(number: int, is_repeated: bool) -> None:
+        if is_repeated:
+            raise KeyboardInterrupt
+        action()
+
+    with on_signal(answer):
+        yield
+
+
+@contextlib.contextmanager
+def on_signal(answer: Callable[[int, bool], None]) -> Iterator[None]:
+    """`answer` gets each signal's number, and whether it is a further Ctrl-C."""
     times: list[float] = []
 
     def handler(number: int, frame: Any) -> None:
         times.append(time.monotonic())
-        if number == signal.SIGINT and times[-1] - times[0] > ECHO_SECONDS:
-            raise KeyboardInterrupt
-        action()
+        answer(number, number == signal.SIGINT and times[-1] - times[0] > ECHO_SECONDS)
 
     in_main = threading.current_thread() is threading.main_thread()  # Python allows no other
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN

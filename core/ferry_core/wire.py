@@ -42,7 +42,11 @@ class Parent:
 class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, (np.ndarray, np.generic)):
-            return (value.dtype.str, value.shape, value.tobytes())
+            return (
+                value.dtype.str,
+                value.shape,
+                value.ravel().tolist() if value.dtype == object else value.tobytes(),
+            )
         return str(value) if isinstance(value, Path) else None
 
 
@@ -58,7 +62,9 @@ class _Unpickler(pickle.Unpickler):
         if isinstance(plain, str):
             return Path(plain)
         dtype, shape, data = plain
-        return np.frombuffer(data, dtype).reshape(shape).copy()
+        return (
+            np.array(data, object) if isinstance(data, list) else np.frombuffer(data, dtype).copy()
+        ).reshape(shape)
 
 
 def send(pipe: IO[bytes], message: Any) -> None:

@@ -143,13 +143,17 @@ def _decode(
         raise ValueError("it has no nodes, or one without a name")
     if len(nodes) < len(meta.graph_def.node):
         raise ValueError("two nodes have the same name")
-    outputs = {each.signature.name: [result.name for result in each.signature.output_arg] for each in library}
-    functions = {each.signature.name: _function(each, outputs) for each in library}
+    functions = decode_functions(meta.graph_def.library)
     nodes = sort(rewrite(sort(collectives.in_one_process(nodes))))
     graph = Graph(path, meta, sort(tpu_loops.one_iteration(nodes, functions)), functions)
     graph.variables = saving.find_variables(graph)
     graph.checkpoint = checkpoint if graph.variables else None
     return graph
+
+
+def decode_functions(library: Any) -> dict[str, Function]:
+    outputs = {each.signature.name: [x.name for x in each.signature.output_arg] for each in library.function}
+    return {each.signature.name: _function(each, outputs) for each in library.function}
 
 
 def _function(proto: Any, outputs: dict[str, list[str]]) -> Function:

@@ -73,7 +73,7 @@ def lowered(step: Computation) -> Graph:
             placed(step, x.name, shard) for x in own for shard in shards_of(step.graph, x.name)
         )
 
-    return _without_races(graph, list(map(run_by, step.calls)))
+    return without_races(graph, list(map(run_by, step.calls)))
 
 
 def _input(step: Computation, tensor: str, shard: int) -> list[Node]:
@@ -171,7 +171,7 @@ def _dtype(graph: Graph, tensor: str) -> object:
     return describe(graph, tensor).dtype or next(stated, None) or graph.node(tensor).attrs.get("T") or INT64
 
 
-def _without_races(graph: Graph, calls: Sequence[Sequence[Node]]) -> Graph:
+def without_races(graph: Graph, calls: Sequence[Sequence[Node]]) -> Graph:
     """A node that comes after no write of a variable must see the value from before the call.
 
     Where nothing holds a write back until such a node has run, the node reads a copy, and the writes wait for that.

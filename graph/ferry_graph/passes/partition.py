@@ -1,249 +1,371 @@
-"""Which nodes of a `Session.run` go to the device, and which stay with TensorFlow on the host.
+"""Cuts one `Session.run` into stages, which run in turn on the host's TensorFlow and on the device.
 
-The model goes to the device: whatever follows from a variable or a random draw. The host keeps what the engine does
-not run, such as parsing and table lookups before the model, and summaries, metrics and Python after it.
+The device gets the model: all that follows from a float variable or a matrix product, and what that needs. The host
+keeps the nodes that the engine cannot run, and what leads up to them before the model starts. Each node is in one
+stage, so it runs once. The exceptions have nothing to run: constants, variables and the handles of resources.
+
+Only plain tensors can be fetched from one stage and fed to the next. Nodes that anything else joins, such as those of
+a cond or a loop, form a unit, and a unit is never cut. The graph has the notes of `ferry_graph.live`.
 """
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
-import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
-import numpy as np
+from ferry_graph import blocks, live, opsets
+from ferry_graph.graph import Graph, Node, in_order, is_merge, node_name
+from ferry_graph.protos import OPAQUE, STRING, decode_dtype
+from ferry_graph.support import unsupported
 
-from ferry_core.errors import UserError
-from ferry_core.scripts import Program
-from ferry_graph import Call, Graph, Node, Step, opsets, unsupported
-from ferry_graph.analysis.inputs import describe, find_inputs
-from ferry_graph.analysis.step import may_write
-from ferry_graph.graph import needed, node_name, output_index
-from ferry_graph.passes import seeding
-from ferry_graph.passes.editing import make, with_nodes
+T = TypeVar("T")
 
-_OUTFEED = "OutfeedDequeueTuple"
-# Each run of these takes other data, so a step must run them once.
-_READERS = {op for op in opsets.SOURCES if "GetNext" in op or "Dequeue" in op or op == "Unstage"}
-_STOPS = {*_READERS, _OUTFEED}
-_NO_NUMBERS = ("string", "resource", "variant")
+_PRODUCT = re.compile(r".*MatMul.*|.*Conv(2D|3D|2d).*|.*Einsum|.*(LSTM|GRU).*|CudnnRNN(V.|Backprop.*)?")
+_ASSIGNS = ("Assign", "AssignVariableOp")
+_SEES_NO_VALUES = re.compile(
+    r"(IsVariableInitialized|VarIsInitializedOp|(Variable)?ShapeN?|Size|Rank|ZerosLike)"
+)
+_MOVES = re.compile(
+    r"(Ref)?(Identity|Switch|Merge)N?|ReadVariableOp|Cast|Reshape|ExpandDims|Squeeze|Transpose|(Strided)?Slice|Pack"
+    r"|ConcatV2|Snapshot|StopGradient"
+)
 
 
 @dataclass(frozen=True)
-class Parts:
-    """See `ferry_core.scripts.Split`."""
-
-    step: Step
-    variables: Sequence[str]
-    effects: frozenset[str]  # the device's nodes that write
-    drawn: Sequence[str]
-    inputs: Mapping[str, Sequence[str]]
-    host_nodes: Sequence[str]
-    host_targets: Sequence[str]
+class Stage:
+    on_device: bool
+    nodes: tuple[str, ...]  # in order, with the constants and variables that they use
+    inputs: tuple[str, ...]  # tensors that were fed, or that earlier stages gave
+    outputs: tuple[str, ...]  # tensors that are fetched, or that later stages take
+    targets: tuple[str, ...]  # nodes that must run, though no output needs them
 
 
-class Splitter:
-    def __init__(self, graph: Graph, program: Program, backend: str) -> None:
-        self._graph, self._program, self._backend = graph, program, backend
-        # The host's summaries and prints need all their inputs, which the engine passes over.
-        self._nodes = {
-            name: replace(node, op="Report") if _reports_on_host(node) else node
-            for name, node in graph.nodes.items()
-        }
+class Request:
+    """The nodes of one call. `fetches` are tensors and ops."""
 
-    def split(self, fetches: Sequence[str], fed: Collection[str] = ()) -> Parts:
-        """`fetches` are tensors and ops."""
-        nodes = needed(self._nodes, fetches, fed, _STOPS)
-        outfeed = self._outfeed() if any(node.op == _OUTFEED for node in nodes) else ()
-        run = _Run(needed(self._nodes, [*fetches, *outfeed], fed, _STOPS), fed)
-        early, late = self._host_sides(run)
-        sources = (
-            x.name for x in run.nodes.values() if x.name in self._graph.variables or _is_device_only(x)
-        )
-        device = run.below(sources) - early - late
+    def __init__(self, graph: Graph, fetches: Sequence[str], fed: Collection[str]) -> None:
+        self.graph, self.fed = graph, fed
+        self.pinned: Collection[str] = ()  # random ops that stay on the host
+        self.fetches = [name for name in dict.fromkeys(fetches) if not self._is_given(name)]
+        self.edges: dict[str, list[str]] = {}  # into each node: tensors, and nodes for control
+        todo = list(map(node_name, self.fetches))
+        while todo:
+            if (name := todo.pop()) not in self.edges:
+                node = graph.nodes[name]
+                self.edges[name] = [x for x in (*node.inputs, *node.controls) if not self._is_given(x)]
+                todo += map(node_name, self.edges[name])
+        self.nodes = {name: node for name, node in graph.nodes.items() if name in self.edges}
+        self.shared: set[str] = set()
+        for node in self.nodes.values():
+            if self._is_shared(node):
+                self.shared.add(node.name)
 
-        def is_computed(tensor: str) -> bool:
-            name = node_name(tensor)
-            # A ref variable's `read` shares its buffer, so the host takes the variable as the step leaves it.
-            variable = self._graph.variables.get(name) or self._graph.variables.get(
-                name.removesuffix("/read")
-            )
-            return name in device and tensor not in fed and not variable
+    def _is_given(self, edge: str) -> bool:
+        """As in TensorFlow, a feed stands in for a control edge only if that comes from a placeholder."""
+        if ":" in edge:
+            return edge in self.fed
+        return f"{edge}:0" in self.fed and self.graph.nodes[edge].op in opsets.PLACEHOLDERS
 
-        ordered = [name for x in run.nodes.values() if x.name in device for name in x.controls]
-        wanted = [name for name in (*fetches, *ordered) if ":" not in name and name in late | early]
-        wanted += [name for name in fetches if ":" not in name and name not in device]
-        wanted = [name for name in dict.fromkeys(wanted) if self._nodes[name].op not in _STOPS]
-        host, given, targets = self._after([*wanted, *(x for x in fetches if ":" in x)], fed, is_computed)
-        targets += [name for name in fetches if name in device]
-        outputs = [*filter(is_computed, given), *outfeed]
-        step, inputs = self._device_step(run, targets, outputs, early | late)
-        taken = needed(self._nodes, [*given, *(x for each in inputs.values() for x in each)], fed, _STOPS)
-        drawn = [name for x in taken if x.op in _READERS - opsets.INFEEDS for name in self._outputs(x.name)]
-        if any(node.op in opsets.INFEEDS for node in step.nodes):
-            drawn = [name for each in inputs.values() for name in each if name not in fed]
-        effects = frozenset(node.name for node in step.nodes if may_write(self._graph, node))
-        return Parts(step, step.variables, effects, list(dict.fromkeys(drawn)), inputs, host, wanted)
-
-    def on_host(self, fetches: Sequence[str], fed: Collection[str]) -> list[Node]:
-        """What TensorFlow runs by itself."""
-        return needed(self._nodes, fetches, fed, stop=())
-
-    def _host_sides(self, run: _Run) -> tuple[set[str], set[str]]:
-        """What the host runs before the device, and what it runs after."""
-        variables = run.nodes.keys() & self._graph.variables.keys()
-        stateful = run.below(
-            [*variables, *(x.name for x in run.nodes.values() if x.replicated or x.op == _OUTFEED)]
-        )
-        foreign = {name for name, node in run.nodes.items() if self._is_foreign(node)}
-        host = set(foreign)
-        todo = list(host)
-        while todo:  # until only plain numbers, outside any cond or loop, cross between the two
-            node = run.nodes[todo.pop()]
-            joined = [
-                user.name
-                for user, tensor in run.users[node.name]
-                if not self._can_cross(tensor) or (":" in tensor and node.name in stateful)
-            ]
-            joined += [node_name(x) for x in run.edges(node) if not self._can_cross(x)]
-            for name in joined:
-                if name not in host and name not in variables and not run.nodes[name].replicated:
-                    host.add(name)
-                    todo.append(name)
-        late = host & stateful
-        if self._program.mode == "train":
-            self._check_trains_on_device(late, foreign & late)
-        return host - late, late
-
-    def _is_foreign(self, node: Node) -> bool:
-        if node.replicated or node.op.startswith("TPU") or node.name in self._graph.variables:
+    def _is_shared(self, node: Node) -> bool:
+        """Whether each stage that uses the node may have it."""
+        if node.controls or node.replicated or node.op.startswith("Anonymous"):
             return False
-        read = (self._graph.variables.get(node_name(name)) for name in node.inputs)
+        if node.op in ("Const", *opsets.VARIABLES):
+            return True
+        if not node.inputs and live.STATEFUL in node.attrs:
+            codes = live.type_codes(node)
+            is_handle = len(codes) == 1 and not live.holds_numbers(decode_dtype(codes[0]))
+            return is_handle and "PyFunc" not in node.op
         return (
-            node.op in (*opsets.SOURCES, *opsets.VARIABLES, "Report", _OUTFEED)
-            or node.name in self._program.host_calls
-            or "string" in self._program.dtypes[node.name]
-            or (self._program.mode != "train" and any(each and each.local for each in read))  # a metric
-            or self._engine_lacks(node)
+            node.op == "Identity"
+            and node.inputs[0] not in self.fed
+            and node_name(node.inputs[0]) in self.shared
         )
 
-    def _engine_lacks(self, node: Node) -> bool:
-        return self._backend == "jax" and bool(unsupported(self._graph, [node]))
+    @property
+    def initializes(self) -> bool:
+        return any(
+            x.op in _ASSIGNS and x.name == f"{node_name(x.inputs[0])}/Assign" for x in self.nodes.values()
+        )
+
+    @cached_property
+    def runs_the_model(self) -> bool:
+        """Whether it computes with a float variable, copies one, or has a product. An initializer does not."""
+        if self.initializes or any(node.op in opsets.PLACEHOLDERS for node in self.nodes.values()):
+            return False  # with a placeholder that was not fed, TensorFlow has an error to raise
+        valued = set(self._weights)
+        for name, node in self.nodes.items():
+            inputs = node.inputs[1:] if node.op in _ASSIGNS else node.inputs
+            has_values = any(x not in self.fed and node_name(x) in valued for x in inputs)
+            if has_values and _MOVES.fullmatch(node.op):
+                valued.add(name)
+            elif (has_values and not _SEES_NO_VALUES.fullmatch(node.op)) or _PRODUCT.fullmatch(node.op):
+                if name not in self.foreign:
+                    return True
+                valued.add(name)
+        return False
+
+    @cached_property
+    def _weights(self) -> list[str]:
+        variables = self.graph.variables
+        return [name for name in self.nodes if name in variables and live.is_float(variables[name].dtype)]
+
+    @cached_property
+    def foreign(self) -> dict[str, str]:
+        """The nodes that the device cannot have, each with the reason."""
+        fetched = {node_name(name) for name in self.fetches if ":" in name and not self._can_cross(name)}
+        found = dict.fromkeys(fetched, "it is fetched from a cond, or is no plain tensor")
+        found |= {name: why for name, node in self.nodes.items() if (why := self._why_foreign(node))}
+        return {name: why for name, why in found.items() if not is_on_tpu(self.nodes[name])}
+
+    def _why_foreign(self, node: Node) -> str | None:
+        graph = self.graph
+        if node.op == "Const" or node.name in graph.variables:
+            return None
+        if live.ON_HOST in node.attrs:
+            return "it feeds a TPU"
+        if node.name in self.pinned:
+            return "only TensorFlow draws these numbers"
+        ops = {each.op for each in graph.with_functions([node])}
+        if any("PyFunc" in op for op in ops):
+            return "it calls Python"
+        if ops & (opsets.REPORTERS.keys() - {"Assert"}):
+            return "it prints or writes"
+        inputs = [
+            x for x in node.inputs if node.op != "Assert" or graph.node(x).op != "Const" or x in self.fed
+        ]
+        dtypes = [*map(decode_dtype, live.type_codes(node)), *(live.dtype_of(graph, x) for x in inputs)]
+        if STRING in dtypes:
+            return "it works on text"
+        if any(x in self.fed and live.dtype_of(graph, x) == OPAQUE for x in inputs):
+            return "it is fed a handle"
+        if node.op in opsets.VARIABLES:
+            return "another node shares this variable"
+        if node.op in opsets.SOURCES or unsupported(graph, [node]):
+            return "ferry's engine lacks this op"
+        return None
+
+    @cached_property
+    def _conditional(self) -> set[str]:
+        """The nodes and tensors inside a cond or a loop, which may have no value, or many."""
+        frames = blocks.find_frames(self.nodes)
+        guards: dict[str, frozenset[tuple[str, int]]] = {}
+        for name, node in self.nodes.items():
+            known = [guards[edge] for edge in self.edges[name] if edge in guards]
+            joined = frozenset.intersection if is_merge(node) else frozenset.union
+            guards[name] = joined(*known) if known else frozenset()
+            branches = node.op in ("Switch", "RefSwitch") and not blocks.is_loop_switch(
+                self.graph.nodes, node
+            )
+            for index in range(len(live.type_codes(node))):
+                taken = {(self.graph.origin(node.inputs[1]), index)} if branches else set()
+                guards[f"{name}:{index}"] = guards[name] | taken if taken else guards[name]
+        return {edge for edge, guard in guards.items() if guard or frames[node_name(edge)]}
 
     def _can_cross(self, edge: str) -> bool:
-        name = node_name(edge)
-        return name not in self._program.nested and (":" not in edge or self._dtype(edge) not in _NO_NUMBERS)
-
-    def _check_trains_on_device(self, late: Collection[str], causes: Collection[str]) -> None:
-        graph = self._graph
-        kept = [name for name in late if node_name(self._program.loss or "") == name]
-        for node in (graph.nodes[name] for name in late if opsets.writes(graph.nodes[name].op)):
-            variable = graph.variables.get(node_name(graph.origin(node.inputs[0])))
-            kept += [node.name] if variable and variable.trainable else []
-        if kept:
-            above = [node for node in needed(self._nodes, kept, stop=_STOPS) if node.name in causes]
-            first = {node.op: node.name for node in reversed(above)}
-            listed = ", ".join(f"{op} ({name})" for op, name in sorted(first.items()))
-            hint = "--backend=tf1 runs it on TF 1.15" if graph.shards == 1 else None
-            raise UserError(f"trains through ops that ferry does not run: {listed}", graph.path, hint=hint)
-
-    def _after(
-        self, wanted: Sequence[str], fed: Collection[str], is_computed: Callable[[str], bool]
-    ) -> tuple[list[str], list[str], list[str]]:
-        """The host's nodes after the device, the tensors that they are given, and the device's ops they wait for."""
-        found: dict[str, None] = {}
-        given: dict[str, None] = {}
-        awaited: dict[str, None] = {}
-        todo = list(wanted)
-        while todo:
-            edge = todo.pop()
-            node = self._nodes[node_name(edge)]
-            if edge in fed or node.name in found:
-                continue
-            if is_computed(edge) or node.op in _STOPS:
-                if ":" in edge or is_computed(edge):
-                    (given if ":" in edge else awaited)[edge] = None
-            elif not self._holds_state(node):
-                found[node.name] = None
-                todo += [*node.used_inputs, *node.controls]
-        return list(found), list(given), list(awaited)
-
-    def _holds_state(self, node: Node) -> bool:
-        """As a variable, a table or a summary writer does, which a copy of the node would not share."""
-        return node.op in opsets.VARIABLES or (
-            not node.inputs and "resource" in self._program.dtypes[node.name]
+        return edge not in self._conditional and (
+            ":" not in edge or live.dtype_of(self.graph, edge) != OPAQUE
         )
 
-    def _device_step(
-        self, run: _Run, targets: Sequence[str], outputs: Sequence[str], host: Collection[str]
-    ) -> tuple[Step, dict[str, Sequence[str]]]:
-        """In a graph where a placeholder stands for each tensor from the host."""
-        stand_ins: dict[str, str] = {}
+    def joins(self, edge: str, user: Node) -> bool:
+        """Whether the edge's two ends must be in one stage."""
+        source = self.nodes[node_name(edge)]
+        if source.name in self.shared:
+            return False
+        if is_on_tpu(source) and (is_on_tpu(user) or (":" in edge and source.op != "TPUReplicatedOutput")):
+            return True
+        takes_ref = opsets.writes(user.op) or user.op.startswith("Ref") or not self._gives_numbers(edge)
+        return not self._can_cross(edge) or (
+            takes_ref and ":" in edge and live.is_ref(live.type_code(self.graph, edge))
+        )
 
-        def source(tensor: str) -> str:
-            if tensor not in run.fed and node_name(tensor) not in host:
-                return tensor
-            return stand_ins.setdefault(tensor, f"ferry/host/{tensor.replace(':', '/')}:0")
-
-        changed = []
-        for node in (self._graph.nodes[name] for name in run.nodes if name not in host):
-            inputs = (*map(source, node.used_inputs), *node.inputs[len(node.used_inputs) :])
-            controls = tuple(name for name in node.controls if name not in host)
-            if (inputs, controls) != (node.inputs, node.controls):
-                changed.append(replace(node, inputs=inputs, controls=controls))
-        for tensor, name in stand_ins.items():
-            changed.append(make(node_name(name), "Placeholder", dtype=np.dtype(self._dtype(tensor))))
-        graph = with_nodes(self._graph, changed)
-        fetches = tuple(dict.fromkeys(outputs))
-        call = Call(tuple(dict.fromkeys(targets)), fetches, find_inputs(graph, [*targets, *fetches]))
-        originals = {name: (tensor,) for tensor, name in stand_ins.items()}
-        inputs_of = {x.name: originals.get(x.name) or describe(graph, x.name).enqueued for x in call.inputs}
-        return Step(graph, (call,), loss=self._program.loss or ""), dict(inputs_of)
-
-    def _outfeed(self) -> Sequence[str]:
-        return [name for node in self._graph.of_type("OutfeedEnqueueTuple") for name in node.inputs]
-
-    def _dtype(self, tensor: str) -> str:
-        return self._program.dtypes[node_name(tensor)][output_index(tensor)]
-
-    def _outputs(self, name: str) -> list[str]:
-        return [f"{name}:{index}" for index in range(len(self._program.dtypes[name]))]
-
-
-class _Run:
-    """The nodes of one run, with their edges in both directions. An edge is a tensor, or a node for control."""
-
-    def __init__(self, nodes: Sequence[Node], fed: Collection[str]) -> None:
-        self.nodes, self.fed = {node.name: node for node in nodes}, fed
-        self.users: dict[str, list[tuple[Node, str]]] = {name: [] for name in self.nodes}
-        for node in nodes:
-            for edge in self.edges(node):
-                self.users[node_name(edge)].append((node, edge))
-
-    def edges(self, node: Node) -> list[str]:
-        edges = () if node.op in _STOPS else (*node.used_inputs, *node.controls)
-        return [edge for edge in edges if edge not in self.fed and node_name(edge) in self.nodes]
+    def _gives_numbers(self, edge: str) -> bool:
+        return ":" in edge and live.holds_numbers(live.dtype_of(self.graph, edge))
 
     def below(self, names: Iterable[str]) -> set[str]:
-        todo = list(names)
-        found = set(todo)
-        while todo:
-            fresh = {user.name for user, _ in self.users[todo.pop()]} - found
-            found |= fresh
-            todo += fresh
-        return found
+        return _reach(names, self._users.__getitem__)
+
+    def above(self, names: Iterable[str]) -> set[str]:
+        return _reach(names, lambda name: map(node_name, self.edges[name]))
+
+    @cached_property
+    def _users(self) -> Mapping[str, list[str]]:
+        users: dict[str, list[str]] = {name: [] for name in self.nodes}
+        for name, edges in self.edges.items():
+            for edge in edges:
+                users[node_name(edge)].append(name)
+        return users
+
+    @cached_property
+    def model(self) -> set[str]:
+        products = (
+            name for name, node in self.nodes.items() if _PRODUCT.fullmatch(node.op) or is_on_tpu(node)
+        )
+        return self.below([*self._weights, *products])
+
+    def is_at_the_rim(self, name: str) -> bool:
+        """Whether the host could run the node before the model or after it, without cutting that in two."""
+        if name in self._conditional or is_on_tpu(self.nodes[name]):
+            return False
+        return name not in self.model or not any(_works(self, each) for each in self.below([name]))
+
+    def stage(self, own: Collection[str], on_device: bool) -> Stage:
+        """The stage that has these nodes."""
+        fetched = {node_name(name) for name in self.fetches}
+        edges = [edge for name in own for edge in self.edges[name]]
+        held = {*own, *self.above(x for x in map(node_name, edges) if x in self.shared)}
+        nodes = [node for name, node in self.nodes.items() if name in held]
+        inputs = (x for node in nodes for x in node.inputs if x in self.fed or node_name(x) not in held)
+        taken = [edge for name in self.nodes if name not in held for edge in self.edges[name]]
+        taken = [edge for edge in taken if node_name(edge) not in self.shared or node_name(edge) in fetched]
+        wanted = [edge for edge in dict.fromkeys([*self.fetches, *taken]) if node_name(edge) in own]
+        return Stage(
+            on_device,
+            tuple(node.name for node in nodes),
+            tuple(dict.fromkeys(inputs)),
+            tuple(edge for edge in wanted if ":" in edge),
+            tuple(edge for edge in wanted if ":" not in edge),
+        )
 
 
-def _reports_on_host(node: Node) -> bool:
-    return node.op in opsets.REPORTERS and node.op not in ("Assert", "Print") and not node.replicated
+@dataclass(frozen=True)
+class Cut:
+    stages: Sequence[Stage]
+    fallbacks: dict[
+        str, str
+    ]  # the nodes that keep some of the model's arithmetic on the host, with the reasons
 
 
-def _is_device_only(node: Node) -> bool:
-    """The host would not repeat a draw."""
-    return node.replicated or seeding.is_random(node.op)
+def partition(request: Request, needs_device: Callable[[Node], bool], wants_device: bool = True) -> Cut:
+    """The host cannot run a node that `needs_device`. Unless the call `wants_device`, it runs all the others."""
+    forced = {name for name, node in request.nodes.items() if needs_device(node)}
+    wants_device = wants_device and request.runs_the_model
+    if not forced and not wants_device:
+        whole = request.stage(request.nodes.keys(), on_device=False)
+        return Cut([whole] if request.nodes else [], {})
+    units = _Units(request)
+    device = units.of(forced)
+    if wants_device:
+        device |= _model_units(request, units)
+    while True:
+        levels = units.levels(device)
+        on_device = sorted({levels[unit] for unit in device})
+        working = {
+            levels[units.number[name]] for name in request.nodes if name in forced or _works(request, name)
+        }
+        if not (idle := set(on_device[1:]) - working):
+            break
+        device -= {unit for unit in device if levels[unit] == min(idle)}  # not worth a trip to the device
+    members = defaultdict(set)
+    for name in request.nodes.keys() - request.shared:
+        members[levels[units.number[name]]].add(name)
+    if fetched := request.shared.intersection(map(node_name, request.fetches)):
+        last = max(members, default=0)
+        members[last + last % 2] |= request.above(fetched)
+    stages = [request.stage(members[level], on_device=level % 2 == 1) for level in sorted(members)]
+    return Cut(stages, _fallbacks(request, units) if wants_device else {})
 
 
-def written_by(graph: Graph, nodes: Iterable[Node]) -> list[str]:
-    """The variables that these nodes may change."""
-    inputs = (name for node in nodes if may_write(graph, node) for name in node.inputs)
-    names = dict.fromkeys(node_name(graph.origin(name)) for name in inputs)
-    return [name for name in names if name in graph.variables]
+def is_on_tpu(node: Node) -> bool:
+    return node.replicated or node.op.startswith("TPU")
+
+
+def _works(request: Request, name: str) -> bool:
+    op = request.nodes[name].op
+    return opsets.writes(op) or bool(_PRODUCT.fullmatch(op))
+
+
+def _model_units(request: Request, units: _Units) -> set[int]:
+    tied = [name for name, edges in request.edges.items() if any(_is_host_handle(request, x) for x in edges)]
+    foreign = units.members(units.of([*request.foreign, *tied]) - units.of(_on_tpu(request)))
+    model = request.model - foreign - request.shared
+    needed = request.above(model)
+    preparing = request.above((foreign & needed) - units.members(units.of(request.model)))
+    stateful = request.below(request.nodes.keys() & request.graph.variables.keys())
+    return units.of((needed | stateful) - request.shared) - units.of(foreign | preparing)
+
+
+def _on_tpu(request: Request) -> list[str]:
+    return [name for name, node in request.nodes.items() if is_on_tpu(node)]
+
+
+def _is_host_handle(request: Request, edge: str) -> bool:
+    return ":" in edge and node_name(edge) in request.shared and node_name(edge) in request.foreign
+
+
+def _fallbacks(request: Request, units: _Units) -> dict[str, str]:
+    """Reading data and writing summaries are the host's own work, and no fallback."""
+    graph = request.graph
+    busy = units.of(name for name in request.nodes if _works(request, name) and name in request.model)
+
+    def is_fallback(node: Node) -> bool:
+        outputs = list(map(decode_dtype, live.type_codes(node)))
+        gives_numbers = bool(outputs) and all(map(live.holds_numbers, outputs))
+        takes_numbers = all(live.holds_numbers(live.dtype_of(graph, x)) for x in node.inputs)
+        is_arithmetic = takes_numbers and live.STATEFUL not in node.attrs and "PyFunc" not in node.op
+        is_lacking = (
+            node.name not in request.pinned
+            and gives_numbers
+            and (is_arithmetic or node.name in request.model)
+        )
+        return live.ON_HOST not in node.attrs and (is_lacking or units.number[node.name] in busy)
+
+    return {name: why for name, why in request.foreign.items() if is_fallback(request.nodes[name])}
+
+
+class _Units:
+    """Nodes that an edge joins, with all that lies on a way from one of them to another."""
+
+    def __init__(self, request: Request) -> None:
+        from scipy.sparse import coo_array, csgraph
+
+        place = {name: index for index, name in enumerate(request.nodes)}
+        pairs = [(0, 0)]
+        for name, node in request.nodes.items():
+            for edge in request.edges[name]:
+                pairs.append((place[node_name(edge)], place[name]))
+                if request.joins(edge, node):
+                    pairs.append(pairs[-1][::-1])
+        matrix = coo_array(([1] * len(pairs), tuple(zip(*pairs, strict=True))), shape=(len(place),) * 2)
+        self.number = dict(
+            zip(place, csgraph.connected_components(matrix, connection="strong")[1].tolist(), strict=True)
+        )
+        parents: dict[int, set[int]] = {unit: set() for unit in self.number.values()}
+        for name, edges in request.edges.items():
+            sources = (self.number[x] for x in map(node_name, edges) if x not in request.shared)
+            parents[self.number[name]].update(unit for unit in sources if unit != self.number[name])
+        order = in_order({str(unit): map(str, each) for unit, each in parents.items()})
+        self._parents = {unit: parents[unit] for unit in map(int, order)}
+
+    def of(self, names: Iterable[str]) -> set[int]:
+        return {self.number[name] for name in names}
+
+    def members(self, units: Collection[int]) -> set[str]:
+        return {name for name, unit in self.number.items() if unit in units}
+
+    def levels(self, device: Collection[int]) -> dict[int, int]:
+        """Each unit's stage, which is odd on the device, and as early as can be.
+
+        What the device does not wait for joins the host's last stage, since it may itself wait for that, in a queue.
+        """
+        levels: dict[int, int] = {}
+        for unit, parents in self._parents.items():
+            level = max((levels[each] for each in parents), default=0)
+            levels[unit] = level + (level % 2 != (unit in device))
+        last = max(levels.values())
+        awaited = _reach(device, self._parents.__getitem__) if last % 2 == 0 else levels
+        return {unit: level if unit in awaited else last for unit, level in levels.items()}
+
+
+def _reach(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    todo = list(starts)
+    found = set(todo)
+    while todo:
+        fresh = set(neighbours(todo.pop())) - found
+        found |= fresh
+        todo += fresh
+    return found

@@ -85,13 +85,18 @@ class Child(contextlib.ExitStack):
                 wire.send(self._requests, answer)
                 kind, value = wire.receive(self._replies)
             except (EOFError, BrokenPipeError):
-                if self._process.wait() >= 0:
-                    return self._process.returncode
+                if (status := self._process.wait()) >= 0 or -status in stopping.SIGNALS:
+                    return status if status >= 0 else 128 - status  # as a shell reports it
                 with self._reporting_death():
                     raise
             if kind == "raise":
                 raise value
             answer = getattr(served, value[0])(*value[1])
+
+    def signal(self, number: int) -> None:
+        """Pass a signal on. As from a terminal, Ctrl-C also reaches the processes that the child started."""
+        with contextlib.suppress(ProcessLookupError):
+            (os.killpg if number == signal.SIGINT else os.kill)(self._process.pid, number)
 
     def request(self, target: Any, method: str, args: Any, kwargs: Any, keep: bool = False) -> Any:
         args = [arg.kept if isinstance(arg, _Proxy) else arg for arg in args]

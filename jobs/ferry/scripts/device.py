@@ -1,136 +1,142 @@
-"""The device's side of one TensorFlow session: its share of each run, and the variables that it holds meanwhile."""
+"""The device's side of one `tf.Session`: it holds the variables, and runs its stage of each call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from ferry.graph import runners
+from ferry.scripts.planning import Part, Planner
+from ferry.scripts.stores import Store
 from ferry_convert.checkpoint import Tensors, without_bfloat16
-from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.scripts import Program, Split
-from ferry_graph import Step, opsets, parse_graph
-from ferry_graph.analysis.optimizers import find_optimizers
-from ferry_graph.passes.partition import Parts, Splitter, written_by
-from ferry_graph.runner import Batch, Runner
+from ferry_core.scripts import Computed, Growth, HostStage, Plan, Signature
+from ferry_graph import Computation
+from ferry_graph.analysis import calls
+from ferry_graph.passes import seeding, stages, streams
+from ferry_graph.runner import Result
 
-Start = Callable[[Step, Tensors], Runner]
+# An input that decides a shape is compiled in. Past this many values, the engine pads for it if it can.
+MOST_FIXED_VALUES = 4
+# On a CPU a compilation costs hundreds of steps, so a call gets this many, and one more for each hundred runs.
+FREE_COMPILATIONS, RUNS_FOR_A_COMPILATION = 8, 100
+LARGEST_SHAPE = 8  # elements
+QUIET_NODES = 300  # a smaller computation compiles before anyone wonders
+
+
+@dataclass
+class _History:
+    """Of one computation."""
+
+    deciding: set[str]  # its inputs that may decide a shape
+    is_seeded: bool  # whether the program gave all its random ops their seeds
+    runs: int = 0
+    compiled: set[Any] = field(default_factory=set)
+    fixed: set[Any] = field(default_factory=set)
+    can_pad: bool = True
 
 
 class Device:
-    def __init__(self, program: Program, script: Path, backend: str, start: Start, emit: events.Emit) -> None:
-        self.graph, self._program = parse_graph(program.meta_graph, script), program
-        self._splitter = Splitter(self.graph, program, backend)
-        self._backend, self._start, self._emit = backend, start, emit
-        self.parts: list[Parts] = []
-        self.arrived: dict[str, np.ndarray] = {}  # from the host, since the last step
-        self._left_to_host: set[int] = set()
-        self._runners: dict[int, Runner] = {}
-        self._holder: dict[str, Runner] = {}  # of each variable's newest value
+    """The script's process calls the public methods."""
 
-    def check(self) -> None:
-        """Refuse what cannot be trained, before the script's first save."""
-        assert self._program.train_op and self._program.loss
-        step = self._splitter.split([self._program.train_op, self._program.loss]).step
-        runners.check(self._backend, step)
-        silent = {
-            x.op: x.name
-            for x in step.nodes
-            if x.op in opsets.REPORTERS and not x.op.startswith(("Assert", "Outfeed"))
-        }
-        if silent:
-            listed = ", ".join(f"{op} ({name})" for op, name in silent.items())
-            self._emit(events.Note(f"Passed over inside the step: {listed}", warning=True))
+    def __init__(self, planner: Planner, store: Store, seed: int, note: Callable[[str], None]) -> None:
+        self.planner, self._store, self._seed, self._note = planner, store, seed, note
+        self._histories: dict[Computation, _History] = {}
 
-    def learning_rate(self) -> str | None:
-        assert self._program.train_op
-        nodes = self.graph.needed([self._program.train_op])
-        rates = (each.learning_rate for each in find_optimizers(self.graph, nodes))
-        return next((x for x in rates if x and self._can_be_fetched(x)), None)
+    def grow(self, growth: Growth) -> list[str]:
+        lost = self.planner.grow(growth)
+        self._store.expect(self.planner.graph)
+        return lost
 
-    def _can_be_fetched(self, tensor: str) -> bool:
-        node = self.graph.node(tensor)
-        return node.op != "VarHandleOp" and (node.replicated or node.name not in self._program.nested)
+    def plan(self, signature: Signature, prefers_host: bool) -> Plan:
+        return self.planner.plan(signature, prefers_host)
 
-    def split(self, fetches: Sequence[str], fed: Sequence[str]) -> Split:
-        """Hooks ask for more on some steps, and first of all on the first. One compiled step serves all such runs."""
-        parts = self._splitter.split(fetches, set(fed))
-        runners.check(self._backend, parts.step)
-        outputs = parts.step.calls[0].fetches
-        for number, known in enumerate(self.parts):  # noqa: B007
-            is_alike = known.effects == parts.effects and known.inputs == parts.inputs
-            if is_alike and set(outputs) <= set(known.step.calls[0].fetches):
-                break
-        else:
-            number, known = len(self.parts), parts
-            self.parts.append(parts)
-        step = known.step
-        written = written_by(step.graph, step.nodes)
-        return Split(
-            number,
-            parts.drawn,
-            parts.inputs,
-            outputs,
-            step.variables,
-            written,
-            parts.host_nodes,
-            parts.host_targets,
-        )
+    def plan_in_parts(self, signature: Signature) -> Plan:
+        return self.planner.plan_in_parts(signature)
 
-    def uses(self, fetches: Sequence[str], fed: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The variables that a run on the host needs, and those that it may change."""
-        nodes = self._splitter.on_host(fetches, set(fed))
-        return [x.name for x in nodes if x.name in self.graph.variables], written_by(self.graph, nodes)
+    def on_host(self, number: int) -> HostStage | None:
+        return self.planner.on_host(number)
+
+    def learning_rate(self, train_op: str) -> str | None:
+        return calls.learning_rate(self.planner.graph, train_op)
 
     def assign(self, values: Tensors) -> None:
-        variables = self.graph.variables
-        self.arrived |= {name: x.astype(variables[name].dtype, copy=False) for name, x in values.items()}
+        variables = self.planner.graph.variables
+        self._store.assign({name: x.astype(variables[name].dtype, copy=False) for name, x in values.items()})
 
     def read(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """As a TPU's host does, it takes no weight that is not finite."""
-        values = {name: without_bfloat16(x) for name, x in self._held(names).items()}
-        for name, value in values.items():
-            if self.graph.variables[name].trainable and not np.isfinite(value).all():
-                raise JobFailed(f"{name} is not finite; the run stops without saving it")
-        return values
+        return {name: without_bfloat16(value) for name, value in self._store.read(names).items()}
 
-    def step(
-        self, part: int, batch: Batch, number: int, outputs: Sequence[str]
-    ) -> Mapping[str, np.ndarray] | None:
-        """Values from inside a TPU's computation have a leading axis for the shards. None: the host must run it."""
-        if part in self._left_to_host:
-            return None
-        step, runner = self.parts[part].step, self._runners.get(part)
-        names = self.parts[part].variables
-        moved = [x for x in names if x not in self.arrived and self._holder[x] is not runner]
-        values = self._held(moved) | {name: self.arrived.pop(name) for name in names if name in self.arrived}
-        if runner is None:
-            runner = self._runners[part] = self._start(step, values)
-        elif values:
-            runner.assign(values)
-        self._holder |= dict.fromkeys(values, runner)
-        del values
+    def run(self, number: int, inputs: Sequence[np.ndarray], call: int, counters: Sequence[str]) -> Computed:
+        """`call` and the seed decide the random draws. The `counters` are read afterwards."""
+        part = self.planner.parts[number]
         try:
-            result = runner.train(batch, number)
-        except UserError as error:  # what only tracing finds, such as a shape that depends on the data
-            if any(node.replicated for node in step.nodes):
-                raise
-            if self._program.mode == "train":
-                raise UserError(error.cause, error.path, hint="--backend=tf1 runs it on TF 1.15") from None
-            self._emit(events.Note(f"TF 1.15 takes this over, since in JAX it {error.cause}", warning=True))
-            self._left_to_host.add(part)
-            return None
-        is_alone = self.graph.shards == 1
-        return {
-            name: without_bfloat16(
-                result[name][None] if is_alone and self.graph.node(name).replicated else result[name]
+            result = self._execute(part, part.batch(inputs), call)
+            values = {name: self._first_shard(part, name, result[name]) for name in part.stage.outputs}
+        except _KeepsChanging:
+            return Computed(
+                failure="its shapes keep changing, and each would be compiled anew", is_final=True
             )
-            for name in outputs
-        }
+        except UserError as error:  # what only tracing finds
+            return Computed(failure=f"in JAX it {error.cause}", is_final=True)
+        except KeyError as error:
+            return Computed(failure=f"{error.args[0]} is in a branch that is not taken")
+        except JobFailed as error:
+            return Computed(failure=str(error).removeprefix(f"{part.computation.graph.path}: "))
+        return Computed(values, self.read(counters))
 
-    def _held(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        held = {runner: runner.variables() for runner in {self._holder[name] for name in names}}
-        return {name: np.asarray(held[self._holder[name]][name]) for name in names}
+    def _execute(self, part: Part, batch: Tensors, call: int) -> Result:
+        history = self._history(part.computation)
+        flags = {name: x for name, x in batch.items() if x.dtype == bool and not x.ndim}
+        sizes = {name: x for name, x in batch.items() if name in history.deciding and x.size <= LARGEST_SHAPE}
+        history.runs += 1
+        if sizes and history.can_pad and len(history.fixed | {_key(sizes)}) > MOST_FIXED_VALUES:
+            try:
+                return self._compiled(part, batch, flags, call)
+            except UserError:
+                history.can_pad = False
+        history.fixed.add(_key(sizes))
+        return self._compiled(part, batch, flags | sizes, call)
+
+    def _compiled(self, part: Part, batch: Tensors, fixed: Tensors, call: int) -> Result:
+        history = self._histories[part.computation]
+        variant = _key(fixed), tuple(x.shape for x in batch.values())
+        is_new = variant not in history.compiled
+        is_spent = len(history.compiled) >= FREE_COMPILATIONS + history.runs // RUNS_FOR_A_COMPILATION
+        if is_new and is_spent and self._store.is_cpu and self.planner.can_leave(part):
+            raise _KeepsChanging
+        if is_new and len(part.computation.nodes) > QUIET_NODES:
+            shapes = ", ".join(str(list(x.shape)) for x in batch.values() if x.ndim)
+            again = f" again, for the shapes {shapes[:80]}" if history.compiled else ""
+            self._note(f"Compiling {part.label} ({len(part.computation.nodes):,} nodes){again}")
+        history.compiled.add(variant)
+        rest = {name: x for name, x in batch.items() if name not in fixed}
+        result = self._store.execute(
+            part.computation, rest, fixed, 0 if history.is_seeded else self._seed, call
+        )
+        if is_new:
+            shards = part.computation.graph.shards
+            self._note(
+                f"Running on {self._store.describe()}" + (f", as {shards} shards" if shards > 1 else "")
+            )
+        return result
+
+    def _history(self, computation: Computation) -> _History:
+        if computation not in self._histories:
+            nodes = computation.graph.with_functions(computation.nodes)
+            is_seeded = all(streams.seeds_of(node) for node in nodes if seeding.is_random(node.op))
+            self._histories[computation] = _History(stages.deciding_shapes(computation), is_seeded)
+        return self._histories[computation]
+
+    def _first_shard(self, part: Part, name: str, value: np.ndarray) -> np.ndarray:
+        graph = part.computation.graph
+        return without_bfloat16(value[0] if graph.shards > 1 and graph.node(name).replicated else value)
+
+
+class _KeepsChanging(Exception): ...
+
+
+def _key(values: Tensors) -> tuple[Any, ...]:
+    return tuple((name, value.tobytes()) for name, value in values.items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from dataclasses import dataclass
 
 from ferry.graph.options import TrainingDevices
@@ -25,9 +26,10 @@ class Script:
         minimum=1,
         maximum=MAX_SHARDS,
     )
-    seed: int = option(
-        0,
-        "Decides dropout and, unless the script has a seed, new weights and shuffling.",
+    as_of: str | None = option(None, "Install the packages as they were on this day, such as 2020-04-15.")
+    seed: int | None = option(
+        None,
+        "Decides the draws that the script has not seeded. Default: the run's own, else a new one.",
         minimum=0,
         maximum=2**32 - 1,
     )
@@ -35,13 +37,23 @@ class Script:
     def __post_init__(self) -> None:
         if self.script in ((), ("-m",)):
             raise UserError("name a script, or a module after -m")
+        if self.as_of is not None:
+            try:
+                datetime.date.fromisoformat(self.as_of)
+            except ValueError:
+                raise UserError(f"--as_of takes a day such as 2020-04-15, not {self.as_of!r}") from None
 
 
 @dataclass(frozen=True)
 class Job:
-    backend: str = option("jax", "Where the steps run.", choices=("tf1", "jax"))
-    steps: int | None = option(
-        None, "End training at this global step, and go on with the script.", minimum=1
+    backend: str | None = option(
+        None, "Where the model runs. Default: the run's own, else jax.", choices=("tf1", "jax")
     )
+    steps: int | None = option(
+        None,
+        "End an Estimator's training at this global step, and any other program after so many training calls.",
+        minimum=1,
+    )
+    strict: bool = option(False, "Stop where a part of the model would fall back to TensorFlow.")
     program: Script = group(Script)
     devices: TrainingDevices = group(TrainingDevices)

@@ -10,14 +10,14 @@ import contextlib
 import io
 from typing import Any
 
-from ferry.scripts.running import Server
+from ferry.scripts.server import Server
 from ferry_core import stopping, wire
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.scripts import Program
+from ferry_core.scripts import Growth, Signature
 from ferry_jax import pod
 
 _END = "end"
-_LOOKS = ("read", "uses")  # they change nothing, and every host has all the variables
+_LOOKS = ("on_host", "learning_rate")  # they change nothing, and need no device
 
 
 class Leader(Server):
@@ -25,9 +25,9 @@ class Leader(Server):
         self.callback(_tell, _END)  # after all else, or the others would leave while a save is uploaded
         return super().run(compared_steps)
 
-    def open(self, program: Program, is_split: bool) -> tuple[int, str | None]:
-        _tell("open", program, is_split)
-        return super().open(program, is_split)
+    def create(self, number: int, backend: str, precision: str, host_seed: int, seed: int) -> None:
+        _tell("create", number, backend, precision, host_seed, seed)
+        super().create(number, backend, precision, host_seed, seed)
 
     def device(self, session: int, method: str, *args: Any) -> Any:
         if method not in _LOOKS:
@@ -44,19 +44,18 @@ class Follower(Server):
         """The first host decides when to stop, and reports the failures, which it meets at the same call."""
         self.enter_context(stopping.on_stop(lambda: None))
         self._choose_devices()
-        self.has_run = True
         calls: dict[str, Any] = {
-            "open": self.open,
+            "create": self.create,
             "device": self.device,
             "close_session": self.close_session,
         }
-        while (message := wire.receive(io.BytesIO(pod.broadcast(b"")), only=[Program]))[0] != _END:
+        while (message := wire.receive(io.BytesIO(pod.broadcast(b"")), only=[Growth, Signature]))[0] != _END:
             with contextlib.suppress(UserError, JobFailed):
                 calls[message[0]](*message[1:])
         return 0
 
-    def claim(self, session: int, model_dir: str) -> None:
-        """The run's folder is the first host's."""
+    def fall_back(self, text: str) -> None:
+        """The first host says it, or refuses."""
 
 
 def _tell(*message: Any) -> None:

@@ -184,17 +184,17 @@ def graph(given: Given) -> int:
     "parity run", Reporting, ScriptSteps, "ferry parity run --steps=20 run_classifier.py --do_train ..."
 )
 def run(given: Given) -> int:
-    """Check that TF 1.15 and JAX train an Estimator script alike, on its own first batches.
+    """Check that a script computes under `ferry run` what it does on TF 1.15.
 
-    Runs the script as `ferry run` does up to its first training step, and then compares what `ferry parity graph`
-    does. Exits with 1 if they differ. No checkpoint is written.
+    Each of its calls runs both ways from the same variables, up to the first --steps that train, and the script ends
+    there. Exits with 1 if they differ, and with 2 if they could not be compared. No checkpoint is changed.
     """
     from ferry.parity.script import check_script
     from ferry_launch import console
 
     with console.showing() as emit:
         result = check_script(options.build(ScriptSteps, given.flags), Path(given.own.report), emit)
-    return result if isinstance(result, int) else _show(result, given.own)
+    return _show(result, given.own)
 
 
 @_training_command(

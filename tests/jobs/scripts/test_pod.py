@@ -10,7 +10,7 @@ import pytest
 
 from ferry.runs.recording import read_metrics
 from ferry_core import checkpoints, wire
-from ferry_core.scripts import Program
+from ferry_core.scripts import Signature
 from support import gpt2, pods
 from support.bucket import emulated
 
@@ -49,8 +49,10 @@ def losses(folder):
 def test_the_first_host_runs_the_script_and_both_compute_what_one_does(spawn, workdir, monkeypatch):
     (workdir / "train.py").write_text(SCRIPT)
     with emulated(monkeypatch, workdir) as bucket:
-        hosts = pods.start(spawn, "run", "--max_cores=2", "train.py", "gs://runs/r", 5, cores=None)
-        alone = spawn("run", "train.py", "alone", 5)
+        hosts = pods.start(
+            spawn, "run", "--max_cores=2", "--seed=1", "train.py", "gs://runs/r", 5, cores=None
+        )
+        alone = spawn("run", "--seed=1", "train.py", "alone", 5)
         (printed, said), (other, _), (expected, _) = (
             each.communicate(timeout=400) for each in (*hosts, alone)
         )
@@ -78,4 +80,4 @@ def test_a_message_from_another_host_can_name_no_function():
     message = io.BytesIO()
     wire.send(message, ("device", os.getcwd))
     with pytest.raises(pickle.UnpicklingError, match="getcwd"):
-        wire.receive(io.BytesIO(message.getvalue()), only=[Program])
+        wire.receive(io.BytesIO(message.getvalue()), only=[Signature])

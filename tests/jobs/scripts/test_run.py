@@ -162,10 +162,11 @@ def test_a_run_in_a_bucket_resumes_on_another_machine(ferry, workdir, monkeypatc
     assert list(folder.glob("eval/events.*")) and str(workdir) not in (folder / "checkpoint").read_text()
 
 
-def test_python_inside_the_step_is_refused_by_name_before_a_save(ferry):
-    said = ferry("run", PLAIN, "run", 7, "python", status=2).stderr
-    assert "trains through ops that ferry does not run: PyFunc (PyFunc_1); --backend=tf1" in said
-    assert not checkpoints.stored(Path("run"))
+@pytest.mark.slow
+def test_python_inside_the_step_runs_on_tensorflow_and_ferry_says_so(ferry):
+    result = ferry("run", PLAIN, "run", 7, "python")
+    assert "TF 1.15 runs PyFunc_1 (PyFunc), since it calls Python" in result.stderr
+    assert losses("run") == pytest.approx(without_ferry(PLAIN, "theirs", 7, "python")["losses"], abs=2e-5)
 
 
 def test_a_module_gets_its_words_and_packages_and_keeps_its_traceback(ferry, monkeypatch, workdir):

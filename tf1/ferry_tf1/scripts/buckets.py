@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from tensorflow.python import pywrap_tensorflow, pywrap_tensorflow_internal
+from tensorflow.python.client.session import BaseSession
 from tensorflow.python.framework import tensor_util
 
 from ferry_core.errors import COPY_OF_BUCKETS, as_given
@@ -58,7 +58,7 @@ def install(ferry: Any) -> None:
     def constant(original: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
         return original(local(values), *args, **kwargs)
 
-    @around(tf.Session, "_do_run")
+    @around(BaseSession, "_do_run")
     def run(original: Any, self: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *args: Any) -> Any:
         """A saver is fed its path, and gives it back."""
         values = original(

@@ -1,101 +1,156 @@
-"""TensorFlow's own Estimator runs, with all its hooks. Only the session beneath it is ferry's."""
+"""What an Estimator tells ferry that a bare session cannot: its folder, its loss, and how it saves."""
 
 from __future__ import annotations
 
+import math
 import re
 import sys
-import types
-import zlib
-from typing import Any
+from typing import Any, Sequence
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.python.training import monitored_session, session_manager
+from tensorflow.python.training import monitored_session
 from tensorflow_estimator.python.estimator import estimator as estimator_lib
-from tensorflow_estimator.python.estimator.tpu import tpu_estimator
+from tensorflow_estimator.python.estimator import training as training_lib
 
 from ferry_core.scripts import Setup
+from ferry_tf1.graph.loading import portable
+from ferry_tf1.scripts.executor import Purpose
+from ferry_tf1.scripts.link import Link
 from ferry_tf1.scripts.patching import around
-from ferry_tf1.scripts.session import Call, Session
+from ferry_tf1.scripts.session import executor_of
 
 _INSPECTS_THE_STEP = re.compile("Profiler|Debug|MetadataCapture")
-_WRITERS = (
-    tf.train.CheckpointSaverHook,
-    tf.train.SummarySaverHook,
-    tf.train.StepCounterHook,
-    tpu_estimator._OutfeedHostCallHook,
-)
 
 
-def install(ferry: Any, setup: Setup) -> None:
+def install(ferry: Link, setup: Setup) -> None:
     _limit_steps(ferry, setup)
-
-    @around(estimator_lib.Estimator, "__init__")
-    def construct(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        config = self._config
-        uncovered = {
-            "train_distribute": config.train_distribute,
-            "eval_distribute": config.eval_distribute,
-            "a cluster in TF_CONFIG": config.num_ps_replicas or config.num_worker_replicas > 1,
-        }
-        for name in filter(uncovered.get, uncovered):
-            ferry.refuse(
-                f"uses {name}, which ferry does not cover", "--max_cores spreads a step over devices"
-            )
+    reporters: list[_Reporter] = []  # of the training that is under way
 
     @around(estimator_lib.Estimator, "_create_and_assert_global_step")
-    def seed(original: Any, self: Any, graph: tf.Graph) -> Any:
-        if graph.seed is None:  # with the step in it, or each call of train would shuffle as the first did
-            graph.seed = zlib.crc32(repr((setup.seed, _saved_step(self))).encode()) >> 1
+    def begin_graph(original: Any, self: Any, graph: tf.Graph) -> Any:
+        graph.ferry_purpose = Purpose(self.model_dir)
         return original(self, graph)
 
-    @around(estimator_lib.Estimator, "_call_model_fn")
-    def build(original: Any, self: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
-        graph = tf.get_default_graph()
-        our_seed = graph.seed if self._config.tf_random_seed is None else None
-        call = graph.ferry_call = Call(mode, self.model_dir, our_seed)
-        call.spec = original(self, features, labels, mode, config)
-        graph.ferry_call = call  # a model_fn may call another Estimator's
-        return call.spec
+    @around(estimator_lib.Estimator, "_train_with_estimator_spec")
+    def train(original: Any, self: Any, spec: Any, worker_hooks: Any, hooks: Any, *args: Any) -> Any:
+        if not ferry.is_usable:
+            return original(self, spec, worker_hooks, hooks, *args)
+        graph, start = tf.get_default_graph(), _saved_step(self)
+        graph.ferry_purpose, graph.ferry_loss = Purpose(self.model_dir, start), spec.loss.name
+        if setup.shards and not getattr(getattr(self, "_ctx", None), "use_tpu", False):
+            ferry.note("--shards has no effect, since the script does not set use_tpu=True", True)
+        reporter = _Reporter(ferry, self.model_dir, spec, [*hooks, *spec.training_hooks])
+        ferry.claim(self.model_dir, start)
+        reporters.append(reporter)
+        try:
+            loss = original(self, spec, worker_hooks, [*hooks, reporter], *args)
+        finally:
+            reporters.remove(reporter)
+            must_stop = ferry.release()
+        if must_stop:
+            tf.summary.FileWriterCache.clear()
+            ferry.stopped(reporter.step)
+            raise KeyboardInterrupt  # in a notebook, which goes on
+        return loss
 
-    @around(tpu_estimator._OutfeedHostCall, "create_cpu_hostcall")
-    def mark_host_calls(original: Any, host_calls: Any) -> Any:
-        graph = tf.get_default_graph()
-        before, result = graph.version, original(host_calls)
-        if hasattr(graph, "ferry_call"):
-            graph.ferry_call.host_calls.update(op.name for op in graph.get_operations() if op._id > before)
-        return result
+    @around(training_lib._NewCheckpointListenerForEvaluate, "_evaluate")
+    def evaluate(original: Any, self: Any, step: int) -> None:
+        if not any(
+            each.must_stop for each in reporters
+        ):  # a machine that is shutting down has no time for it
+            original(self, step)
 
     @around(monitored_session._MonitoredSession, "__init__")
     def monitor(original: Any, self: Any, creator: Any, hooks: Any, *args: Any, **kwargs: Any) -> None:
-        call = getattr(tf.get_default_graph(), "ferry_call", None)
-        if call:
-            # Parity leaves the run's folder as it is.
-            hooks = [x for x in hooks or () if not (setup.compared_steps and isinstance(x, _WRITERS))]
-            for hook in [x for x in hooks if _INSPECTS_THE_STEP.search(type(x).__name__)]:
-                ferry.note(
-                    f"{type(hook).__name__} is passed over: it looks inside a step of TensorFlow's", True
-                )
-                hooks.remove(hook)
-            call.hooks = hooks
-        original(self, creator, hooks, *args, **kwargs)
-
-    def create_session(target: str, graph: tf.Graph, config: Any) -> tf.Session:
-        if not hasattr(graph, "ferry_call"):
-            return tf.Session(target, graph, config)
-        return Session(ferry, setup, graph.ferry_call, graph, config)
-
-    session_manager.session = types.SimpleNamespace(Session=create_session)
+        passed_over = [
+            x for x in hooks or () if setup.backend == "jax" and _INSPECTS_THE_STEP.search(type(x).__name__)
+        ]
+        for hook in passed_over if ferry.is_usable else ():
+            ferry.note(f"{type(hook).__name__} is passed over: it looks inside a step of TensorFlow's", True)
+        kept = [x for x in hooks or () if x not in passed_over]
+        if reporters and kept and reporters[-1] in kept:
+            kept.append(_LastSave(reporters[-1]))
+        original(self, creator, kept, *args, **kwargs)
 
     @around(tf.train.Saver, "save")
     def save(original: Any, self: Any, sess: Any, *args: Any, **kwargs: Any) -> Any:
+        reporter = next((each for each in reporters if each.graph is getattr(sess, "graph", None)), None)
+        if reporter:
+            reporter.check_weights(sess)
         path = original(self, sess, *args, **kwargs)
-        if isinstance(sess, Session) and path:
-            ferry.saved(sess.global_step(), path)
+        if reporter and path:
+            reporter.saved_step = reporter.step_of(sess)
+            ferry.saved(reporter.saved_step, path)
         return path
 
 
-def _limit_steps(ferry: Any, setup: Setup) -> None:
+class _Reporter(tf.train.SessionRunHook):
+    """Reports each step. Told to stop, it ends the training as the last step would, so the script's own hooks save."""
+
+    def __init__(self, ferry: Link, model_dir: str, spec: Any, hooks: Sequence[Any]) -> None:
+        self._ferry, self.model_dir, self.spec, self._hooks = ferry, model_dir, spec, hooks
+        self.graph, self.step, self.must_stop = tf.get_default_graph(), 0, False
+        self.saved_step: int | None = None
+        self._global_step, self._loss = tf.train.get_global_step(), 0.0
+
+    def after_create_session(self, session: Any, coordinator: Any) -> None:
+        self._executor, self._fetches = executor_of(session), {"loss": self.spec.loss}
+        if self._executor:
+            self._executor.describe()
+            train_op = getattr(self.spec.train_op, "op", self.spec.train_op)  # a script may give a tensor
+            rate = self._executor.device("learning_rate", train_op.name)
+            if rate and self._can_fetch(self.graph.as_graph_element(rate)):
+                self._fetches["rate"] = rate
+
+    def _can_fetch(self, tensor: tf.Tensor) -> bool:
+        if "_tpu_replicate" not in tensor.op.node_def.attr:
+            return tensor.op._control_flow_context is None and self.graph.is_fetchable(tensor.op)
+        self.graph._unfetchable_ops.discard(tensor.op)  # the device gives the first shard's
+        return True
+
+    def before_run(self, context: Any) -> Any:
+        return tf.train.SessionRunArgs(self._fetches)
+
+    def after_run(self, context: Any, values: Any) -> None:
+        self._loss, rate = (
+            float(np.mean(portable(values.results.get(x, math.nan)))) for x in ("loss", "rate")
+        )
+        ends = [x._last_step for x in self._hooks if isinstance(x, tf.train.StopAtStepHook)]
+        self.step, waited = (
+            self.step_of(context.session),
+            self._executor.waited if self._executor else math.nan,
+        )
+        self.must_stop = self._ferry.report(
+            self.step, int(min(ends)) if ends else None, self._loss, rate, waited
+        )
+        if self.must_stop:
+            context.request_stop()
+
+    def step_of(self, session: Any) -> int:
+        return int(session.run(self._global_step))
+
+    def check_weights(self, session: Any) -> None:
+        """A save of a run that has diverged would push the good ones out."""
+        weights = (session.run(each) for each in self.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES))
+        if not math.isfinite(self._loss) or not all(np.isfinite(portable(each)).all() for each in weights):
+            self._ferry.note(f"Training has diverged by step {self.step}, so it is not saved", True)
+            raise tf.train.NanLossDuringTrainingError
+
+
+class _LastSave(tf.train.SessionRunHook):
+    """After all other hooks: a script that never saves does not lose its training to a stop."""
+
+    def __init__(self, reporter: _Reporter) -> None:
+        self._reporter = reporter
+
+    def end(self, session: Any) -> None:
+        reporter = self._reporter
+        if reporter.must_stop and reporter.saved_step != reporter.step:
+            reporter.spec.scaffold.saver.save(session, f"{reporter.model_dir}/model.ckpt", reporter.step)
+
+
+def _limit_steps(ferry: Link, setup: Setup) -> None:
     passed_over = []
 
     @around(estimator_lib.Estimator, "train")
@@ -110,18 +165,18 @@ def _limit_steps(ferry: Any, setup: Setup) -> None:
     ) -> Any:
         if setup.compared_steps:  # even if the run is complete
             steps, max_steps = setup.compared_steps, None
-        elif setup.last_step is not None:
+        elif setup.steps is not None:
             start = _saved_step(self)
-            if start >= setup.last_step:
+            if start >= setup.steps:
                 ferry.note(f"{self.model_dir} is at step {start}; raise --steps to train on")
                 if self.model_dir in passed_over:  # the script's own loop may wait for a later step for ever
                     sys.exit(0)
                 passed_over.append(self.model_dir)
                 return self
             if steps is not None:
-                steps = min(steps, setup.last_step - start)
+                steps = min(steps, setup.steps - start)
             else:
-                max_steps = setup.last_step if max_steps is None else min(max_steps, setup.last_step)
+                max_steps = setup.steps if max_steps is None else min(max_steps, setup.steps)
         return original(self, input_fn, hooks, steps, max_steps, saving_listeners)
 
 

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import atexit
+import itertools
 import logging
+import math
 import os
+import random
 import runpy
 import signal
 import site
 import sys
+import tempfile
+import threading
 import traceback
-from typing import Any
+from typing import Any, Callable
 
-from ferry_core import stopping
+import numpy as np
+
 from ferry_core.scripts import Setup
+from ferry_tf1.scripts import signals
+from ferry_tf1.scripts.link import Link
+from ferry_tf1.scripts.tally import Tally
 
 # Modules whose package has another name.
 _PACKAGES = {
@@ -25,14 +35,19 @@ _PACKAGES = {
 }
 
 
-def run(ferry: Any, setup: Setup) -> None:
-    """`ferry` is the `Server` in the parent."""
-    if setup.layer:
-        sys.path.insert(0, setup.layer)
-        site.addsitedir(setup.layer)
+def run(parent: Any, setup: Setup) -> None:
+    """`parent` is the `Server` in the ferry process."""
+    ferry = Link(parent)
+    signals.install()
+    tempfile.tempdir = None  # what the script leaves there is its own, and may be its only model
+    if setup.packages:
+        _forget_distutils_shim()
+        sys.path.insert(0, setup.packages)
+        site.addsitedir(setup.packages)
     _prepare_tensorflow(ferry, setup)
+    random.seed(setup.seed)
+    np.random.seed(setup.seed)  # from which Keras takes its seeds
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    os.register_at_fork(after_in_child=_answer_signals)
     is_module = setup.words[0] == "-m"
     sys.argv = list(setup.words[is_module:])
     # The script's own folders come first, but only now: one of them may hold a `tokenize.py`.
@@ -44,11 +59,13 @@ def run(ferry: Any, setup: Setup) -> None:
             runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]
         else:
             runpy.run_path(sys.argv[0], run_name="__main__")
-    except Exception as error:
+    except StepsAreDone:
+        pass
+    except (Exception, KeyboardInterrupt) as error:
         _print_traceback(error)
         if isinstance(error, ModuleNotFoundError) and error.name:
             ferry.note(_missing(error.name), True)
-        sys.exit(1)
+        sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
     except SystemExit as end:
         cause = end.__context__  # runpy's way to report that the module after -m is absent
         if is_module and type(cause).__module__ == "runpy":
@@ -57,12 +74,24 @@ def run(ferry: Any, setup: Setup) -> None:
     sys.exit(0)
 
 
-def _prepare_tensorflow(ferry: Any, setup: Setup) -> None:
+class StepsAreDone(KeyboardInterrupt):
+    """`--steps` ends a program as Ctrl-C would, so that its own handler can save."""
+
+
+def _prepare_tensorflow(ferry: Link, setup: Setup) -> None:
     from tensorflow.python.util import deprecation, module_wrapper
 
-    from ferry_tf1.scripts import buckets, estimators, tpu
+    from ferry_tf1.scripts import buckets, comparing, estimators, executor, gpus, horovod, session, tpu
 
+    shared = executor.Shared(ferry, before_training=_counting(ferry, setup.steps))
+    if setup.compared_steps:
+        comparing.install(shared)
+    else:
+        session.install(shared)
+        atexit.register(_sum_up, ferry, shared.tally, setup.backend)
     buckets.install(ferry)
+    gpus.install(setup.devices)
+    horovod.install()
     tpu.install(ferry, setup)
     estimators.install(ferry, setup)
     # The script's log is its own. TensorFlow's notices that version 2 is coming are no part of it.
@@ -71,10 +100,45 @@ def _prepare_tensorflow(ferry: Any, setup: Setup) -> None:
     logger.filters[:] = [lambda record: "TensorFlow contrib module will not" not in str(record.msg)]
 
 
-def _answer_signals() -> None:
-    """A pool ends its workers with SIGTERM, which this process leaves to its parent."""
-    for number in stopping.SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
+def _counting(ferry: Link, steps: int | None) -> Callable[[], None]:
+    """What to call ahead of each training call."""
+    numbers, limit = itertools.count(), math.inf if steps is None else steps
+
+    def count() -> None:
+        number = next(numbers)
+        if number < limit:
+            return
+        ferry.note(f"--steps={steps} is reached, so the program is interrupted as by Ctrl-C")
+        if threading.current_thread() is threading.main_thread():
+            raise StepsAreDone if number == limit else SystemExit(0)  # if it trains on after all
+        if number == limit:
+            _interrupt_main()
+        raise SystemExit(0)
+
+    return count
+
+
+def _interrupt_main() -> None:
+    """The program's other threads may never end, so the process does not wait for them."""
+
+    def end() -> None:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)
+
+    threading._shutdown = end  # type: ignore[attr-defined]
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _sum_up(ferry: Link, tally: Tally, backend: str) -> None:
+    if ferry.is_usable and backend == "jax":
+        ferry.sum_up(tally.lines("JAX"))
+
+
+def _forget_distutils_shim() -> None:
+    """The runtime's setuptools leads `distutils` into itself, and an older one among the packages has none there."""
+    os.environ["SETUPTOOLS_USE_DISTUTILS"] = "stdlib"
+    sys.meta_path[:] = [each for each in sys.meta_path if type(each).__name__ != "DistutilsMetaFinder"]
 
 
 def _print_traceback(error: BaseException) -> None:

@@ -1,8 +1,9 @@
-"""TPUEstimator builds its real TPU graph, for a TPU that is never looked for. `session.py` then plays the TPU."""
+"""TPUEstimator builds its real TPU graph, for a TPU that is never looked for. The device then plays the TPU."""
 
 from __future__ import annotations
 
 import inspect
+import os
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +17,7 @@ from ferry_core.scripts import Setup
 from ferry_tf1.scripts.patching import around
 
 DEFAULT_SHARDS = 8  # one Cloud TPU
+_ADDRESS = "grpc://tpu.invalid:8470"  # of any TPU that has only a name; no session connects to it
 
 
 def install(ferry: Any, setup: Setup) -> None:
@@ -38,12 +40,17 @@ def install(ferry: Any, setup: Setup) -> None:
             }
             for name in filter(uncovered.get, uncovered):
                 ferry.refuse(f"uses TPUEstimator's {name}, which ferry does not cover")
-            shards = setup.shards or tpu.num_shards or DEFAULT_SHARDS
+            shards = _asked_shards(ferry, setup, given) or tpu.num_shards or DEFAULT_SHARDS
             tpu = tpu._replace(
                 num_shards=shards, num_cores_per_replica=None, experimental_host_call_every_n_steps=1
             )
             given["config"] = given["config"].replace(tpu_config=tpu)
         original(*call.args, **call.kwargs)
+
+
+def _asked_shards(ferry: Any, setup: Setup, given: dict[str, Any]) -> int | None:
+    model_dir = given["model_dir"] or given["config"].model_dir
+    return ferry.shards_for(os.fspath(model_dir)) if model_dir else setup.shards
 
 
 def _ask_no_cloud() -> None:
@@ -57,7 +64,7 @@ def _ask_no_cloud() -> None:
 
     resolver = tpu_cluster_resolver.TPUClusterResolver
     resolver.__init__ = construct
-    resolver.master = lambda *_, **__: ""
+    resolver.master = lambda self, *_, **__: self._tpu if str(self._tpu).startswith("grpc://") else _ADDRESS
     resolver.cluster_spec = lambda _: tf.train.ClusterSpec({})
     resolver.num_accelerators = lambda *_, **__: {"TPU": DEFAULT_SHARDS}
     tpu_cluster_resolver.is_running_in_gce = lambda: False

@@ -1,63 +1,108 @@
-"""Each variable is in TensorFlow and on the device. The side that needs it takes the newer value."""
+"""Each variable is in TensorFlow, on the device, or in both. The side that needs it takes the newest value."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any, Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from ferry_core.checkpoints import in_parts
+from ferry_core.scripts import DeviceStage, HostStage
 from ferry_tf1.graph.loading import portable
+from ferry_tf1.scripts.host import Host
+
+_STREAM = np.dtype(np.int64), (3,)  # a variable of ferry's own, which the program's graph lacks
 
 
 class Variables:
-    def __init__(self, graph: tf.Graph, device: Callable[..., Any], run: Callable[..., Any]) -> None:
-        self._device, self._run, self._lock = device, run, threading.RLock()
-        listed = (x for key in graph.get_all_collection_keys() for x in graph.get_collection(key))
-        self._variables = {x.op.name: x for x in listed if isinstance(x, tf.Variable)}
+    def __init__(self, graph: tf.Graph, host: Host, device: Callable[..., Any]) -> None:
+        self._graph, self._host, self._device, self._lock = graph, host, device, threading.RLock()
         self._on_device: set[str] = set()  # where it has the newest value
         self._stale: set[str] = set()  # where TensorFlow does not
-        self._uses: dict[Any, tuple[list[str], list[str]]] = {}
+        self._counters: dict[str, Any] = {}  # the values of stale scalars that the device has sent along
+        self._set: set[str] = set()  # known to be initialized
+        self._kinds: dict[str, tuple[np.dtype, tuple[int, ...] | None]] = {}
+        self.have_travelled: set[str] = set()  # to the device, at some time
 
-    @contextlib.contextmanager
-    def on_device(self, read: Sequence[str], written: Sequence[str]) -> Iterator[None]:
-        """Around a step."""
+    def are_set(self, names: Sequence[str]) -> bool:
+        unknown = [name for name in names if name not in self._set]
+        if unknown:
+            found = self._host.run([f"{name}/ferry_is_set:0" for name in unknown])
+            self._set.update(name for name, is_set in zip(unknown, found) if is_set)
+        return self._set.issuperset(unknown)
+
+    def begin_streams(self, states: Mapping[str, Any]) -> None:
+        self._kinds.update(dict.fromkeys(states, _STREAM))
+        self._host.load({name: value for name, value in states.items() if name not in self._set})
+        self._set.update(states)
+
+    def counters(self, names: Sequence[str]) -> list[str]:
+        """Those that a program is likely to ask for after each step, and that cost nothing to send."""
+        return [name for name in names if self._kind(name)[0].kind == "i" and self._kind(name)[1] == ()]
+
+    def newest(self, names: Sequence[str]) -> dict[str, Any]:
+        """Their values, from whichever side has them. Nothing else changes."""
         with self._lock:
-            for part in self._in_parts(name for name in read if name not in self._on_device):
-                reads = {name: self._variables[name]._as_graph_element().name for name in part}
-                values = self._run(list(reads.values()), {})
-                self._device("assign", {name: portable(values[each]) for name, each in reads.items()})
-                self._on_device.update(part)
-            yield
-            self._stale.update(written)
+            values = {name: self._counters[name] for name in names if name in self._counters}
+            for part in self._in_parts(x for x in names if x in self._stale and x not in values):
+                values.update(self._device("read", part))
+            values.update(self._host.read([name for name in names if name not in values]))
+        return {name: np.array(value, self._kind(name)[0]) for name, value in values.items()}
 
     @contextlib.contextmanager
-    def used_by(self, fetches: Sequence[str], fed: Collection[str]) -> Iterator[None]:
-        """Around a run in TensorFlow."""
-        key = (frozenset(fetches), frozenset(fed))
-        if key not in self._uses:
-            self._uses[key] = self._device("uses", list(fetches), list(fed))
-        read, written = self._uses[key]
-        with self._lock if read else contextlib.nullcontext():  # a queue runner waits here for the next step
-            for part in self._in_parts(name for name in read if name in self._stale):
-                self._load(self._device("read", part))
-                self._stale.difference_update(part)
-            self._on_device.difference_update(written)
+    def on_device(self, stage: DeviceStage) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+        """Around a stage there. If that succeeds, call what this gives with the counters."""
+
+        def note_writes(counters: Mapping[str, Any]) -> None:
+            self._stale.update(stage.written)
+            self._counters.update(counters)
+
+        with self._lock:
+            if not self._on_device.issuperset(stage.used):
+                for part in self._in_parts(name for name in stage.used if name not in self._on_device):
+                    self._device("assign", {name: portable(x) for name, x in self._host.read(part).items()})
+                    self._on_device.update(part)
+                    self.have_travelled.update(part)
+            yield note_writes
+
+    @contextlib.contextmanager
+    def on_host(self, stage: HostStage) -> Iterator[None]:
+        """Around a stage in TensorFlow. One that writes keeps the device waiting, unless that could be for ever."""
+        if not stage.used:
             yield
+            return
+        with self._lock if stage.written and not stage.may_wait else contextlib.nullcontext():
+            self.bring_home(stage.used)
+            try:
+                yield
+            finally:
+                self.forget_device(stage.written)
 
-    def _load(self, values: dict[str, Any]) -> None:
-        """Through the initializers, so that the saved graph gains no op. Two of them may share their input."""
-        while values:
-            chosen = {self._initializer(name).inputs[1].name: name for name in values}
-            targets = [self._initializer(name).name for name in chosen.values()]
-            self._run(targets, {tensor: values.pop(name) for tensor, name in chosen.items()})
+    def bring_home(self, names: Sequence[str]) -> None:
+        with self._lock:
+            for part in self._in_parts(name for name in names if name in self._stale):
+                self._host.load(self.newest(part))
+                self._stale.difference_update(part)
 
-    def _initializer(self, name: str) -> tf.Operation:
-        initializer = self._variables[name].initializer
-        return getattr(initializer, "op", initializer)  # a warm start leaves a tensor there
+    def forget_device(self, names: Sequence[str]) -> None:
+        """The host has written these."""
+        with self._lock:
+            self._on_device.difference_update(names)
+            self._stale.difference_update(names)
+            for name in names:
+                self._counters.pop(name, None)
+
+    def _kind(self, name: str) -> tuple[np.dtype, tuple[int, ...] | None]:
+        if name not in self._kinds:
+            op = self._graph.get_operation_by_name(name)
+            shape = tf.TensorShape(op.get_attr("shape"))
+            sizes = tuple(shape.as_list()) if shape.is_fully_defined() else None
+            self._kinds[name] = np.dtype(op.get_attr("dtype").as_numpy_dtype), sizes
+        return self._kinds[name]
 
     def _in_parts(self, names: Iterable[str]) -> Iterable[Sequence[str]]:
-        shapes = {name: (self._variables[name].shape.num_elements() or 1,) for name in names}
+        shapes = {name: self._kind(name)[1] or (1,) for name in names}
         return in_parts(shapes) if shapes else ()

@@ -1,0 +1,168 @@
+"""Follows the graph of one `tf.Session` as it grows, and turns each kind of call into a plan of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ferry_core.scripts import DeviceStage, Growth, HostStage, Plan, Signature
+from ferry_graph import Computation, Graph, Node, live, opsets, unsupported
+from ferry_graph.analysis import calls
+from ferry_graph.passes import prefetching, stages, streams, tpu_feeds
+from ferry_graph.passes.partition import Request, Stage, is_on_tpu, partition
+
+# A compiled call also serves one that asks for less, unless that would waste more than this share of its nodes.
+MOST_WASTE = 0.3
+_WAITING = ("Queue", "Stage", "Barrier", "PyFunc", "GetNext", "Accumulator", "Mutex")
+
+
+@dataclass(frozen=True)
+class Part:
+    """The device's share of a kind of call."""
+
+    request: Request
+    stage: Stage
+    computation: Computation  # may be that of another part, which gives more
+    sources: dict[str, str]  # for each input of the computation, the program's tensor
+    edited: Sequence[str]
+
+    def batch(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """`inputs` are in the order of the `DeviceStage`'s."""
+        given = dict(zip(dict.fromkeys(self.sources.values()), inputs, strict=True))
+        return {name: given[source] for name, source in self.sources.items()}
+
+    @property
+    def label(self) -> str:
+        return calls.label(self.request.fetches)
+
+
+class Planner:
+    def __init__(self, script: Path, backend: str, seed: int, fall_back: Callable[[str], None]) -> None:
+        """`seed` is for the host's draws. `fall_back` hears of each piece of the model that stays on the host."""
+        self.graph = live.empty(script)
+        self.parts: list[Part] = []
+        self._backend, self._seed, self._fall_back = backend, seed, fall_back
+        self._drawn_on_host: set[str] = set()  # seeded nodes whose kernels there have begun their streams
+        self._streams: dict[str, np.ndarray] = {}
+
+    def grow(self, growth: Growth) -> list[str]:
+        """Returns the variables that only the host can hold from now on."""
+        before, graph = self.graph.variables, live.grown(self.graph, growth.definition, growth.trainable)
+        self.graph = prefetching.prefetched(tpu_feeds.wired(graph), growth.stateful_ops)
+        return [name for name in before if name not in self.graph.variables]
+
+    def plan(self, signature: Signature, prefers_host: bool) -> Plan:
+        request, variables = self._request(signature)
+        wants_device = self._backend == "jax" and not prefers_host and request.runs_the_model
+        if wants_device and (drawing := self._new_streams(request)):
+            self.graph, states = streams.with_streams(self.graph, drawing, self._seed)
+            self._streams |= states
+            request, variables = self._request(signature)
+        cut = partition(request, self._needs_device, wants_device)
+        self._report(request, cut.fallbacks)
+        edited = [placeholder.partition(":")[0] for _, placeholder in signature.connections]
+        planned = [self._planned(request, stage, edited) for stage in cut.stages]
+        for stage in (each for each in cut.stages if not each.on_device):
+            self._drawn_on_host.update(x for x in stage.nodes if streams.seeds_of(request.nodes[x]))
+        trains = request.runs_the_model and calls.trains(request.graph, request.nodes.values())
+        return self._completed(signature, planned, variables, trains)
+
+    def plan_in_parts(self, signature: Signature) -> Plan:
+        """For `partial_run`, whose one stage TensorFlow runs bit by bit."""
+        request = Request(self.graph, signature.fetches, set(signature.fed))
+        stage = replace(request.stage(request.nodes.keys(), on_device=False), inputs=signature.fed)
+        return self._completed(signature, [self._described(self.graph, stage, ())], {}, trains=False)
+
+    def _completed(
+        self,
+        signature: Signature,
+        planned: Sequence[HostStage | DeviceStage],
+        variables: dict[str, str],
+        trains: bool,
+    ) -> Plan:
+        touched = {*variables.values(), *(name for stage in planned for name in stage.used)}
+        accessors = stages.definition(self.graph, stages.accessors(self.graph, sorted(touched)))
+        accessors.ClearField("library")
+        states = {name: self._streams[name] for name in touched & self._streams.keys()}
+        return Plan(
+            planned, variables, accessors.SerializeToString(), states, trains, calls.label(signature.fetches)
+        )
+
+    def on_host(self, number: int) -> HostStage | None:
+        """A device's stage for TensorFlow to run, if it has the kernels."""
+        part = self.parts[number]
+        return self._host_stage(part.request, part.stage, part.edited) if self.can_leave(part) else None
+
+    def can_leave(self, part: Part) -> bool:
+        return not any(self._needs_device(part.request.nodes[name]) for name in part.stage.nodes)
+
+    def _request(self, signature: Signature) -> tuple[Request, dict[str, str]]:
+        graph = stages.connected(self.graph, signature.connections)
+        variables = calls.variables_fetched(graph, signature.fetches, signature.fed)
+        request = Request(
+            graph, [name for name in signature.fetches if name not in variables], set(signature.fed)
+        )
+        request.pinned = self._pinned(request)
+        return request, variables
+
+    def _new_streams(self, request: Request) -> list[Node]:
+        nodes = (node for name, node in request.nodes.items() if name not in self._drawn_on_host)
+        return [node for node in nodes if streams.has_twin(node) and streams.seeds_of(node)]
+
+    def _pinned(self, request: Request) -> set[str]:
+        """The seeded draws that only TensorFlow gives, where they come before the model or after it."""
+        seeded = {
+            x for x, node in request.nodes.items() if streams.seeds_of(node) and not streams.has_twin(node)
+        }
+        return {*filter(request.is_at_the_rim, seeded), *(self._drawn_on_host & request.nodes.keys())}
+
+    def _needs_device(self, node: Node) -> bool:
+        lacks_kernel = self._backend == "jax" and live.NO_CPU_KERNEL in node.attrs
+        return is_on_tpu(node) or (lacks_kernel and not unsupported(self.graph, [node]))
+
+    def _report(self, request: Request, fallbacks: dict[str, str]) -> None:
+        first = {(request.nodes[name].op, why): name for name, why in reversed(fallbacks.items())}
+        for (op, why), name in reversed(first.items()):
+            self._fall_back(f"TF 1.15 runs {name} ({op}), since {why}")
+
+    def _planned(self, request: Request, stage: Stage, edited: Sequence[str]) -> HostStage | DeviceStage:
+        if not stage.on_device:
+            return self._host_stage(request, stage, edited)
+        computation, sources = stages.for_device(request.graph, stage)
+        written = stages.variables_of(request.graph, stage)[1]
+        # Hooks ask for more on some steps, and first of all on the first.
+        wider = (
+            x
+            for x in self.parts
+            if not edited and x.sources == sources and _covers(x.computation, computation)
+        )
+        computation = next((each.computation for each in wider), computation)
+        self.parts.append(Part(request, stage, computation, sources, edited))
+        inputs = list(dict.fromkeys(sources.values()))
+        dtypes = {name: live.dtype_of(request.graph, name).name for name in stage.outputs}
+        return DeviceStage(len(self.parts) - 1, inputs, dtypes, computation.variables, written)
+
+    def _host_stage(self, request: Request, stage: Stage, edited: Sequence[str]) -> HostStage:
+        return self._described(request.graph, stage, edited)
+
+    def _described(self, graph: Graph, stage: Stage, edited: Sequence[str]) -> HostStage:
+        built = stages.for_host(graph, stage, edited)
+        streams.fill_seeds(built.definition, self._seed)
+        waits = any(word in graph.nodes[name].op for name in stage.nodes for word in _WAITING)
+        definition, variables = built.definition.SerializeToString(), stages.variables_of(graph, stage)
+        return HostStage(definition, built.feeds, built.fetches, built.targets, *variables, waits)
+
+
+def _covers(wide: Computation, narrow: Computation) -> bool:
+    """Whether it has the same effects, and gives all that the other does."""
+    nodes, own = ({node.name: node for node in each.nodes} for each in (wide, narrow))
+    extra = [node for name, node in nodes.items() if name not in own]
+    return (
+        set(narrow.calls[0].fetches) <= set(wide.calls[0].fetches)
+        and all(name in nodes and nodes[name].inputs == node.inputs for name, node in own.items())
+        and len(extra) <= MOST_WASTE * len(nodes)
+        and not any(calls.has_effects(wide.graph, node) or node.op in opsets.VARIABLES for node in extra)
+    )
