@@ -48,9 +48,9 @@ def draw_on_both_sides():
     def model_fn(features, mode):
         label = tf.random_uniform([16], 0, 4, tf.int32)
         shown = tf.strings.to_number(tf.as_string(label), tf.int32)
-        return Spec(mode, {"gap": tf.Variable(1.0) * tf.to_float(label - shown), "label": label})
+        return Spec(mode, {"gap": tf.Variable(1.0) * tf.to_float(label - shown) * features, "label": label})
 
-    rows = list(tf.estimator.Estimator(model_fn, "draw").predict(lambda: tf.data.Dataset.range(2)))
+    rows = list(tf.estimator.Estimator(model_fn, "draw").predict(lambda: tf.data.Dataset.from_tensors(1.0)))
     return [max(abs(x["gap"]) for x in rows), len({x["label"] for x in rows})]
 
 
