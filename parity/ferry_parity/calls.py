@@ -239,7 +239,7 @@ class Series:
         if result.passed and self._diverged:
             cause = f"TF 1.15 itself fills {self._diverged}, which leaves nothing to compare"
             raise UserError(cause, hint="give the program settings with which it trains")
-        updates = {row.status for row in self._rows if row.kind == "update"}
+        updates = {row.status for row in self._rows if row.kind == "update" and row.floor}
         if result.passed and (updates == {UNJUDGED} or not result.judged):
             raise UserError(
                 "TF 1.15 does not repeat the program's results, which leaves nothing to hold JAX to"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -364,7 +365,8 @@ class PinnedStep:
 
     def _alone(self, name: str, values: Tensors) -> Alone | None:
         node, *others = self._nodes(name)
-        given = {**self.state, **self._step.constants, **self._step.feeds(self.batch)[-1], **values}
+        feeds = self._step.feeds(self.batch)[:: -1 if self._is_last else 1]
+        given = {**self.state, **self._step.constants, **ChainMap(*feeds), **values}
         output = (
             output_index(name) if name in self._watchable else sources(self._graph, node).index(f"{name}:0")
         )
