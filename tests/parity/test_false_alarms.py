@@ -36,6 +36,7 @@ def slow(*programs):
     [
         *("channels_first", "read_of_the_step", "optimizer_in_a_cond"),
         *slow(
+            "unused_sum",
             "adam_on_shards",
             "batch_norm_of_equal_terms",
             "long_sums",
