@@ -109,7 +109,8 @@ def check_index(context: Context, items: TensorList, index: Tensor) -> None:
         context.check((plain(index) >= 0) & (plain(index) < size), "its index is out of range")
 
 
-def gather(items: TensorList, indices: Tensor) -> Tensor:
+def gather(context: Context, items: TensorList, indices: Tensor, uneven: bool = False) -> Tensor:
+    """With `uneven`, the elements may differ in length."""
     if items.rows is None:
         raise Unsupported(
             "it stacks elements that were never written, and whose shape the graph does not give"
@@ -122,12 +123,16 @@ def gather(items: TensorList, indices: Tensor) -> Tensor:
             if items.capacity
             else merging.resized(data, (len(index), *data.shape[1:]))
         )
-    inner = (
-        [None if size is None else jnp.take(size, index).max(initial=0) for size in rows.sizes]
-        if isinstance(rows, Padded)
-        else []
-    )
-    return padded(data, [dims(indices)[0].size, *(inner or [None] * (data.ndim - 1))])
+    inner = list(rows.sizes) if isinstance(rows, Padded) else [None] * (data.ndim - 1)
+    for axis, sizes in enumerate(inner):
+        if sizes is not None:
+            sizes = masked(padded(rows_at(sizes, index), [dims(indices)[0].size]), 0)
+            inner[axis] = longest = sizes.max(initial=0)
+            if axis or not uneven:  # an element that was never written has the size 0
+                context.check(
+                    ((sizes == longest) | (sizes == 0)).all(), "its elements have inconsistent shapes"
+                )
+    return padded(data, [dims(indices)[0].size, *inner])
 
 
 def scatter(items: TensorList, indices: Tensor, value: Tensor, add: bool = False) -> TensorList:
@@ -146,10 +151,10 @@ def end_of(indices: Tensor) -> Tensor:
     )
 
 
-def stacked(context: Context, items: TensorList) -> Tensor:
+def stacked(context: Context, items: TensorList, uneven: bool = False) -> Tensor:
     size = size_of(items)
     indices = np.arange(context.capacity(size), dtype=np.int32)
-    return gather(items, indices if is_static(size) else Padded.rows(indices, plain(size)))
+    return gather(context, items, indices if is_static(size) else Padded.rows(indices, plain(size)), uneven)
 
 
 def row_numbers(value: Tensor) -> Tensor:
@@ -159,7 +164,7 @@ def row_numbers(value: Tensor) -> Tensor:
 
 def joined(context: Context, items: TensorList) -> list[Tensor]:
     """The elements end to end, and their lengths."""
-    rows = stacked(context, items)
+    rows = stacked(context, items, uneven=True)
     count, each, *rest = dims(rows)
     if each.size is None:
         total = Dim(

@@ -151,7 +151,7 @@ def array_scatter(context: Context, handle: Handle, indices: Tensor, value: Tens
 
 @special(*_versions("TensorArrayGather"))
 def array_gather(context: Context, handle: Handle, indices: Tensor, _: Tensor) -> list[Any]:
-    return [gather(_readable(context, handle), indices)]
+    return [gather(context, _readable(context, handle), indices)]
 
 
 @special("TensorArrayPack")
@@ -237,7 +237,7 @@ def get_item(context: Context, items: TensorList, index: Tensor, shape: Tensor) 
 
 @special("TensorListGather")
 def list_gather(context: Context, items: TensorList, indices: Tensor, shape: Tensor) -> list[Any]:
-    return [gather(with_blank_rows(items, shape, context.attrs["element_dtype"]), indices)]
+    return [gather(context, with_blank_rows(items, shape, context.attrs["element_dtype"]), indices)]
 
 
 @special("TensorListStack")
@@ -275,17 +275,16 @@ def element_shape(context: Context, items: TensorList) -> list[Any]:
 
 @special("ZerosLike of a variant")
 def zero_list(_: Context, items: Any) -> list[Any]:
-    if not isinstance(items, TensorList):
-        return [None]
-    rows = rows_of(items)
-    return [
-        replace(
-            items,
-            rows=replace(rows, data=merging.zeros(rows.data))
-            if isinstance(rows, Padded)
-            else merging.zeros(rows),
+    def zeroed(value: Any) -> Any:
+        if isinstance(value, TensorList):
+            return replace(value, rows=zeroed(rows_of(value)))
+        return (
+            replace(value, data=merging.zeros(value.data))
+            if isinstance(value, Padded)
+            else merging.zeros(value)
         )
-    ]
+
+    return [zeroed(items) if isinstance(items, TensorList) else None]
 
 
 @special("AddN of a variant")

@@ -73,6 +73,12 @@ def convolve(x: Tensor, filters: Tensor, window: Window, layout: str) -> Tensor:
     )
 
 
+def _pixels(x: Tensor, layout: str) -> Tensor:
+    """A matrix with a column for each channel. XLA's CPU back end multiplies those faster than it does images."""
+    x = jnp.moveaxis(x, channel_axis(layout), -1)
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 def _transposed(linear: Callable[[Tensor], Tensor], shape: Sizes, dy: Tensor) -> Tensor:
     """A convolution is linear in each operand, so its two gradient ops are its transposes."""
     return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, dy.dtype))(dy)[0]
@@ -90,8 +96,8 @@ def filter_grad(x: Tensor, shape: Tensor, dy: Tensor, window: Window, layout: st
         and len(window.places) == 1
         and ints(shape)[-2] == x.shape[channel_axis(layout)]
     ):
-        equation = f"{layout},{layout.replace('C', 'O')}->CO"
-        return jnp.einsum(equation, *window.slices(x), dy).reshape(ints(shape))
+        pixels = _pixels(window.slices(x)[0], layout), _pixels(dy, layout)
+        return lax.dot_general(*pixels, (([0], [0]), ([], []))).reshape(ints(shape))
     return _transposed(lambda filters: convolve(x, filters, window, layout), ints(shape), dy)
 
 
@@ -128,13 +134,21 @@ def depthwise(x: Tensor, filters: Tensor, window: Window, layout: str) -> Tensor
 def depthwise_input_grad(shape: Tensor, filters: Tensor, dy: Tensor, window: Window, layout: str) -> Tensor:
     if not window.is_faster_sliced() or filters.shape[3] > 1:
         return _transposed(lambda x: depthwise(x, filters, window, layout), ints(shape), dy)
-    return window.overlap_add([dy * each for each in _weights(filters, layout)], ints(shape)).astype(dy.dtype)
+    return window.spread(dy, list(_weights(filters, layout)), ints(shape)).astype(dy.dtype)
 
 
 @_convolution("DepthwiseConv2dNativeBackpropFilter")
 def depthwise_filter_grad(x: Tensor, shape: Tensor, dy: Tensor, window: Window, layout: str) -> Tensor:
     if not window.is_faster_sliced():
         return _transposed(lambda filters: depthwise(x, filters, window, layout), ints(shape), dy)
-    x = jnp.repeat(x, ints(shape)[3], channel_axis(layout))
-    sums = window.map(lambda part: jnp.sum(part * widened(dy), other_axes(4, layout)), x)
-    return sums.reshape(ints(shape)).astype(dy.dtype)
+
+    # XLA writes out each product that it reduces. So they are added up image by image, in the cache, and reduced once.
+    def add_image(totals: list[Tensor], image: tuple[Tensor, Tensor]) -> tuple[list[Tensor], None]:
+        parts = window.slices(jnp.repeat(image[0], ints(shape)[3], channel_axis(layout)))
+        return [total + part * widened(image[1]) for total, part in zip(totals, parts, strict=True)], None
+
+    zeros = widened(jnp.zeros((1, *dy.shape[1:]), dy.dtype))
+    totals, _ = lax.scan(add_image, [zeros] * len(window.places), (x[:, None], dy[:, None]))
+    return (
+        jnp.stack([each.sum(other_axes(4, layout)) for each in totals]).reshape(ints(shape)).astype(dy.dtype)
+    )

@@ -49,7 +49,7 @@ def gather(
     batch_dims: int = 0,
 ) -> Tensor:
     batch_dims += indices.ndim if batch_dims < 0 else 0
-    along = batch_dims if axis is None else ints(axis)[0] % params.ndim
+    along = batch_dims if axis is None else range(params.ndim)[ints(axis)[0]]
     check_indices(check, indices, params.shape[along])
     if not params.shape[along]:
         return xp.zeros(
@@ -119,6 +119,10 @@ def _by_rows(how: str) -> Callable[..., Tensor]:
     return run
 
 
+def _in_place(how: str) -> Callable[..., Tensor]:
+    return lambda x, indices, updates: _combine(how, x, (indices % len(x),), updates)
+
+
 def _by_coordinates(how: str) -> Callable[..., Tensor]:
     def run(x: Tensor, indices: Tensor, updates: Tensor, *, check: Check) -> Tensor:
         indices = indices[:, None] if indices.ndim == 1 and updates.ndim == x.ndim else indices
@@ -132,7 +136,7 @@ _SCATTERS = {"Update": "set", "Add": "add", "Sub": "subtract"}
 for _name, _how in (_SCATTERS | {"Mul": "multiply", "Div": "divide", "Min": "min", "Max": "max"}).items():
     op(f"Scatter{_name}", f"ResourceScatter{_name}", updates=1)(_by_rows(_how))
 for _name, _how in _SCATTERS.items():
-    op(f"Inplace{_name}")(_by_rows(_how))
+    op(f"Inplace{_name}")(_in_place(_how))
     op(f"ScatterNd{_name}", f"ResourceScatterNd{_name}", updates=1)(_by_coordinates(_how))
     op(f"TensorScatter{_name}")(_by_coordinates(_how))
 scatter_nd_add = op("ScatterNdNonAliasingAdd")(_by_coordinates("add"))

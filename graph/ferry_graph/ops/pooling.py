@@ -135,7 +135,7 @@ def average_pool_grad(shape: Tensor, dy: Tensor, window: Window) -> Tensor:
     sizes = ints(shape)
     if not window.is_faster_sliced():
         return jax.vjp(functools.partial(average_pool, window=window), jnp.zeros(sizes, dy.dtype))[1](dy)[0]
-    return window.overlap_add([_averaged(widened(dy), sizes, window)] * len(window.places), sizes).astype(
+    return window.spread(_averaged(widened(dy), sizes, window), [1] * len(window.places), sizes).astype(
         dy.dtype
     )
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -50,25 +51,44 @@ class Window:
         reach = np.subtract(x.shape, self.places[-1])
         return [lax.slice(x, place, (reach + place).tolist(), self.strides) for place in self.places]
 
-    def map(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`function` of each of the `slices`, in a loop, so that only one of them is in memory at a time."""
-        x = jnp.pad(x, self.edges(x.shape))
-        reach = np.subtract(x.shape, self.places[-1]).tolist()
-
-        def at(place: Tensor) -> Tensor:
-            return function(lax.slice(lax.dynamic_slice(x, place, reach), [0] * x.ndim, reach, self.strides))
-
-        return lax.map(at, np.array(self.places, np.int32))
-
     def overlap_add(self, parts: Sequence[Tensor], shape: Sizes) -> Tensor:
-        """The transpose of `slices`. Elements a stride apart are summed together, and then interleaved."""
-        starts = np.array([before for before, _ in self.edges(shape)])
-        counts, zero = -(-np.array(shape) // self.strides), np.zeros((), parts[0].dtype)
-        phases = dict.fromkeys(np.ndindex(self.strides), jnp.zeros(counts, zero.dtype))
-        for place, part in zip(self.places, parts, strict=True):
-            shifts, phase = np.divmod(place - starts, self.strides)
-            widths = np.stack([shifts, counts - shifts - part.shape, 0 * shifts], 1)
-            phases[tuple(phase)] += lax.pad(part, zero, list(map(tuple, widths.tolist())))
-        tiled = jnp.stack(list(phases.values())).reshape(*self.strides, *counts)
-        tiled = jnp.moveaxis(tiled, range(len(shape)), range(1, 2 * len(shape), 2))
+        """The transpose of `slices`."""
+        shifts, counts = self._shifts(shape)
+        return self._interleaved(
+            [_padded(part, shift, counts) for part, shift in zip(parts, shifts, strict=True)], shape
+        )
+
+    def spread(self, part: Tensor, factors: Sequence[Tensor], shape: Sizes) -> Tensor:
+        """`overlap_add` of `part` times each factor. It is padded only once, which lets XLA vectorize the sum."""
+        shifts, counts = self._shifts(shape)
+        most = shifts.max(0)
+        padded = _padded(part, most, counts + most - shifts.min(0))
+        moved = [lax.slice(padded, start.tolist(), (start + counts).tolist()) for start in most - shifts]
+        return self._interleaved(list(map(jnp.multiply, moved, factors)), shape)
+
+    def _offsets(self, shape: Sizes) -> np.ndarray:
+        return np.subtract(self.places, [before for before, _ in self.edges(shape)])
+
+    def _shifts(self, shape: Sizes) -> tuple[np.ndarray, np.ndarray]:
+        """In strides: where each place lies in the first window, and how long each axis is."""
+        return self._offsets(shape) // self.strides, -(-np.array(shape) // self.strides)
+
+    def _interleaved(self, parts: Sequence[Tensor], shape: Sizes) -> Tensor:
+        """The parts of places that are a whole number of strides apart are summed, and the sums interleaved."""
+        counts = np.array(parts[0].shape)
+        phases: dict[Sizes, list[Tensor]] = defaultdict(list)
+        for phase, part in zip(self._offsets(shape) % self.strides, parts, strict=True):
+            phases[tuple(phase)].append(part)
+        # Each axis is followed by one for its phases. They are selected, since XLA would not vectorize a stack.
+        tiled = jnp.zeros(np.stack([counts, self.strides], 1).reshape(-1), parts[0].dtype)
+        for phase, terms in phases.items():
+            chosen = np.zeros(self.strides, bool)
+            chosen[phase] = True
+            total = jnp.expand_dims(functools.reduce(jnp.add, terms), range(1, tiled.ndim, 2))
+            tiled = jnp.where(np.expand_dims(chosen, tuple(range(0, tiled.ndim, 2))), total, tiled)
         return tiled.reshape(counts * self.strides)[tuple(map(slice, shape))]
+
+
+def _padded(x: Tensor, before: np.ndarray, shape: np.ndarray) -> Tensor:
+    widths = np.stack([before, shape - before - x.shape, 0 * before], 1)
+    return lax.pad(x, np.zeros((), x.dtype), list(map(tuple, widths.tolist())))
