@@ -17,7 +17,7 @@ import signal, sys, time
 import numpy as np, tensorflow as tf
 
 steps, x = tf.Variable(0.0), tf.placeholder(tf.float32, [])
-loss = -steps + (tf.py_func(np.sin, [steps * x], tf.float32) * 0 if "python" in sys.argv else x)
+loss = -steps + (tf.py_func(lambda y: y, [steps * x], tf.float32) * 0 if "python" in sys.argv else x)
 train, session = tf.train.GradientDescentOptimizer(1).minimize(loss), tf.Session()
 session.run(steps.initializer)
 if "handler" in sys.argv:

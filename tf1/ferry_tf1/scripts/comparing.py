@@ -173,7 +173,8 @@ def _keep_the_users_files(shared: Shared) -> None:
     @around(tf.train.Saver, "save")
     def save(original: Any, self: Any, sess: Any, save_path: str, *args: Any, **kwargs: Any) -> Any:
         """A program may save its first weights in a new folder, and read them back."""
-        is_new = not tf.gfile.Glob(os.path.join(os.path.dirname(save_path), "*.index"))
+        folder = os.path.dirname(save_path) or "."
+        is_new = not tf.gfile.Exists(folder) or not tf.gfile.Glob(os.path.join(folder, "*.index"))
         return (
             original(self, sess, save_path, *args, **kwargs)
             if is_new and not ferry.has_trained()
