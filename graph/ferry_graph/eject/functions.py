@@ -105,11 +105,14 @@ class Function:
         body: Sequence[Statement],
         results: Sequence[Term],
         returned: Callable[[list[str]], str] = ", ".join,
+        stores: Mapping[Any, Term] | None = None,
     ) -> list[str]:
-        self._choose_nested(body, results)
+        stores = stores or {}
+        # What reads a state is computed before that is written.
+        self._choose_nested(body, [*results, *stores.values()] * 2 if stores else results)
         kept = [statement for statement in body if statement not in set(self._nested.values())]
         last_use = {term: at for at, statement in enumerate(kept) for term in self._reads(statement.inputs)}
-        last_use |= dict.fromkeys(self._reads(results), len(kept))
+        last_use |= dict.fromkeys(self._reads([*results, *stores.values()]), len(kept))
         lines: list[str] = []
         for at, statement in enumerate(kept):
             live = {name for term, name in self._names.items() if last_use.get(term, -1) > at}
@@ -120,6 +123,7 @@ class Function:
             else:
                 text = self._expression(statement).text
                 lines.append(f"{', '.join(self._bind(statement, live, last_use, at))} = {text}")
+        lines += [f"{self.holder(layer)}[...] = {self.value(term).text}" for layer, term in stores.items()]
         lines.append(f"return {returned([self.value(term).text for term in results])}")
         return [*(f"{name} = {source}" for name, source in self._sizes.values()), *lines]
 

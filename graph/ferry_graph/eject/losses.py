@@ -77,7 +77,7 @@ def _summands(total: Term) -> Iterator[Term]:
             yield term
 
 
-def model_part(ordered: Sequence[Term]) -> list[Term]:
+def model_part(ordered: Sequence[Term], stored: Sequence[Term]) -> list[Term]:
     """Everything up to the last layers. What follows is the loss."""
     ends = [
         x for x in ordered if x.op in ("scan", "random") or (expressions.holder_of(x) and x.op == "layer")
@@ -87,7 +87,7 @@ def model_part(ordered: Sequence[Term]) -> list[Term]:
         for x in ordered
         if x.is_activation and any(arg.sources == {"weight"} and arg.shape for arg in x.args)
     ]
-    inside = set(terms.walk(ends))
+    inside = set(terms.walk([*ends, *stored]))
     users = terms.users(ordered)
     for term in ordered:
         follows = term.args and term.args[0] in inside and term.args[0].is_activation
@@ -107,7 +107,9 @@ def input_names(results: Sequence[Term], step: Step) -> dict[Term, str]:
     """A name for each, in the graph's order. Rewriting may have left several terms for one input."""
     ordered = terms.walk(results)
     users, found, taken = terms.users(ordered), {}, dict[Input, str]()
-    for term in sorted((x for x in ordered if x.op == "input"), key=lambda x: step.inputs.index(x["input"])):
+    for term in sorted(
+        (x for x in ordered if x.op == "input"), key=lambda x: (*step.inputs, x["input"]).index(x["input"])
+    ):
         described = term["input"]
         near = [term, *users[term], *(x for user in users[term] for x in users[user])]
         is_label = any(x.op in _LOSSES for x in near) and not any(x.op == "layer" for x in users[term])

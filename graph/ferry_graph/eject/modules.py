@@ -318,7 +318,7 @@ class Modules:
             if len(block.outputs) == 1
             else f"tuple[{', '.join(['jax.Array'] * len(block.outputs))}]"
         )
-        body = Function(given, scope, self._hints).lines(block.body, block.outputs)
+        body = Function(given, scope, self._hints).lines(block.body, block.outputs, stores=block.stores)
         if instance is self.root:
             takes, gives = (
                 ", ".join(f"{self._hints.names[x]} {_shown(x.shape)}" for x in each)

@@ -55,8 +55,8 @@ def _wishes(holder: Any, common: int) -> list[str]:
     if isinstance(holder, Block):
         own = "self_attention" if holder.name == "self" else names.snake(holder.name) or "block"
         return [names.stem(own) if own in _RENUMBERED else own]
-    kind = KINDS[type(holder)]
-    if not holder.weights:
+    kind = holder.kind if isinstance(holder, layers.Parameter) else KINDS[type(holder)]
+    if not holder.weights or kind in ("constant", "state"):
         return [kind]
     *scopes, leaf = (
         names.snake(part) for part in next(iter(holder.weights.values())).variable.split("/")[common:]

@@ -138,27 +138,34 @@ def write(
 def _write(step: Step, reader: Reader, pipeline: Sequence[Node]) -> Project:
     parts, reported = reader.losses()
     model = find_model(reader.lift, [*parts, reported], step.nodes)
-    _refuse_unknown(model.results)
+    _refuse_unknown([*model.results, *model.states.values()])
     recipe = reader.recipe(model)
     objective, loss = losses.scalars(model.results)
-    results, penalties = losses.with_penalties([objective] if objective is loss else [objective, loss])
+    wanted = [objective] if objective is loss else [objective, loss]
+    roots, penalties = losses.with_penalties([*wanted, *model.states.values()])
+    results, stored = roots[: len(wanted)], roots[len(wanted) :]
 
-    ordered = terms.walk(results)
+    ordered = terms.walk(roots)
     rates = [x for each in recipe.stages for _, x in each.pairs if isinstance(x, Term)]
-    fed = losses.input_names([*results, *rates], step)
+    fed = losses.input_names([*roots, *rates], step)
     keys = {term: f'batch["{name}"]' for term, name in fed.items()}
-    inside = losses.model_part(ordered)
+    inside = losses.model_part(ordered, stored)
     users = terms.users(ordered)
     outputs = [
         x for x in inside if x.is_activation and (x in results or not set(inside).issuperset(users[x]))
     ]
     hints = losses.value_names(ordered, outputs, fed)
-    root = Builder(inside, outputs, [x for x in ordered if x.op == "input"]).nested()
+    root = Builder(inside, [*outputs, *stored], [x for x in ordered if x.op == "input"]).nested()
+    holders = {x.variable: layer for layer in model.layers for x in layer.weights.values()}
+    root.outputs, root.stores = (
+        outputs,
+        {holders[name]: x for name, x in zip(model.states, stored, strict=True)},
+    )
     root.inputs.sort(key=lambda term: list(fed).index(term))
     extra = [x["layer"] for x in ordered if x.op == "read"] + [
         x for x in model.layers if x not in root.layers and x.weights
     ]
-    fields = Fields(results)
+    fields = Fields(roots)
     modules = Modules(
         root,
         [x for x in extra if x not in root.layers],
@@ -183,7 +190,9 @@ def _write(step: Step, reader: Reader, pipeline: Sequence[Node]) -> Project:
         for x in (layer.mean, layer.var)
     }
     paths = {
-        x.variable: path for path, x in weights.items() if x.variable not in {*statistics, *model.constants}
+        x.variable: path
+        for path, x in weights.items()
+        if x.variable not in {*statistics, *model.constants, *model.states}
     }
     training = Training(recipe, step.graph.shards, paths, keys, Reach(modules, modules.root, own="model"))
     definitions = [losses.loss_function(results, root, modules, keys, hints)]

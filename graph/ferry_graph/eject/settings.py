@@ -12,6 +12,7 @@ from ferry_graph.analysis.model.layers import layer_of
 from ferry_graph.analysis.model.terms import Term
 from ferry_graph.eject import expressions, names
 
+_VARIABLES = {"weight": "nnx.Param", "constant": "nnx.Variable", "state": "nnx.Cache"}
 _NEW_WIDTH = (layers.Dense, layers.Conv, layers.Embed)
 
 
@@ -188,9 +189,7 @@ class Fields:
             ]
             sizes += [self._sized("features", last, (layer, 1) if last > 1 else None)] if last else []
             shape = "({},)" if len(sizes) == 1 else "({})"
-            return Constructor(
-                f"{'nnx.Variable' if layer.is_constant else 'nnx.Param'}(jnp.zeros({shape}))", sizes
-            )
+            return Constructor(f"{_VARIABLES[layer.kind]}(jnp.zeros({shape}))", sizes)
         use = self._uses.get(layer)
         assert use is not None
         name, settings = self._settings(layer, use, counts_rows)

@@ -71,6 +71,9 @@ class Block(Compound):
     name: str
     kind: str  # a name for its class
     form: Any = field(default=None, repr=False)
+    stores: Mapping[layers.Layer, Term] = field(
+        default_factory=dict
+    )  # the states that it writes when it is done
 
 
 @dataclass(eq=False)

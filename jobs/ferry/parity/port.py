@@ -76,7 +76,7 @@ def check_port(
     if report is not None:
         files.check_writable(Path(report))
     graph = prepare.open_graph(os.fspath(run), emit)
-    step, feeds = _step_to_check(graph, job.choices, job.output, optimizer is not None, emit)
+    step, feeds = _step_to_check(graph, job.choices, job.data, job.output, optimizer is not None, emit)
     number = saves.read_position(step).step
     with open_source(step, job.data, feeds, {}, number, emit) as source:
         batches = [batch for batch, _ in itertools.islice(source.items, job.steps)]
@@ -101,7 +101,7 @@ def _check_arguments(function: Any, loss_fn: Any, optimizer: Any, flags: Mapping
 
 
 def _step_to_check(
-    graph: Graph, choices: Choices, output: str | None, updates: bool, emit: events.Emit
+    graph: Graph, choices: Choices, data: Data, output: str | None, updates: bool, emit: events.Emit
 ) -> tuple[Step, dict[str, Any]]:
     """Unless updates are compared, a graph needs no train op, and the step is its forward pass."""
     from ferry.graph import prepare
@@ -114,7 +114,7 @@ def _step_to_check(
     if output and blocks.find_frames(graph.nodes)[graph.node(output).name]:
         raise UserError(f"computes {output} inside a loop, once for each iteration", graph.path)
     try:
-        return prepare.choose_step(graph, choices, emit)
+        return prepare.choose_step(graph, choices, emit, data)
     except Choice:
         found = candidates.find_losses(graph, graph.nodes, graph.nodes)
         loss = choices.loss or (found[0] if len(found) == 1 else output)

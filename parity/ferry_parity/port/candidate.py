@@ -69,8 +69,16 @@ class Model:
     def call(self, function: Function, arrays: Arrays, batch: Arrays) -> Any:
         return function(filled(self.tree, arrays), batch)
 
+    def changed(self, function: Function, arrays: Arrays, batch: Arrays) -> Arrays:
+        """The arrays as a call leaves them. A pure function changes none."""
+        return arrays
+
     def loaded(self, arrays: Arrays) -> Any:
         return filled(self.tree, arrays)
+
+    def resumed(self, loaded: Any, optimizer: Any, opt_state: Any, number: int) -> tuple[Any, Any]:
+        """The optimizer's state as this kind of model needs it, and the framework's own optimizer, if it has one."""
+        return opt_state, None
 
     def parameters(self, arrays: Arrays) -> Any:
         """The tree that an optimizer is given, with these arrays in it."""
@@ -100,10 +108,33 @@ class _Nnx(Model):
         )
 
     def call(self, function: Function, arrays: Arrays, batch: Arrays) -> Any:
-        module = self.loaded(arrays)
-        module.set_attributes(deterministic=True, raise_if_not_found=False)
+        module = self._without_dropout(arrays)
         with _scoped(module):
             return function(module, batch)
+
+    def _without_dropout(self, arrays: Arrays) -> Any:
+        module = self.loaded(arrays)
+        module.set_attributes(deterministic=True, raise_if_not_found=False)
+        return module
+
+    def changed(self, function: Function, arrays: Arrays, batch: Arrays) -> Arrays:
+        function(module := self._without_dropout(arrays), batch)
+        return named(self._pure(nnx.state(module)))
+
+    def resumed(self, loaded: Any, optimizer: Any, opt_state: Any, number: int) -> tuple[Any, Any]:
+        """The state has NNX's variables for leaves, so that it serves `nnx.Optimizer` as well as Optax itself."""
+        resumed, leaves = nnx.Optimizer(loaded, optimizer, wrt=nnx.Param), jax.tree.leaves(opt_state)
+        copies = [jnp.array(leaf) for leaf in leaves]
+        resumed.opt_state = jax.tree.unflatten(jax.tree.structure(resumed.opt_state), copies)
+        resumed.step[...] += number
+        like = jax.eval_shape(optimizer.init, nnx.state(loaded, nnx.Param))
+        state = jax.tree.unflatten(jax.tree.structure(like), [jnp.array(leaf) for leaf in leaves])
+        wrapped = jax.tree.map(
+            lambda x: x if isinstance(x, nnx.Variable) else nnx.OptArray(x),
+            state,
+            is_leaf=lambda x: isinstance(x, nnx.Variable),
+        )
+        return wrapped, resumed
 
     def parameters(self, arrays: Arrays) -> Any:
         return filled(self._pure(nnx.filter_state(self._state, nnx.Param)), arrays)
@@ -156,10 +187,16 @@ class _Linen(Model):
         return {"params": jax.random.key(0), "dropout": jax.random.key(1)}
 
     def call(self, function: Function, arrays: Arrays, batch: Arrays) -> Any:
+        return self._apply(function, arrays, batch)[0]
+
+    def changed(self, function: Function, arrays: Arrays, batch: Arrays) -> Arrays:
+        return named(self._apply(function, arrays, batch)[1])
+
+    def _apply(self, function: Function, arrays: Arrays, batch: Arrays) -> Any:
         variables = filled(self.tree, arrays)
         return self._module.apply(
             variables, method=lambda x: function(x, batch), mutable=True, rngs=self._rngs()
-        )[0]
+        )
 
     def loaded(self, arrays: Arrays) -> Any:
         return self._module.bind(filled(self.tree, arrays))

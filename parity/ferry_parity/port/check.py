@@ -71,9 +71,19 @@ def check(
         emit(events.Note(f"Comparing {training.subject}"))
         rows += training.rows(batches[:PINNED_STEPS], number, mapped.port.flow)
         compared += f", and on {training.subject}"
-        notes += training.notes
-    notes += _limits(reference, trains, trains and training.compares_updates)
+    averages = [] if any(row.status == DIFFERS for row in rows) else training.averages(batches[0], number)
+    rows += averages
+    compared += ", and on moving averages" if averages else ""
+    notes += [
+        *training.notes,
+        *_limits(reference, trains, trains and training.compares_updates, bool(averages)),
+    ]
 
+    model, opt_state, resumed = candidate.model.loaded(jax.device_put(arrays)), None, None
+    if optimizer is not None:
+        opt_state, resumed = candidate.model.resumed(
+            model, optimizer, training.opt_state(reference.state, number), number
+        )
     held = slot_arrays(reference, candidate, mapped.sources, reference.state)
     result = PortResult(
         *_sides(reference, candidate, batches[0], start),
@@ -83,9 +93,11 @@ def check(
         weight_map=mapped.texts(),
         unused_variables=mapped.unused,
         unmapped_parameters=mapped.unmapped,
-        model=candidate.model.loaded(jax.device_put(arrays)),
+        model=model,
         slots={kind: candidate.model.parameters(each) for kind, each in held.items()},
-        opt_state=optimizer and training.opt_state(reference.state, number),
+        opt_state=opt_state,
+        optimizer=resumed,
+        doubt=mapped.doubt() if any(row.status == DIFFERS for row in rows) else None,
     )
     if report is not None:
         _write(report, result, mapped, reference, fixed_map)
@@ -136,7 +148,9 @@ def _compare_forward(
     return rows, [note] if paired < count else []
 
 
-def _limits(reference: Reference, trains: bool, compares_updates: bool) -> Iterator[str]:
+def _limits(
+    reference: Reference, trains: bool, compares_updates: bool, compares_averages: bool
+) -> Iterator[str]:
     if reference.shards > 1:
         yield f"The first of the graph's {reference.shards} shards was compared."
     if reference.random_ops:
@@ -145,9 +159,8 @@ def _limits(reference: Reference, trains: bool, compares_updates: bool) -> Itera
         "dropout, which was off": reference.has_dropout,
         "gradients": not trains,
         "the optimizer": not compares_updates,
-        "how moving averages change": any(
-            not reference.graph.variables[x].trainable for x in reference.weights
-        ),
+        "how moving averages change": not compares_averages
+        and any(not reference.graph.variables[x].trainable for x in reference.weights),
     }
     left = [what for what, is_skipped in skipped.items() if is_skipped]
     if left:

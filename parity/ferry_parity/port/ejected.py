@@ -19,6 +19,7 @@ from flax import nnx
 from ferry_core import events
 from ferry_core.traces import ROUNDING
 from ferry_graph import Call, Step, engine
+from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.model.layers import Weight
 from ferry_graph.eject.project import Project
 from ferry_parity.comparison import DIFFERS, Row, status_of
@@ -122,6 +123,9 @@ class Ejected:
         for name, (variable, weight, sign) in self._sources.items():
             if variable in variables:
                 value = np.asarray(variables[variable])
+                value = (
+                    value if value.shape else np.broadcast_to(value, weight.shape)
+                )  # a state starts as one zero
                 found[name] = sign * (value.T if weight.transposed else value).reshape(weight.shape)
         return found
 
@@ -174,12 +178,13 @@ class Ejected:
         step, project = self._step, self._project
         call = next(call for call in step.calls if call.inputs)
         first = next(feeds for each, feeds in zip(step.calls, step.feeds(batch), strict=True) if each is call)
-        forward = Step(
-            step.graph, (Call((), (project.loss,), call.inputs),), step.constants, loss=project.loss
-        )
+        inputs = find_inputs(step.graph, [project.loss], step.constants)
+        forward = Step(step.graph, (Call((), (project.loss,), inputs),), step.constants, loss=project.loss)
 
         def loss(model: Any, given: Mapping[str, Any]) -> Any:
-            own = {name: given[wanted.name] for name, wanted in project.inputs.items()}
+            own = {
+                name: given[wanted.name] for name, wanted in project.inputs.items() if wanted.name in given
+            }
             result = self._train.loss_fn(model, own | {"step": np.int32(self._number)})
             return result[1] if isinstance(result, tuple) else result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,7 @@ class Mapped:
     port: Side
     revised: list[str]  # the parameters for which the activations overruled shapes and names
     activations: Activations | None  # of the first batch, if the search ran on the checkpoint's own values
+    given: Collection[str]  # the parameters that the user's own map has
 
     @property
     def unused(self) -> list[str]:
@@ -47,6 +48,19 @@ class Mapped:
             name: source.text(self.graph.shapes, self.port.shapes[name]) if source else None
             for name, source in self.sources.items()
         }
+
+    def doubt(self) -> str | None:
+        """Why the map, and not the port, may be at fault. A port that only lacks a weight leaves no such trace."""
+        taken = {name for source in self.sources.values() if source for name in source.variables}
+        unused = [name for name in self.unused if name in self.graph.flow.uses]
+        unmapped = [name for name in self.unmapped if name in self.port.flow.uses and name not in self.given]
+        if cut := [name for name in unused if name in taken]:
+            return f"it uses only a part of {some(cut)}"
+        return (
+            f"it has no place for {some(unused)}, and no source for {some(unmapped)}"
+            if unused and unmapped
+            else None
+        )
 
     def notes(self) -> Iterator[str]:
         unchecked = [x for x, source in self.sources.items() if source and x not in self.port.flow.uses]
@@ -111,7 +125,12 @@ def map_weights(
     revised = [name for name in sources if sources[name] != proposed[name]]
     settled = {x: source for x, source in sources.items() if source or x in fixed or x not in port.statistics}
     return Mapped(
-        sources | proposer.by_name(settled), graph, port, revised, None if jittered else activations
+        sources | proposer.by_name(settled),
+        graph,
+        port,
+        revised,
+        None if jittered else activations,
+        fixed.keys(),
     )
 
 

@@ -67,6 +67,25 @@ class Side:
                 found[products[use.operand]] = name
         return {kernel: x for kernel, x in found.items() if self.shapes[kernel][-1:] == self.shapes[x][-1:]}
 
+    def split(self, kernel: str) -> list[float]:
+        """If the graph splits this layer's result: for each part, the constant that it then adds."""
+        tape = self.flow.tape
+        slot = tape.ops[self.flow.uses[self.biases.get(kernel, kernel)].at].outputs[0]
+        while len(readers := tape.readers[slot]) == 1 and readers[0].name == "reshape":
+            slot = readers[0].outputs[0]
+        return [
+            sum(tape.scalar(x) or 0.0 for op in tape.readers[part] if op.name == "add" for x in op.inputs)
+            for op in readers
+            if op.name in ("split", "slice")
+            for part in op.outputs
+        ]
+
+    def is_lane(self, part: Piece) -> bool:
+        """Whether these are the columns of one part of a layer whose result is split, as a fused query's are."""
+        kernel = next((x for x, bias in self.biases.items() if bias == part.variable), part.variable)
+        whole = self.shapes[part.variable]
+        return part.shape[:-1] == whole[:-1] and part.shape[-1] * len(self.split(kernel)) == whole[-1]
+
     @cached_property
     def siblings(self) -> list[list[str]]:
         """Kernels of one shape that are applied to the same values, as query, key and value are."""
@@ -131,12 +150,14 @@ class Proposer:
             matrices = len(apart.difference(variables) & self._matrices)
             if is_strict and self._is_foreign(name, variables[0], matrices):
                 continue
-            cost = matrices + 0.1 * len(apart) + 1e-4 * self._order[variables[0]]
+            cost = 2 * matrices + 0.1 * len(apart) + 1e-4 * self._order[variables[0]]
             cost += 0.8 * (first.role != use.role) - likeness(name, variables[0]) * (len(pieces) == 1)
             cost += 2 * (name in self.port.statistics) * (variables[0] not in graph.statistics)
             cost += 0.3 * (squeezed(choices[0].joined_shape) != squeezed(self.port.shapes[name]))
             if pieces[0] != graph.whole(variables[0]):
-                cost += 1.5 + self._misfit(name, pieces[0], before, taken)
+                cost += (0.5 if graph.is_lane(pieces[0]) else 1.5) + self._misfit(
+                    name, pieces[0], before, taken
+                )
             is_turned = (
                 first.sums_last_axis != use.sums_last_axis and len(squeezed(self.port.shapes[name])) == 2
             )

@@ -46,6 +46,8 @@ class PortResult(Result):
     model: Any = None  # a copy of the one that was given, with the checkpoint's weights
     slots: Mapping[str, Any] = field(default_factory=dict)  # by TF's name, each in the tree of the parameters
     opt_state: Any = None  # of the optimizer that was given, with those slots and the step
+    optimizer: Any = None  # for an NNX module: an `nnx.Optimizer` of `model`, with that state
+    doubt: str | None = None  # why a failure may be the weight map's
 
     def __repr__(self) -> str:
         return f"<{'PASSED' if self.passed else 'FAILED'}: {self.headline()}>"
@@ -53,6 +55,11 @@ class PortResult(Result):
     def headline(self) -> str:
         if self.passed:
             return f"the port agrees with the graph on {self.compared}"
+        if self.doubt:
+            return (
+                f"ferry is not sure of its weight map, so the port may be right: {self.doubt}. Correct the report's "
+                f"weights.json, and give it as --weight_map. With this map they first differ at {self.first_divergence}"
+            )
         return f"the port and the graph first differ at {self.first_divergence}"
 
     def summary(self) -> str:

@@ -74,25 +74,11 @@ def _lanes(graph: Side, kernel: str, sources: Sources) -> tuple[Lane, ...]:
     used = [
         x.shape[-1] for source in sources.values() if source for x in source.pieces if x.variable == kernel
     ]
-    if (count := len(_split(graph, kernel)) or width // min(used)) > 1 and width % count == 0:
+    if (count := len(graph.split(kernel)) or width // min(used)) > 1 and width % count == 0:
         edges = itertools.pairwise(range(0, width + 1, width // count))
         return tuple(tuple(piece.cut(-1, *span) for piece in layer(kernel)) for span in edges)
     lanes = tuple(layer(name) for group in graph.siblings if kernel in group for name in group)
     return lanes if len(set(map(len, lanes))) < 2 else tuple(lane[:1] for lane in lanes)
-
-
-def _split(graph: Side, kernel: str) -> list[float]:
-    """If the graph splits this layer's result: for each part, the constant that it then adds."""
-    tape = graph.flow.tape
-    slot = tape.ops[graph.flow.uses[graph.biases.get(kernel, kernel)].at].outputs[0]
-    while len(readers := tape.readers[slot]) == 1 and readers[0].name == "reshape":
-        slot = readers[0].outputs[0]
-    return [
-        sum(tape.scalar(x) or 0.0 for op in tape.readers[part] if op.name == "add" for x in op.inputs)
-        for op in readers
-        if op.name in ("split", "slice")
-        for part in op.outputs
-    ]
 
 
 def _reordered(proposer: Proposer, sources: Sources, lanes: Sequence[Lane]) -> Iterator[Move]:
@@ -102,7 +88,7 @@ def _reordered(proposer: Proposer, sources: Sources, lanes: Sequence[Lane]) -> I
     port, variables = proposer.port, {piece.variable for lane in lanes for piece in lane}
     users = {name: x for name, x in sources.items() if x and variables.intersection(x.variables)}
     ops = [port.flow.tape.ops[port.flow.uses[name].at] for name in users if name in port.flow.uses]
-    offsets = _split(proposer.graph, lanes[0][0].variable) if any(map(is_in_flax_cell, ops)) else []
+    offsets = proposer.graph.split(lanes[0][0].variable) if any(map(is_in_flax_cell, ops)) else []
     if len(offsets) != len(lanes):
         offsets = [0.0] * len(lanes)
 

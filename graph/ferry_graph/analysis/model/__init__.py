@@ -24,11 +24,18 @@ from ferry_graph.graph import Node
 class Model:
     results: Sequence[Term]
     constants: Mapping[str, np.ndarray]  # the large ones, by their nodes' names
+    states: Mapping[
+        str, Term
+    ]  # the next value of each variable that the model itself writes, such as an RNN's state
 
     @property
     def layers(self) -> list[layers.Layer]:
         return list(
-            dict.fromkeys(term["layer"] for term in terms.walk(self.results) if "layer" in term.attrs)
+            dict.fromkeys(
+                term["layer"]
+                for term in terms.walk([*self.results, *self.states.values()])
+                if "layer" in term.attrs
+            )
         )
 
 
@@ -45,21 +52,33 @@ def given(values: Mapping[str, np.ndarray]) -> dict[str, Term]:
 def find_model(lift: Lifter, tensors: Sequence[str], running: Sequence[Node] = ()) -> Model:
     """What computes these tensors. Of the graph's writes, only those among `running` move a batch norm's averages."""
     graph, ran = lift.graph, {node.name for node in running}
-    results = recurrence.rolled([lift(tensor) for tensor in tensors])
-    writes = [
-        node
-        for node in graph.nodes.values()
-        if opsets.writes(node.op) and "Apply" not in node.op and written(graph, node) in graph.variables
-        if (new := lift(f"{node.name}:0")).is_activation and "gradient" not in new.sources and new.shape
-    ]
-    writes.sort(key=lambda node: node.name in ran)
-    pairs = [lift(f"{name}:0") for node in writes for name in (written(graph, node), node.name)]
-    simple = simplify([*results, *pairs])
+    results = [lift(tensor) for tensor in tensors]
+    read = {term["variable"] for term in terms.walk(results) if term.op == "weight"}
+    writes = [x for x in graph.nodes.values() if opsets.writes(x.op) and "Apply" not in x.op]
+    averaged, states = [], {}
+    for node in sorted(writes, key=lambda node: node.name in ran):
+        name, new = written(graph, node), lift(f"{node.name}:0")
+        if (
+            name not in graph.variables
+            or "gradient" in new.sources
+            or "weight" not in new.sources
+            or not new.shape
+        ):
+            continue
+        if recognition.average_of(old := lift(f"{name}:0"), new):
+            averaged.append((node, old, new))
+        elif node.name in ran and name in read:
+            states[name] = new
+    count = len(results) + len(states)
+    simple = simplify(
+        recurrence.rolled([*results, *states.values(), *(x for _, *pair in averaged for x in pair)])
+    )
     averages = {}
-    for node, old, new in zip(writes, simple[len(results) :: 2], simple[len(results) + 1 :: 2], strict=True):
+    for (node, *_), old, new in zip(averaged, simple[count::2], simple[count + 1 :: 2], strict=True):
         if found := recognition.average_of(old, new):
             statistic, average = found
             averages[statistic] = (
                 average if node.name in ran else recognition.Average(average.variable, 1.0, 1.0)
             )
-    return Model(*recognition.find_layers(simple[: len(results)], averages))
+    roots, constants = recognition.find_layers(simple[:count], averages, states)
+    return Model(roots[: len(results)], constants, dict(zip(states, roots[len(results) :], strict=True)))

@@ -34,7 +34,7 @@ class Parameter(Layer):
     """A variable that no layer takes, or a large constant."""
 
     value: Weight
-    is_constant: bool = False
+    kind: str = "weight"  # or "constant", or "state" if the model writes it
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def unknown(node: Node, args: Sequence[Term] = (), why: str = "", at: int = 0) -
 
 
 class Lifter:
-    """`given` has the terms for the tensors and variables that are settled, such as what is fed."""
+    """`given` has terms for the tensors and variables that are settled, and `shapes` an example of what is fed."""
 
     def __init__(
         self,
@@ -70,7 +70,12 @@ class Lifter:
         parents, todo = dict[str, list[str]](), [tensor]
         while todo:
             name = node_name(wanted := todo.pop())
-            if name not in parents and name not in self._outputs and wanted not in self._given:
+            if (
+                name not in parents
+                and name not in self._outputs
+                and wanted not in self._given
+                and wanted not in self._shapes
+            ):
                 todo += (needs := self._needs(self.graph.nodes[name]))
                 parents[name] = list(map(node_name, needs))
         for name in in_order(
@@ -94,7 +99,7 @@ class Lifter:
         name, at = node_name(tensor), output_index(tensor)
         if tensor in self._given:
             term = self._given[tensor]
-        elif self.graph.nodes[name].op in opsets.SOURCES:
+        elif self.graph.nodes[name].op in opsets.SOURCES or tensor in self._shapes:
             term = self._input(tensor)
         else:
             outputs = self._outputs[name]

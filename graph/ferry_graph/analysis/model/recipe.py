@@ -12,7 +12,7 @@ import numpy as np
 
 from ferry_graph import opsets, saving
 from ferry_graph.analysis import model
-from ferry_graph.analysis.model import patterns, terms, updates
+from ferry_graph.analysis.model import patterns, rewriting, terms, updates
 from ferry_graph.analysis.model.lifting import Lifter, is_gradient
 from ferry_graph.analysis.model.simplify import simplify
 from ferry_graph.analysis.model.terms import INT, Term, elementwise
@@ -90,6 +90,11 @@ class Reader:
         plain = Lifter(self._graph, given, shapes)
         self._counter = terms.leaf("step", "step", (), INT)
         given |= self._scalars(plain, state, number is None)
+        for first in step.carried:  # a state's variable has no shape where the batch's rows are open
+            old, held = map(plain, self._graph.node(first).inputs)
+            given[f"{held['variable']}:0"] = terms.leaf(
+                "weight", "weight", tuple(map(int, old.shape)), held.dtype, **held.attrs
+            )
         self._sums = self._accumulators(Lifter(self._graph, given, shapes))
         summed = {
             name: terms.leaf("accumulated", "gradient", (), x.dtype, x) for name, x in self._sums.items()
@@ -149,9 +154,20 @@ class Reader:
     def _plus(self, offset: int) -> Term:
         return elementwise("add", self._counter, offset) if offset else self._counter
 
+    @property
+    def _reporting(self) -> int:
+        """The call that gives the loss. Only moving averages come after it."""
+        return max(at for at, call in enumerate(self._step.calls) if self._step.loss in call.fetches)
+
+    def _nodes_from(self, call: int) -> set[str]:
+        return {
+            node.name
+            for node in self._graph.needed(x for each in self._step.calls[call:] for x in each.targets)
+        }
+
     def _accumulators(self, lift: Lifter) -> dict[str, Term]:
         """For each variable that earlier calls of the step add to, what one call adds."""
-        last = {node.name for node in self._graph.needed(self._step.calls[-1].targets)}
+        last = self._nodes_from(self._reporting)
         found = {}
         for name, writes in self._writes.items():
             for write in (each for each in writes if each.name not in last and "Apply" not in each.op):
@@ -185,7 +201,7 @@ class Reader:
         trained = {
             name: self._update(name, held, hand_written, step)
             for name in held
-            if name in self._writes and name not in moving
+            if name in self._writes and name not in {*moving, *found.states}
         }
         if not trained:
             raise Unrecognized("trains no weight of its model")
@@ -274,8 +290,16 @@ class Reader:
         if gap.op != "sub" or gap.args[0] is not shadow or not share.sources <= {"step"}:
             return None
         weight = gap.args[1].attrs.get("variable", "")
-        if weight not in trained or self._writes[weight][-1] not in self._graph.needed([write.name]):
+        is_later = write.name in self._nodes_from(self._reporting + 1)
+        if weight not in trained or not (
+            is_later or self._writes[weight][-1] in self._graph.needed([write.name])
+        ):
             return None
+        if is_later:  # the step has been counted by then
+            (share,) = rewriting.rewrite_largest(
+                [share],
+                [lambda x: elementwise("add", terms.leaf("step", "step", (), INT), 1) if x is step else None],
+            )
         decay = (
             share.args[1]
             if share.op == "sub" and share.args[0].number == 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,9 @@ def _unwrapped(term: Term) -> Term:
 
 def average_of(variable: Term, new: Term) -> tuple[Term, Average] | None:
     """The batch's statistic that a write keeps a moving average of."""
-    behind = terms.walk([new], lambda term: term.op == "mean")
+    behind = terms.walk(
+        [new], lambda term: term.op == "mean" or term.op not in (*ELEMENTWISE, "reshape", "stop_gradient")
+    )
     statistics = [term for term in behind if term.op == "mean"]
     if len(statistics) != 1 or not (weight := weight_of(variable, (math.prod(variable.shape),))):
         return None
@@ -365,7 +367,9 @@ def _scores(scores: Term) -> tuple[Term, float, bool, Term | None] | None:
     return None
 
 
-def _plain_uses(owners: dict[str, Layer], constants: dict[str, np.ndarray]) -> Callable[[Term], Term | None]:
+def _plain_uses(
+    owners: dict[str, Layer], constants: dict[str, np.ndarray], states: Collection[str]
+) -> Callable[[Term], Term | None]:
     """A rule that makes each remaining variable, and each large constant, a read from the layer that holds it."""
 
     def rule(term: Term) -> Term | None:
@@ -377,7 +381,13 @@ def _plain_uses(owners: dict[str, Layer], constants: dict[str, np.ndarray]) -> C
             return None
         name = term.name if is_constant else term["variable"]
         constants.update({name: term["value"]} if is_constant else {})
-        layer = owners.setdefault(name, Parameter(Weight(name, term.shape), is_constant))
+        layer = owners.setdefault(
+            name,
+            Parameter(
+                Weight(name, term.shape),
+                "constant" if is_constant else "state" if name in states else "weight",
+            ),
+        )
         role, held = next(pair for pair in layer.weights.items() if pair[1].variable == name)
         read = Term("read", (), held.shape, term.dtype, {"layer": layer, "role": role}, term.sources)
         return (
@@ -388,7 +398,7 @@ def _plain_uses(owners: dict[str, Layer], constants: dict[str, np.ndarray]) -> C
 
 
 def find_layers(
-    roots: Sequence[Term], averages: Mapping[Term, Average]
+    roots: Sequence[Term], averages: Mapping[Term, Average], states: Collection[str]
 ) -> tuple[list[Term], dict[str, np.ndarray]]:
     """The same results, computed by layers, and the large constants that they need."""
     finder, constants = _Finder(averages), dict[str, np.ndarray]()
@@ -398,4 +408,4 @@ def find_layers(
     rules = (finder.mode, finder.embedding, finder.lstm, finder.norm, finder.product)
     roots = rewriting.rewrite_largest(roots, (*rules, _softmax, _cross_entropy, _activation, _dropout))
     roots = simplify(rewriting.rewrite(roots, [_attention]))
-    return simplify(rewriting.rewrite(roots, [_plain_uses(finder.owners, constants)])), constants
+    return simplify(rewriting.rewrite(roots, [_plain_uses(finder.owners, constants, states)])), constants
