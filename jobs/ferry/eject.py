@@ -63,9 +63,9 @@ def eject_graph(
 
 def eject(job: Job, emit: events.Emit) -> Ejection:
     from ferry.graph import prepare, saves
-    from ferry.graph.pipeline import find_pipeline
     from ferry.graph.sources import open_source
     from ferry_graph import engine
+    from ferry_graph.passes.pipeline import find_pipeline
 
     out = check_new(job.out)
     step, feeds = prepare.choose_step(prepare.open_graph(job.run, emit), job.choices, emit, job.data)
