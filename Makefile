@@ -15,6 +15,8 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-
 
 setup: runtime .venv/libtpu.log .venv/graphs.log
 	$(BIN)/python -c "from ferry import download; download('uncased_L-2_H-128_A-2', '.venv/models')"
+	@$(BIN)/python -c "from ferry.backends.packages import ensure; ensure(['ipykernel'], None, print)" > .venv/ipykernel.log 2>&1 || \
+	echo "Skipped ipykernel (optional): see .venv/ipykernel.log for why. The test that needs it will skip."
 	@$(BIN)/python tests/support/get_gcloud.py > .venv/gcloud.log 2>&1 || skipped=gcloud; \
 	$(BIN)/uv pip show --quiet --python $(BIN)/python libtpu || skipped="libtpu$${skipped:+ and $$skipped}"; \
 	test -z "$$skipped" || echo "Skipped $$skipped (optional): see .venv/*.log for why. The tests that need it will skip."

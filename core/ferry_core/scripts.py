@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
+KERNEL = ("-m", "ipykernel_launcher")  # the script that runs a notebook's cells
 RECORD, REPLAY = (
     "ferry_record ",
     "ferry_replay ",

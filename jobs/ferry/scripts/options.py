@@ -10,6 +10,14 @@ from ferry_core.errors import UserError
 from ferry_core.options import REQUIRED, group, option
 
 MAX_SHARDS = 2048  # the cores of the largest pod that TF 1.15 ran on
+_AS_OF = "Install the packages as they were on this day, such as 2020-04-15."
+
+
+def _check_day(day: str | None) -> None:
+    try:
+        datetime.date.fromisoformat(day or "2020-04-15")
+    except ValueError:
+        raise UserError(f"--as_of takes a day such as 2020-04-15, not {day!r}") from None
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Script:
         minimum=1,
         maximum=MAX_SHARDS,
     )
-    as_of: str | None = option(None, "Install the packages as they were on this day, such as 2020-04-15.")
+    as_of: str | None = option(None, _AS_OF)
     seed: int | None = option(
         None,
         "Decides the draws that the script has not seeded. Default: the run's own, else a new one.",
@@ -37,11 +45,7 @@ class Script:
     def __post_init__(self) -> None:
         if self.script in ((), ("-m",)):
             raise UserError("name a script, or a module after -m")
-        if self.as_of is not None:
-            try:
-                datetime.date.fromisoformat(self.as_of)
-            except ValueError:
-                raise UserError(f"--as_of takes a day such as 2020-04-15, not {self.as_of!r}") from None
+        _check_day(self.as_of)
 
 
 @dataclass(frozen=True)
@@ -57,3 +61,21 @@ class Job:
     strict: bool = option(False, "Stop where a part of the model would fall back to TensorFlow.")
     program: Script = group(Script)
     devices: TrainingDevices = group(TrainingDevices)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The kernel."""
+
+    with_: tuple[str, ...] = option((), "Packages, or a requirements file, that the notebooks need.")
+    as_of: str | None = option(None, _AS_OF)
+    name: str = option("ferry", "Its name in Jupyter. Kernels with other packages need other names.")
+
+    def __post_init__(self) -> None:
+        _check_day(self.as_of)
+
+
+@dataclass(frozen=True)
+class KernelStart:
+    connection_file: str = option(REQUIRED, "The file in which Jupyter names the ports.", positional=True)
+    kernel: Kernel = group(Kernel)

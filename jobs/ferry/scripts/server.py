@@ -82,7 +82,7 @@ class Server(contextlib.ExitStack):
 
     def _stop(self, number: int, is_repeated: bool) -> None:
         """An Estimator saves first. Any other program gets the signal, since only it knows how it saves."""
-        if self._training and self._training.has_begun and not is_repeated:
+        if self._training and self._training.has_begun and not (is_repeated and self._training.must_stop):
             self._training.must_stop = True
         elif self._child is None:
             raise JobFailed(_STOPPED)

@@ -19,7 +19,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ferry_core.scripts import Setup
+from ferry_core.scripts import KERNEL, Setup
 from ferry_tf1.scripts import signals
 from ferry_tf1.scripts.link import Link
 from ferry_tf1.scripts.tally import Tally
@@ -81,7 +81,17 @@ class StepsAreDone(KeyboardInterrupt):
 def _prepare_tensorflow(ferry: Link, setup: Setup) -> None:
     from tensorflow.python.util import deprecation, module_wrapper
 
-    from ferry_tf1.scripts import buckets, comparing, estimators, executor, gpus, horovod, session, tpu
+    from ferry_tf1.scripts import (
+        buckets,
+        comparing,
+        estimators,
+        executor,
+        gpus,
+        horovod,
+        notebook,
+        session,
+        tpu,
+    )
 
     shared = executor.Shared(ferry, before_training=_counting(ferry, setup.steps))
     if setup.compared_steps:
@@ -94,6 +104,8 @@ def _prepare_tensorflow(ferry: Link, setup: Setup) -> None:
     horovod.install()
     tpu.install(ferry, setup)
     estimators.install(ferry, setup)
+    if tuple(setup.words[:2]) == KERNEL:
+        notebook.install(ferry)
     # The script's log is its own. TensorFlow's notices that version 2 is coming are no part of it.
     deprecation._PRINT_DEPRECATION_WARNINGS, module_wrapper._PER_MODULE_WARNING_LIMIT = False, 0
     logger = logging.getLogger("tensorflow")
