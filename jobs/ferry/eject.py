@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ferry.graph.options import RUN_HELP, Choices, Data, build
+from ferry.scripts.options import Script
 from ferry_core import events, files
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.options import REQUIRED, group, option
@@ -36,6 +37,13 @@ class Job:
     out: str = option(REQUIRED, "A new folder for the project.")
     choices: Choices = group(Choices)
     data: Data = group(Data)
+
+
+@dataclass(frozen=True)
+class ScriptJob:
+    out: str = option(REQUIRED, "A new folder for the project.")
+    loss: str | None = option(None, "The tensor to report as the loss.")
+    program: Script = group(Script)
 
 
 @dataclass(frozen=True)
@@ -65,23 +73,45 @@ def eject(job: Job, emit: events.Emit) -> Ejection:
     from ferry.graph import prepare, saves
     from ferry.graph.sources import open_source
     from ferry_graph import engine
-    from ferry_graph.passes.pipeline import find_pipeline
+    from ferry_graph.eject.project import with_early_loss
 
-    out = check_new(job.out)
+    out = _check_new(job.out)
     step, feeds = prepare.choose_step(prepare.open_graph(job.run, emit), job.choices, emit, job.data)
-    number = saves.read_position(step).step
+    step, number = with_early_loss(step), saves.read_position(step).step
     with open_source(step, job.data, feeds, {}, number, emit) as source:
         batches = [batch for batch, _ in itertools.islice(source.items, STEPS)]
+    state = engine.initial_state(step.graph, _variables(step), job.data.seed)
+    return _eject_step(step, state, number, batches, _pipeline(step, feeds, job.data.iterator), out, emit)
+
+
+def eject_script(job: ScriptJob, emit: events.Emit) -> Ejection:
+    """The project goes on from where the script's first training call began."""
+    from ferry.scripts.first_steps import first_steps
+    from ferry_graph import engine
+    from ferry_graph.eject.project import with_early_loss
+
+    out = _check_new(job.out)
+    found = first_steps(job.program, STEPS, job.loss, emit)
+    step = with_early_loss(found.step)
+    state = found.state | engine.initialize(
+        step.graph, [x for x in step.variables if x not in found.state], 0, found.state
+    )
+    number = int(state[step.global_step]) if step.global_step else 0
+    return _eject_step(step, state, number, found.batches, _pipeline(step, {}), out, emit)
+
+
+def _pipeline(step: Step, feeds: Mapping[str, Any], iterators: Sequence[str] = ()) -> list[Node]:
+    """The nodes that make its batches, with their functions'. Without them, the README says what a batch holds."""
+    from ferry_graph.passes.pipeline import find_pipeline
+
     try:
-        own = find_pipeline(step, feeds).graph
-        pipeline = list(own.with_functions(own.nodes.values()))
-    except UserError:  # then the README says what a batch must hold
-        pipeline = []
-    state = engine.initial_state(step.graph, seed=job.data.seed, names=_variables(step))
-    return eject_step(step, state, number, batches, out, emit, pipeline)
+        graph = find_pipeline(step, feeds, iterators).graph
+    except UserError:
+        return []
+    return list(graph.with_functions(graph.nodes.values()))
 
 
-def check_new(out: str) -> Path:
+def _check_new(out: str) -> Path:
     folder = Path(out).expanduser()
     if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
         raise UserError(
@@ -103,14 +133,14 @@ def _variables(step: Step) -> list[str]:
     return list(dict.fromkeys([*step.variables, *beside]))
 
 
-def eject_step(
+def _eject_step(
     step: Step,
     state: Mapping[str, Any],
     number: int,
     batches: Sequence[Batch],
+    pipeline: Sequence[Node],
     out: Path,
     emit: events.Emit,
-    pipeline: Sequence[Node] = (),
 ) -> Ejection:
     """`state` holds the variables after `number` steps, and `batches` are those of the next steps."""
     import numpy as np

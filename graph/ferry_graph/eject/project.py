@@ -15,6 +15,7 @@ import numpy as np
 from ferry_core.errors import UserError
 from ferry_graph import Input, Node, Step
 from ferry_graph.analysis import dropout
+from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.model import find_model, layers, terms
 from ferry_graph.analysis.model.layers import layer_of
 from ferry_graph.analysis.model.recipe import Reader, Recipe
@@ -93,6 +94,23 @@ def _with_helpers(definitions: Sequence[str]) -> list[str]:
             if name in known and name not in stored and known[name] not in used
         ]
     return [code for code in known.values() if code in used]
+
+
+def with_early_loss(step: Step) -> Step:
+    """Where a step's last call only applies accumulated gradients, the loss is that of the call before it."""
+    graph, calls = step.graph, list(step.calls)
+    at = next(at for at, call in enumerate(calls) if step.loss in call.fetches)
+    if (
+        at
+        and calls[at].inputs
+        and calls[at - 1].inputs
+        and not find_inputs(graph, calls[at].targets, step.constants)
+    ):
+        calls[at - 1] = replace(calls[at - 1], fetches=(*calls[at - 1].fetches, step.loss))
+        calls[at] = replace(
+            calls[at], fetches=tuple(x for x in calls[at].fetches if x != step.loss), inputs=()
+        )
+    return replace(step, calls=tuple(calls))
 
 
 def with_settings(step: Step, batches: Sequence[Batch]) -> tuple[Step, list[Batch]]:

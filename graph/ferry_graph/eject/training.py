@@ -53,7 +53,7 @@ def summed_over_shards(model: Model, batch: Batch, key: jax.Array) -> tuple[jax.
 '''
 _ACCUMULATED = '''
 def accumulated(model: Model, batch: Batch) -> tuple[jax.Array, nnx.State]:
-    """The mean of the micro-batches' losses, and the sum of their gradients."""
+    """The sum of the micro-batches' gradients."""
 
     @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=(nnx.Carry, 0))
     def add(carry, micro_batch):
@@ -63,7 +63,7 @@ def accumulated(model: Model, batch: Batch) -> tuple[jax.Array, nnx.State]:
 
     zeros, structure = jax.tree.flatten(optax.tree.zeros_like(nnx.state(model, {trained})))
     (_, total), losses = add((model, zeros), batch)
-    return losses.mean(), jax.tree.unflatten(structure, total)
+    return {loss}, jax.tree.unflatten(structure, total)
 '''
 
 
@@ -211,7 +211,13 @@ class Training:
             parts, body = [*parts, _ON_SHARDS], ["loss, grads = summed_over_shards(model, batch, key)"]
         elif count > 1:
             parts, body = (
-                [*parts, _ACCUMULATED.format(trained=self.trained)],
+                [
+                    *parts,
+                    _ACCUMULATED.format(
+                        trained=self.trained,
+                        loss="losses.mean()" if self._recipe.reports_mean else "losses[-1]",
+                    ),
+                ],
                 [body[0], "loss, grads = accumulated(model, batch)"],
             )
         if reads_step:

@@ -31,6 +31,7 @@ _SAME_IF_SPARSE = ("Adagrad", "AdagradV2")
 class Recipe:
     updates: Mapping[str, Update]  # by weight
     micro_batches: int
+    reports_mean: bool  # of the micro-batches' losses, and not the last
     left_out: Sequence[str]  # variables that the step writes, and that training does not read
 
     @functools.cached_property
@@ -155,9 +156,11 @@ class Reader:
         return elementwise("add", self._counter, offset) if offset else self._counter
 
     @property
-    def _reporting(self) -> int:
-        """The call that gives the loss. Only moving averages come after it."""
-        return max(at for at, call in enumerate(self._step.calls) if self._step.loss in call.fetches)
+    def _applying(self) -> int:
+        """The call that changes the weights. Only moving averages come after it."""
+        return max(
+            at for at, call in enumerate(self._step.calls) if set(call.targets) - set(self._step.update_ops)
+        )
 
     def _nodes_from(self, call: int) -> set[str]:
         return {
@@ -167,7 +170,7 @@ class Reader:
 
     def _accumulators(self, lift: Lifter) -> dict[str, Term]:
         """For each variable that earlier calls of the step add to, what one call adds."""
-        last = self._nodes_from(self._reporting)
+        last = self._nodes_from(self._applying)
         found = {}
         for name, writes in self._writes.items():
             for write in (each for each in writes if each.name not in last and "Apply" not in each.op):
@@ -232,7 +235,12 @@ class Reader:
             and (not self._sums or len({call.targets for call in readers}) > 1)
         ):
             raise Unrecognized(f"runs several ops that train in one step: {', '.join(self._step.train_ops)}")
-        return Recipe(_simplified(trained), max(len(readers), 1), left_out)
+        return Recipe(
+            _simplified(trained),
+            max(len(readers), 1),
+            "input" not in self.lift(self._step.loss).sources,
+            left_out,
+        )
 
     def _is_idle_slot(self, name: str) -> bool:
         """RMSProp keeps a momentum even if that is 0."""
@@ -290,7 +298,7 @@ class Reader:
         if gap.op != "sub" or gap.args[0] is not shadow or not share.sources <= {"step"}:
             return None
         weight = gap.args[1].attrs.get("variable", "")
-        is_later = write.name in self._nodes_from(self._reporting + 1)
+        is_later = write.name in self._nodes_from(self._applying + 1)
         if weight not in trained or not (
             is_later or self._writes[weight][-1] in self._graph.needed([write.name])
         ):
