@@ -181,7 +181,7 @@ def queues(shuffled):
 
 
 def text_columns():
-    """Its pipeline gives text, which it looks up, hashes and crosses."""
+    """Its pipeline gives text, which it looks up, hashes and crosses. `rows.npz` has the same batches."""
     column = tf.feature_column
     wood = column.categorical_column_with_vocabulary_list("wood", ["oak", "elm"], num_oov_buckets=1)
     town = column.categorical_column_with_hash_bucket("town", 5)
@@ -198,6 +198,14 @@ def text_columns():
     batch = tf.data.Dataset.from_tensors(features).repeat().make_one_shot_iterator().get_next()
     train = _minimize(column.input_layer(batch, columns))
     _train(lambda session, _: session.run(train), tf.tables_initializer())
+    np.savez("rows.npz", **{batch[key].name: [features[key]] * (LAST - SAVED) for key in features})
+
+
+def pipeline_in_a_cond():
+    test, training = (each.make_one_shot_iterator() for each in _datasets())
+    x = tf.cond(tf.placeholder_with_default(False, [], "is_training"), training.get_next, test.get_next)
+    train = _minimize(x)
+    _train(lambda session, rows: session.run(train, {x: rows}))
 
 
 def one_of_several(kind):

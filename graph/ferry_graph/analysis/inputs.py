@@ -11,6 +11,8 @@ from ferry_graph import opsets
 from ferry_graph.graph import Graph, Node, Nodes, needed, node_name, output_index
 from ferry_graph.protos import PartialShape
 
+HOST_TENSOR = "_host_tensor"  # of a placeholder that stands for a tensor of the pipeline
+
 _PARSERS = ("ParseExample", "ParseSingleExample")
 _ITERATORS = ("IteratorGetNext", "IteratorGetNextSync")
 # Datasets whose elements are put together in ways that are not followed.
@@ -24,7 +26,9 @@ class Input:
     dtype: np.dtype | None  # None if the file does not say
     shape: PartialShape  # on one shard
     feature: str | None = None  # its key in the tf.Example that the pipeline parses
-    enqueued: tuple[str, ...] = ()  # for a TPU's infeed: the host's tensor for each shard
+    enqueued: tuple[
+        str, ...
+    ] = ()  # the host's tensor for each shard, if that is another: see `HOST_TENSOR`, and infeeds
 
 
 def find_inputs(graph: Graph, targets: Iterable[str], fed: Collection[str] = ()) -> tuple[Input, ...]:
@@ -52,7 +56,12 @@ def describe(graph: Graph, tensor: str) -> Input:
     shape = node.output_shape(index)
     if shape is None and "_output_shapes" not in node.attrs:
         shape = attribute(("shape",), ("output_shapes", "shapes"))  # type: ignore[assignment]
-        if shape == () and node.op == "Placeholder" and graph.meta.graph_def.versions.producer < 22:
+        if (
+            shape == ()
+            and node.op == "Placeholder"
+            and HOST_TENSOR not in node.attrs
+            and graph.meta.graph_def.versions.producer < 22
+        ):
             shape = None  # before TF 1.2, no axes stood for any shape
     enqueued = _enqueued(graph, node, index)
     feature = _feature(graph, graph.nodes, enqueued[0] if enqueued else tensor, None)
@@ -61,7 +70,7 @@ def describe(graph: Graph, tensor: str) -> Input:
 
 def _enqueued(graph: Graph, node: Node, index: int) -> tuple[str, ...]:
     if node.op not in opsets.INFEEDS:
-        return ()
+        return (node.attrs[HOST_TENSOR],) if HOST_TENSOR in node.attrs else ()
     enqueues = graph.of_type(node.op.replace("Dequeue", "Enqueue"))
     return tuple(each.inputs[index] for each in enqueues if index < len(each.inputs))
 

@@ -17,12 +17,13 @@ from ferry_graph.analysis import queues
 from ferry_graph.analysis.step import Ask, refuse
 from ferry_graph.graph import needed, node_name, output_index
 from ferry_graph.passes import paths, seeding
-from ferry_graph.passes.editing import attribute, constant, make
+from ferry_graph.passes.editing import attribute, constant, make, with_nodes
 from ferry_graph.protos import STRING, Attributes, decode_tensor
 
 CHECKPOINT = "ferry/checkpoint:0"  # the prefix, which the set-up is fed
 OTHER_SOURCES = "give the data with --batches, or tokens with --dataset"
 
+_BATCHED = "ferry/batch/"
 _FILLS_TABLE = re.compile(r"InitializeTable.*|LookupTableImport.*")
 # Datasets, with the places of their inputs, counted from the end.
 _SEEDS = {"ShuffleDataset": -2, "ShuffleAndRepeatDataset": -3, "RandomDataset": -2, "SamplingDataset": -2}
@@ -44,26 +45,51 @@ class Pipeline:
     @property
     def placeholders(self) -> list[str]:
         """The tensors that its set-up must be fed."""
-        return [f"{node.name}:0" for node in self.graph.of_type(*opsets.PLACEHOLDERS)]
+        names = (f"{node.name}:0" for node in self.graph.of_type(*opsets.PLACEHOLDERS))
+        return [name for name in names if not name.startswith(_BATCHED)]
 
 
 def find_pipeline(
-    step: Step, feeds: Mapping[str, Any], iterators: Sequence[str] = (), ask: Ask = refuse
+    step: Step,
+    feeds: Mapping[str, Any],
+    iterators: Sequence[str] = (),
+    ask: Ask = refuse,
+    batched: Sequence[Input] = (),
 ) -> Pipeline:
-    """`feeds` are for the pipeline's own placeholders, such as file names. `iterators` choose among datasets."""
+    """`feeds` are for the pipeline's own placeholders, such as file names. `iterators` choose among datasets.
+
+    Each draw is fed the tensors in `batched`, under the names that `as_batched` gives.
+    """
     graph = step.graph
-    if unfed := [each.name for each in step.inputs if each.op in opsets.PLACEHOLDERS]:
+    tensors = {each.name: _host_tensors(graph, each) for each in step.inputs}
+    if batched:
+        renamed = {each.name: as_batched(each.name) for each in batched}
+        users = [x for name in renamed for x in graph.consumers[node_name(name)]]
+        graph = with_nodes(
+            graph,
+            [
+                *(make(node_name(renamed[each.name]), "Placeholder", dtype=each.dtype) for each in batched),
+                *(replace(node, inputs=tuple(renamed.get(x, x) for x in node.inputs)) for node in users),
+            ],
+        )
+        tensors = {name: [renamed.get(x, x) for x in each] for name, each in tensors.items()}
+    cutter = _Cutter(graph, step, feeds, iterators, ask)
+    wanted = [name for each in tensors.values() for name in each]
+    found = cutter.cut(wanted)
+    own = replace(graph, nodes={node.name: node for node in found})
+    drawn = (node for node in needed(own.nodes, wanted, stop=()) if node.op in opsets.PLACEHOLDERS)
+    if not batched and (unfed := [f"{node.name}:0" for node in drawn]):
         hint = f"{OTHER_SOURCES}; give a setting with --feed=NAME=VALUE"
         raise UserError(f"has no pipeline for {some(unfed, limit=12)}", graph.path, hint=hint)
-    tensors = {each.name: _host_tensors(graph, each) for each in step.inputs}
-    cutter = _Cutter(graph, step, feeds, iterators, ask)
-    found = cutter.cut([name for each in tensors.values() for name in each])
-    own = replace(graph, nodes={node.name: node for node in found})
     try:
         check_safe(own, own.nodes.values())
     except UserError as error:
         raise UserError(error.cause, graph.path, hint=OTHER_SOURCES) from None
     return Pipeline(own, tensors, list(reversed(cutter.set_up)), cutter.runners)
+
+
+def as_batched(tensor: str) -> str:
+    return f"{_BATCHED}{tensor.replace(':', '/')}:0"
 
 
 class _Cutter:
@@ -73,7 +99,7 @@ class _Cutter:
         self, graph: Graph, step: Step, feeds: Mapping[str, Any], iterators: Sequence[str], ask: Ask
     ) -> None:
         self._graph, self._step, self._ask = graph, step, ask
-        self._feeds = {**{f"{name}:0": on for name, on in step.modes.items()}, **feeds}
+        self._feeds = feeds
         self._chosen = {graph.node(name).name for name in iterators}
         self._unused = set(self._chosen)
         is_tpu = any(each.op in opsets.INFEEDS for each in step.inputs)
@@ -104,6 +130,8 @@ class _Cutter:
                 self._nodes[node.name] = make(
                     node.name, "Identity", [self._handle(node, handled[0])], T=STRING
                 )
+        elif (value := self._step.constants.get(f"{node.name}:0")) is not None:
+            self._nodes[node.name] = constant(node.name, value, node.controls)
         elif node.op.startswith("Placeholder") and (name := f"{node.name}:0") in self._feeds:
             self._nodes[node.name] = _as_constant(self._graph, name, self._feeds[name])
         elif re.fullmatch(r"(MultiDevice)?Iterator(V2)?", node.op):
@@ -200,7 +228,7 @@ class _Cutter:
 
 def _host_tensors(graph: Graph, wanted: Input) -> Sequence[str]:
     if wanted.op not in opsets.INFEEDS:
-        return [wanted.name]
+        return wanted.enqueued or [wanted.name]
     if len(wanted.enqueued) != graph.shards:
         cause = f"fills {wanted.name} on {len(wanted.enqueued)} of its {graph.shards} shards"
         raise UserError(cause, graph.path, hint=OTHER_SOURCES)

@@ -28,8 +28,8 @@ class Steps:
         is_first = np.lib.format.read_magic(file) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
         self.shape, is_transposed, self._dtype = header(file)
-        if self._dtype.kind not in "biuf" or not self.shape or min(self.shape) < 0 or not len(self):
-            cause = f"holds {name} as {self._dtype} {list(self.shape)}, not as numbers in [step, ...]"
+        if self._dtype.kind not in "biufSU" or not self.shape or min(self.shape) < 0 or not len(self):
+            cause = f"holds {name} as {self._dtype} {list(self.shape)}, not as numbers or text in [step, ...]"
             raise UserError(cause, path)
         self._start, self._size = file.tell(), math.prod(self.shape[1:]) * self._dtype.itemsize
         if (self._size * len(self) if is_transposed else self._size) > MAX_BYTES:

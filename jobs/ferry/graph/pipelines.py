@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from ferry_core.errors import UserError, some
 from ferry_graph import Graph, Step
 from ferry_graph.analysis import queues
 from ferry_graph.passes import paths, seeding
-from ferry_graph.passes.pipeline import CHECKPOINT, OTHER_SOURCES, Pipeline, to_definition
+from ferry_graph.passes.pipeline import CHECKPOINT, OTHER_SOURCES, Pipeline, as_batched, to_definition
 from ferry_graph.runner import Batch
 
 T = TypeVar("T")
@@ -66,6 +66,18 @@ class Reader:
                 name: _stacked([_stacked([draw[x] for x in tensors[name]]) for draw in drawn[:calls]])
                 for name, calls in readers.items()
             }
+
+    def transformer(self, child: backends.Backend) -> Callable[[Batch], Batch]:
+        """For a pipeline that is fed each batch."""
+        running = self._start(child, 0, 0)
+
+        def transform(batch: Batch) -> Batch:
+            draw = running.next(
+                {as_batched(name): x.tolist() if x.dtype == object else x for name, x in batch.items()}
+            )
+            return {name: draw[tensor] for name, (tensor,) in self._pipeline.tensors.items()}
+
+        return transform
 
     def _draws(self, child: backends.Backend, first: int, skipped: int) -> Iterator[Draw]:
         left = skipped

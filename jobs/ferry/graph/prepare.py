@@ -7,15 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ferry.graph import keras, saves, sources
+from ferry.graph import keras, runners, saves, sources
 from ferry.graph.options import Choices, Data, Job
 from ferry.runs import buckets, resuming
 from ferry_convert import locate, open_checkpoint
 from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given, some
-from ferry_graph import Graph, Step, Variable, find_step, opsets, read_graph
+from ferry_graph import Graph, Step, Variable, check_safe, find_step, opsets, read_graph
 from ferry_graph.analysis.step import Ask, refuse
 from ferry_graph.graph import node_name, tensor_name
+from ferry_graph.passes import hosting
 from ferry_graph.protos import STRING
 
 
@@ -55,6 +56,7 @@ def choose_step(
     """The step, and the values of `--feed` by tensor. Text is only for the pipeline."""
     feeds = {tensor_name(name): value for name, value in choices.feeds().items()}
     numbers = {name: value for name, value in feeds.items() if graph.node(name).attrs.get("dtype") != STRING}
+    batch = sources.first_batch(data.batches, emit) if data else {}
     step = find_step(
         graph,
         choices.loss,
@@ -63,15 +65,10 @@ def choose_step(
         choices.learning_rate,
         update_ops=choices.update_ops,
         carry=choices.carried(),
-        batched=[key for key in sources.first_batch(data.batches, emit) if node_name(key) in graph.nodes]
-        if data
-        else (),
+        batched=[key for key in batch if node_name(key) in graph.nodes],
         ask=ask,
     )
-    if texts := [
-        each.name for each in step.inputs if each.dtype == STRING and each.op not in opsets.PLACEHOLDERS
-    ]:
-        raise UserError(f"takes {texts[0]} as text, and a step's inputs must be numbers", graph.path)
+    step = with_host_stage(step, batch, emit)
     shards = f", on {graph.shards} shards" if graph.shards > 1 else ""
     emit(events.Note(f"A step runs {', '.join(step.train_ops)} and reports {step.loss}{shards}"))
     for label, names in (
@@ -82,6 +79,23 @@ def choose_step(
         if names:
             emit(events.Note(f"{label} {some(names)}"))
     return step, feeds
+
+
+def with_host_stage(step: Step, batched: Collection[str], emit: events.Emit) -> Step:
+    """Leave to the pipeline what JAX cannot take. `batched` are the keys of `--batches`."""
+    graph, features = step.graph, {each.feature: each.name for each in step.inputs}
+    if hosting.needs_host(step, {features.get(key) or tensor_name(key) for key in batched}):
+        check_safe(graph, step.nodes)
+        with runners.sealed_tf1(emit) as child:
+            described = child.call(
+                child.find("graph.pipeline:describe"), hosting.to_describe(step), graph.path
+            )
+        step = hosting.with_host_stage(step, described)
+    if texts := [each.name for each in step.inputs if each.dtype == STRING]:
+        raise UserError(
+            f"takes {texts[0]} as text in the middle of its model", graph.path, hint="use `ferry run`"
+        )
+    return step
 
 
 def lost_weights(step: Step, restored: Collection[str]) -> list[str]:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from ferry_core.gpt2.batches import Corpus, RandomBatches, Shape
 from ferry_graph import Graph, Input, Step, opsets
 from ferry_graph.feeding import as_constants
 from ferry_graph.graph import ALIASES, node_name, tensor_name
+from ferry_graph.passes import hosting
 from ferry_graph.passes.pipeline import find_pipeline
 from ferry_graph.runner import Batch
 
@@ -55,10 +56,12 @@ def open_source(
 
     The pipeline may read from the bucket of `run`, which is by default the graph's own place.
     """
-    names = {node.name for node in step.nodes} | {each.feature for each in step.inputs}
+    names = {node_name(each.name) for each in hosting.before_host(step).inputs}
     keys = [node_name(key) for key in first_batch(data.batches, emit)]
     # Arrays for placeholders that only the pipeline has are whole datasets, with which the program initialized it.
     is_whole = bool(keys) and all(key not in names and _is_placeholder(step.graph, key) for key in keys)
+    if data.batches and not is_whole and hosting.has_host_stage(step):
+        return _through_host(step, feeds, _batches_file(data.batches, emit), data, at, emit)
     if data.batches and not is_whole:
         return _from_file(step, _batches_file(data.batches, emit), at, emit)
     if data.dataset and not data.batches:
@@ -133,6 +136,20 @@ def _from_file(step: Step, path: Path, at: Positions, emit: events.Emit) -> Iter
             (read(index), {"batches": np.array([index + 1, sums[index + 1]])}) for index in range(done, count)
         )
         yield Source(items, count - done)
+
+
+@contextlib.contextmanager
+def _through_host(
+    step: Step, feeds: Mapping[str, Any], path: Path, data: Data, at: Positions, emit: events.Emit
+) -> Iterator[Source]:
+    """Batches that TensorFlow must still parse or look up, as a program's own text."""
+    fed = hosting.before_host(step)
+    reader = pipelines.Reader(find_pipeline(step, feeds, batched=fed.inputs), {}, data, "", emit)
+    with _from_file(fed, path, at, emit) as source, runners.sealed_tf1(emit) as child:
+        transform = reader.transformer(child)
+        yield replace(
+            source, items=((transform(fed.feeds(batch)[0]), place) for batch, place in source.items)
+        )
 
 
 def _names(step: Step, keys: Collection[str], path: Path, emit: events.Emit) -> dict[str, str]:

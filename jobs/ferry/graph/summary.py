@@ -16,8 +16,9 @@ from ferry_core.errors import UserError, as_given, some
 from ferry_graph import Choice, Graph, Input, Step, check_runnable, opsets, read_graph, restore, unsupported
 from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.step import some_step
-from ferry_graph.passes import paths
+from ferry_graph.passes import hosting, paths
 from ferry_graph.passes.pipeline import CHECKPOINT, find_pipeline
+from ferry_graph.protos import STRING
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,17 @@ def summarize(
             step, choices = some_step(graph)
         except Choice as error:
             return _without_step(replace(summary, why_not=f"it {error.cause}"), graph)
-        summary, flags = _with_data(_with_step(summary, step, choices), step, choices, batches)
+        summary = _with_step(summary, step, choices)
+        step = prepare.with_host_stage(step, given, emit)
+        lacking = {op: len(names) for op, names in unsupported(step.graph, step.nodes).items()}
+        summary, flags = _with_data(replace(summary, unsupported=lacking), step, choices, batches)
         check_runnable(graph, step.nodes)
         restored = restore(step.graph)
         summary = replace(summary, lost_weights=tuple(prepare.lost_weights(step, restored)))
         flags += ["--initialize"] if summary.lost_weights else []
         from ferry_graph.engine import trying
 
-        if doubt := trying.try_step(step, restored.shapes, given):
+        if doubt := trying.try_step(step, restored.shapes, {} if hosting.has_host_stage(step) else given):
             cause = f"it leaves sizes open, and with those that ferry tried it {doubt.cause}; --batches gives them"
             summary = replace(summary, runnable=None, why_not=cause)
     except UserError as error:
@@ -134,14 +138,18 @@ def _with_data(
     summary: GraphSummary, step: Step, choices: dict[str, Choice], batches: str | None
 ) -> tuple[GraphSummary, list[str]]:
     """Also returns the flags that the step and its data need."""
-    settings = [x.name for x in step.inputs if x.op in opsets.PLACEHOLDERS and x.shape == ()]
+    fed = hosting.before_host(step).inputs if hosting.has_host_stage(step) else step.inputs
+    summary = replace(summary, inputs=_described(fed))
+    settings = [x.name for x in fed if x.op in opsets.PLACEHOLDERS and x.shape == () and x.dtype != STRING]
     arrays = tuple(each for each in step.inputs if each.name not in settings)
     flags = []
     try:
         only_arrays = replace(step, calls=(replace(step.calls[0], inputs=arrays),))
-        pipeline = find_pipeline(only_arrays, {}, ask=lambda choice: choices.update({choice.flag: choice}))
+        pipeline = find_pipeline(
+            only_arrays, dict.fromkeys(settings, 1), ask=lambda choice: choices.update({choice.flag: choice})
+        )
     except UserError as error:
-        is_fed = any(each.op in opsets.PLACEHOLDERS for each in arrays)
+        is_fed = any(each.op in opsets.PLACEHOLDERS for each in fed if each.name not in settings)
         summary = replace(summary, needs_data="the program fed it" if is_fed else f"it {error.cause}")
     else:
         summary = replace(summary, files=tuple(pipeline.files))

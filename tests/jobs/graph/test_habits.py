@@ -162,6 +162,21 @@ def test_one_worker_of_several_trains_alone(habit, train, kind, backend):
     assert_unbroken(old)
 
 
+def test_text_is_looked_up_by_tensorflow_from_the_pipeline_or_from_batches(cli, habit, train):
+    old = habit("text_columns")
+    assert "can ferry run it yes\n" in cli("inspect", old / "run").stdout
+    train(old, "--steps=6", fed=False)
+    assert_unbroken(old)
+    train(old, f"--batches={old}/rows.npz", out="fed")
+    assert_unbroken(old, "fed")
+
+
+@pytest.mark.slow
+def test_a_cond_between_two_pipelines_takes_the_one_for_training(habit, train):
+    train(old := habit("pipeline_in_a_cond"), "--steps=6", fed=False)
+    assert_unbroken(old)
+
+
 def test_a_single_file_checkpoint_and_an_input_of_no_columns_train(habit, train):
     train(old := habit("single_file"))
     assert_unbroken(old)

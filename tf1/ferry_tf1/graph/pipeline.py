@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from ferry_core.errors import UserError
 from ferry_tf1.graph.loading import explained, load, portable
+from ferry_tf1.scripts.describing import Describer
 
 Needs = Mapping[str, int]  # how many elements each queue must hold for an op to run without waiting
 Runner = Tuple[
@@ -38,7 +39,6 @@ class Pipeline:
         with explained(path, UserError, ValueError):
             for name in set_up:
                 self._session.run(name, feeds)
-        self._draw = self._session.make_callable(self._tensors)
 
     def start_runners(self, runners: Sequence[Runner], needs: Needs, threaded: bool) -> None:
         """Without threads, a queue is filled when a draw `needs` it, so the order of its elements repeats."""
@@ -49,12 +49,12 @@ class Pipeline:
             for enqueue in list(queue.enqueues):
                 threading.Thread(target=queue.keep_filling, args=(enqueue,), daemon=True).start()
 
-    def next(self) -> dict[str, np.ndarray] | None:
+    def next(self, feeds: Mapping[str, Any] | None = None) -> dict[str, np.ndarray] | None:
         """None once the data has ended."""
         with explained(self._path, UserError):
             with contextlib.suppress(tf.errors.OutOfRangeError):
                 self._fill(self._needs)
-                return dict(zip(self._tensors, map(portable, self._draw())))
+                return dict(zip(self._tensors, map(portable, self._session.run(self._tensors, feeds))))
             for queue in self._queues.values():
                 if queue.failure:
                     raise queue.failure
@@ -74,6 +74,13 @@ class Pipeline:
                 queue.enqueues.rotate(-1)
                 self._fill(queue.enqueues[-1][1])
                 queue.fill(queue.enqueues[-1], _PATIENCE_MS)
+
+
+def describe(definition: bytes, path: Path) -> bytes:
+    """The same graph, with the types and shapes that TensorFlow knows."""
+    growth = Describer(load(definition, path)).growth()
+    assert growth
+    return growth.definition
 
 
 class _Queue:
