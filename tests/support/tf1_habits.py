@@ -152,10 +152,13 @@ def two_datasets(kind):
 
 
 def fed_arrays():
-    whole = tf.placeholder(tf.float32, [None, 3], "whole")
-    x = tf.data.make_initializable_iterator(tf.data.Dataset.from_tensor_slices(whole).batch(8)).get_next()
+    whole, rows = (
+        tf.placeholder(tf.float32, [None, 3], "whole"),
+        tf.placeholder_with_default(np.int64(1), [], "rows"),
+    )
+    x = tf.data.make_initializable_iterator(tf.data.Dataset.from_tensor_slices(whole).batch(rows)).get_next()
     train = _minimize(x)
-    _train(lambda session, rows: session.run(train, {x: rows}))
+    _train(lambda session, batch: session.run(train, {x: batch}))
     np.savez("whole.npz", whole=ROWS[8 * SAVED :])
 
 
@@ -244,7 +247,7 @@ def single_file():
 def keras(with_code=False):
     layers = tf.keras.layers
     model = tf.keras.Sequential(
-        [layers.Dense(4, "tanh", False, input_shape=(3,), name="x"), layers.BatchNormalization()]
+        [layers.Dense(4, use_bias=False, input_shape=(3,), name="x"), layers.BatchNormalization()]
     )
     model.add(layers.Lambda(lambda x: x[:, :1], name="y") if with_code else layers.Dense(1, name="y"))
     model.compile(tf.keras.optimizers.RMSprop(0.01, epsilon=1e-3), "mse")

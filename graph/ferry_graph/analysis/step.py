@@ -16,7 +16,7 @@ from ferry_graph.analysis.candidates import Update
 from ferry_graph.analysis.inputs import Input, describe, find_inputs
 from ferry_graph.analysis.optimizers import Optimizer, find_optimizers, written
 from ferry_graph.feeding import Call, as_constants, deal
-from ferry_graph.graph import ALIASES, Graph, Node, node_name, tensor_name
+from ferry_graph.graph import ALIASES, Graph, Node, needed, node_name, tensor_name
 from ferry_graph.passes import carrying
 
 AUTO, NONE = "auto", "none"  # values of `update_ops` and `carry`
@@ -141,8 +141,9 @@ def find_step(
     added = _update_ops(graph, updates, trained, update_ops, ask)
     later = _place(graph, added, targets, trained)
     wanted = [loss, *later, *(name for call in targets for name in call)]
-    nodes = graph.needed(wanted, {*constants, *map(tensor_name, batched)})
-    switches = _modes(graph, nodes, ask)
+    fed = {*constants, *map(tensor_name, batched)}
+    nodes = graph.needed(wanted, fed)
+    switches = _modes(graph, needed(graph.nodes, wanted, fed, stop=()), ask)  # one may choose among pipelines
     constants |= as_constants(
         graph, {x: on for name, on in switches.items() for x in _reads(graph, f"{name}:0")}
     )
@@ -293,11 +294,15 @@ def _modes(graph: Graph, nodes: Sequence[Node], ask: Ask) -> dict[str, bool]:
         elif (now := _doubtful_value(graph, node)) is not None:
             unknown[node.name] = now
     if unknown:
-        listed = [f"{name}={value}" for name, value in unknown.items()]
-        hint = "give each the value that it had in training with --feed=NAME=VALUE, even if that is the one shown"
-        cause = "does not record what the program gave these settings, which would now be"
-        ask(Choice(cause, graph, "feed", listed, hint, ",".join(f"{name}=VALUE" for name in unknown)))
+        ask(unknown_settings(graph, unknown, "these"))
     return found
+
+
+def unknown_settings(graph: Graph, values: Mapping[str, object], whose: str) -> Choice:
+    listed = [f"{name}={value}" for name, value in values.items()]
+    hint = "give each the value that it had in training with --feed=NAME=VALUE, even if that is the one shown"
+    cause = f"does not record what the program gave {whose} settings, which would now be"
+    return Choice(cause, graph, "feed", listed, hint, ",".join(f"{name}=VALUE" for name in values))
 
 
 def _is_setting(graph: Graph, node: Node) -> bool:

@@ -14,7 +14,7 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 from ferry_core.errors import UserError, some
 from ferry_graph import Choice, Graph, Input, Node, Step, blocks, check_safe, definition, opsets, saving
 from ferry_graph.analysis import queues
-from ferry_graph.analysis.step import Ask, refuse
+from ferry_graph.analysis.step import Ask, refuse, unknown_settings
 from ferry_graph.graph import needed, node_name, output_index
 from ferry_graph.passes import paths, seeding
 from ferry_graph.passes.editing import attribute, constant, make, with_nodes
@@ -119,6 +119,12 @@ class _Cutter:
             seen.update(node.name for node in fresh)
             for node in reversed(fresh):
                 self._make_ready(node)
+        optional = (node for node in found if node.op == "PlaceholderWithDefault")
+        defaults = {
+            x.name: value for x in optional if (value := self._graph.constant(x.inputs[0])) is not None
+        }
+        if unknown := {name: _shown(value) for name, value in defaults.items() if value.size == 1}:
+            self._ask(unknown_settings(self._graph, unknown, "its pipeline's"))
         if self._unused:
             raise UserError(f"has no iterator that {some(self._unused)} could choose", self._graph.path)
         return found
@@ -224,6 +230,10 @@ class _Cutter:
             inputs[at] = f"{name}:0"
         self._nodes[node.name] = replace(node, inputs=tuple(inputs))
         return node.name
+
+
+def _shown(value: np.ndarray) -> object:
+    return os.fsdecode(value.item()) if value.dtype == STRING else value.item()
 
 
 def _host_tensors(graph: Graph, wanted: Input) -> Sequence[str]:

@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from glob import glob
 from pathlib import Path
 from typing import Any
@@ -134,6 +135,12 @@ def _with_step(summary: GraphSummary, step: Step, choices: Mapping[str, Choice])
     )
 
 
+def _add(choices: dict[str, Choice], choice: Choice) -> None:
+    """The step and its pipeline may each have settings, and a pipeline several iterators."""
+    if (known := choices.setdefault(choice.flag, choice)) is not choice:
+        known.choices, known.example = (*known.choices, *choice.choices), f"{known.example},{choice.example}"
+
+
 def _with_data(
     summary: GraphSummary, step: Step, choices: dict[str, Choice], batches: str | None
 ) -> tuple[GraphSummary, list[str]]:
@@ -145,9 +152,7 @@ def _with_data(
     flags = []
     try:
         only_arrays = replace(step, calls=(replace(step.calls[0], inputs=arrays),))
-        pipeline = find_pipeline(
-            only_arrays, dict.fromkeys(settings, 1), ask=lambda choice: choices.update({choice.flag: choice})
-        )
+        pipeline = find_pipeline(only_arrays, dict.fromkeys(settings, 1), ask=partial(_add, choices))
     except UserError as error:
         is_fed = any(each.op in opsets.PLACEHOLDERS for each in fed if each.name not in settings)
         summary = replace(summary, needs_data="the program fed it" if is_fed else f"it {error.cause}")

@@ -123,8 +123,9 @@ def test_the_training_set_is_a_choice(cli, habit, train, kind):
 
 def test_whole_arrays_go_to_the_pipelines_initializer_in_each_epoch(habit, train):
     old = habit("fed_arrays")
-    assert "needs a value for whole" in train(old, fed=False, status=2)
-    train(old, f"--batches={old}/whole.npz")
+    assert "its pipeline's settings, which would now be: rows=1" in train(old, fed=False, status=2)
+    assert "needs a value for whole" in train(old, "--feed=rows=8", fed=False, status=2)
+    train(old, f"--batches={old}/whole.npz", "--feed=rows=8")
     assert_unbroken(old)
     train(old, "--epochs=2", fed=False)
     assert len(losses("new")) == 8
