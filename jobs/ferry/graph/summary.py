@@ -84,7 +84,12 @@ def summarize(
 
 def _described(inputs: tuple[Input, ...]) -> tuple[Mapping[str, Any], ...]:
     return tuple(
-        {"name": x.name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "feature": x.feature}
+        {
+            "name": x.name,
+            "dtype": x.dtype and ("string" if x.dtype == STRING else x.dtype.name),
+            "shape": x.shape,
+            "feature": x.feature,
+        }
         for x in inputs
     )
 
