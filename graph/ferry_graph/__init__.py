@@ -12,11 +12,11 @@ The names below load no JAX, but for `unsupported` and `check_runnable`, when th
 `ferry_graph.engine` has the rest.
 """
 
-from ferry_graph.analysis.inputs import Input
 from ferry_graph.analysis.optimizers import Optimizer
 from ferry_graph.analysis.step import Choice, Computation, Step, find_step
 from ferry_graph.feeding import Call
 from ferry_graph.graph import Graph, Node, Variable
+from ferry_graph.inputs import Input
 from ferry_graph.reading import find_graph, parse_graph, read_graph
 from ferry_graph.saving import restore, to_checkpoint
 from ferry_graph.support import check_runnable, check_safe, definition, forbidden, unsupported

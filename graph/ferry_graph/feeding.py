@@ -10,8 +10,8 @@ import numpy as np
 
 from ferry_core.errors import UserError
 from ferry_graph import opsets
-from ferry_graph.analysis.inputs import Input, describe
 from ferry_graph.graph import Graph, Node, tensor_name
+from ferry_graph.inputs import Input, describe
 from ferry_graph.saving import fits
 
 

@@ -9,8 +9,8 @@ from jax.extend import core
 
 from ferry_core.errors import UserError
 from ferry_graph import Call, read_graph
+from ferry_graph.editing import constant
 from ferry_graph.engine import Session, initial_state, loops, run_calls
-from ferry_graph.passes.editing import constant
 from support import programs
 
 pytestmark = pytest.mark.tf1

@@ -3,7 +3,7 @@
 import pytest
 
 from ferry_graph import Call, Computation, find_step, read_graph
-from ferry_graph.analysis.inputs import find_inputs
+from ferry_graph.inputs import find_inputs
 from support import lowering, programs
 
 pytestmark = [pytest.mark.tf1, pytest.mark.slow]

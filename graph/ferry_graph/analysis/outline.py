@@ -16,7 +16,6 @@ import numpy as np
 from ferry_core.errors import UserError
 from ferry_graph import Graph, opsets
 from ferry_graph.analysis import model
-from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.model import layers, patterns, terms
 from ferry_graph.analysis.model.lifting import Lifter
 from ferry_graph.analysis.model.recipe import Reader
@@ -24,6 +23,7 @@ from ferry_graph.analysis.model.terms import Size, Term
 from ferry_graph.analysis.model.updates import Unrecognized
 from ferry_graph.analysis.step import some_step
 from ferry_graph.graph import node_name
+from ferry_graph.inputs import find_inputs
 from ferry_graph.protos import PartialShape
 
 # Scopes that TensorFlow's own functions open. They are parts of their layer.

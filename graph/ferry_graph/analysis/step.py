@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from ferry_core.errors import UserError, some
-from ferry_graph import opsets, saving
+from ferry_graph import carrying, opsets, saving
 from ferry_graph.analysis import candidates, modes, recurrence
 from ferry_graph.analysis.candidates import Update
-from ferry_graph.analysis.inputs import Input, describe, find_inputs
 from ferry_graph.analysis.optimizers import Optimizer, find_optimizers, written
 from ferry_graph.feeding import Call, as_constants, deal
 from ferry_graph.graph import ALIASES, Graph, Node, needed, node_name, tensor_name
-from ferry_graph.passes import carrying
+from ferry_graph.inputs import Input, describe, find_inputs
 
 AUTO, NONE = "auto", "none"  # values of `update_ops` and `carry`
 

@@ -15,7 +15,6 @@ import numpy as np
 from ferry_core.errors import UserError
 from ferry_graph import Input, Node, Step
 from ferry_graph.analysis import dropout
-from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.model import find_model, layers, terms
 from ferry_graph.analysis.model.layers import layer_of
 from ferry_graph.analysis.model.recipe import Reader, Recipe
@@ -28,6 +27,7 @@ from ferry_graph.eject.settings import Fields
 from ferry_graph.eject.structure import Builder
 from ferry_graph.eject.training import Training, source
 from ferry_graph.graph import tensor_name
+from ferry_graph.inputs import find_inputs
 from ferry_graph.runner import Batch
 
 # The ops of a pipeline that only reads, parses, shuffles and batches tf.Examples.

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_graph import blocks, opsets
+from ferry_graph.editing import constant, make
 from ferry_graph.engine import bounds, branches, loops, merging
 from ferry_graph.engine.context import Context, Memory
 from ferry_graph.engine.interpreter import Edge, run_block, special
 from ferry_graph.graph import Function, node_name
-from ferry_graph.passes.editing import constant, make
 from ferry_graph.values import Tensor, Unsupported, is_static
 
 MAX_CALL_DEPTH = 32

@@ -14,8 +14,8 @@ import numpy as np
 
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import Call, Computation, Graph, Step, check_runnable, engine, feeding, find_step, read_graph
-from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.graph import tensor_name
+from ferry_graph.inputs import find_inputs
 
 STEPS = "_steps"  # no TensorFlow name starts with an underscore
 

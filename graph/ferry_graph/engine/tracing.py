@@ -12,7 +12,6 @@ import numpy as np
 
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import blocks, calling, opsets
-from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.shards import Dataflow, per_core
 from ferry_graph.engine import interpreter
 from ferry_graph.engine.bounds import plain
@@ -21,6 +20,7 @@ from ferry_graph.engine.dynamic.masking import masked
 from ferry_graph.engine.shards import Shard, Spread, first, on_each_shard
 from ferry_graph.feeding import Call
 from ferry_graph.graph import Graph, Node, node_name
+from ferry_graph.inputs import find_inputs
 from ferry_graph.passes import recomputing, tpu_loops
 from ferry_graph.protos import STRING
 from ferry_graph.support import check_runnable

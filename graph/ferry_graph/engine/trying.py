@@ -13,10 +13,10 @@ import numpy as np
 
 from ferry_core.errors import UserError
 from ferry_graph.analysis import modes
-from ferry_graph.analysis.inputs import Input
 from ferry_graph.analysis.step import Step
 from ferry_graph.engine.tracing import run_calls
 from ferry_graph.graph import Graph, node_name
+from ferry_graph.inputs import Input
 
 Shape = tuple[int, ...]
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ferry_graph.editing import INT32, constant, make
 from ferry_graph.graph import Node, Nodes, node_name, origin
-from ferry_graph.passes.editing import INT32, constant, make
 
 _COMBINING = {"sum": "Add", "add": "Add", "prod": "Mul", "mul": "Mul", "min": "Minimum", "max": "Maximum"}
 _IN_GROUPS = (

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from ferry_graph import Call, Graph, Input, Step, definition, live, opsets, unsupported
 from ferry_graph.analysis import candidates
-from ferry_graph.analysis.inputs import HOST_TENSOR, describe, find_inputs
+from ferry_graph.editing import attribute, make, with_nodes
 from ferry_graph.graph import needed, node_name, output_index
-from ferry_graph.passes.editing import attribute, make, with_nodes
+from ferry_graph.inputs import HOST_TENSOR, describe, find_inputs
 from ferry_graph.passes.partition import Request, partition
 from ferry_graph.protos import STRING
 

@@ -7,8 +7,8 @@ import re
 import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
+from ferry_graph.editing import INT32, constant, make, with_nodes
 from ferry_graph.graph import Graph, Node
-from ferry_graph.passes.editing import INT32, constant, make, with_nodes
 
 _LAST = {"NCHW": "NHWC", "NCDHW": "NDHWC"}
 # A letter for each leading input, and then for the first output. x is an image, s has a number for each axis,

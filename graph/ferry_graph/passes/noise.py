@@ -6,7 +6,7 @@ import numpy as np
 
 from ferry_graph import Graph
 from ferry_graph.analysis import dropout
-from ferry_graph.passes.editing import constant, make, with_nodes
+from ferry_graph.editing import constant, make, with_nodes
 
 STEADY = 0.5
 

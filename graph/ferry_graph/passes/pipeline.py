@@ -15,9 +15,9 @@ from ferry_core.errors import UserError, some
 from ferry_graph import Choice, Graph, Input, Node, Step, blocks, check_safe, definition, opsets, saving
 from ferry_graph.analysis import queues
 from ferry_graph.analysis.step import Ask, refuse, unknown_settings
+from ferry_graph.editing import attribute, constant, make, with_nodes
 from ferry_graph.graph import needed, node_name, output_index
 from ferry_graph.passes import paths, seeding
-from ferry_graph.passes.editing import attribute, constant, make, with_nodes
 from ferry_graph.protos import STRING, Attributes, decode_tensor
 
 CHECKPOINT = "ferry/checkpoint:0"  # the prefix, which the set-up is fed

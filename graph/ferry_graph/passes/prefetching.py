@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from ferry_graph import live
+from ferry_graph.editing import INT64, constant, make, with_nodes
 from ferry_graph.graph import Graph, Node, needed
-from ferry_graph.passes.editing import INT64, constant, make, with_nodes
 
 AHEAD = np.array(2, INT64)
 # A pipeline of these, and of ops without state, gives the same batches whenever it runs.

@@ -10,8 +10,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ferry_graph import opsets
+from ferry_graph.editing import make, with_nodes
 from ferry_graph.graph import Graph, Node, node_name
-from ferry_graph.passes.editing import make, with_nodes
 
 BARRIER = "_FerryBarrier"  # gives its first input, once the others are computed
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ferry_graph import blocks, live
+from ferry_graph.editing import INT64, RESOURCE, constant, make, with_nodes
 from ferry_graph.graph import Graph, Node, node_name
-from ferry_graph.passes.editing import INT64, RESOURCE, constant, make, with_nodes
 from ferry_graph.passes.seeding import is_random, number_for
 
 _TWINS = {

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
+from ferry_graph.editing import make
 from ferry_graph.graph import Node, Nodes, node_name
-from ferry_graph.passes.editing import make
 
 
 def alone(nodes: Nodes) -> Nodes:

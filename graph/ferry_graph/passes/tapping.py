@@ -14,8 +14,8 @@ import numpy as np
 
 from ferry_core.scripts import RECORD, REPLAY
 from ferry_graph import live
+from ferry_graph.editing import constant, make, with_nodes
 from ferry_graph.graph import Graph, Node, node_name
-from ferry_graph.passes.editing import constant, make, with_nodes
 from ferry_graph.passes.partition import Request
 from ferry_graph.protos import OPAQUE, STRING, decode_dtype
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ferry_graph import live, opsets
+from ferry_graph.editing import make, with_nodes
 from ferry_graph.graph import Graph, Node
 from ferry_graph.passes import tpu_loops
-from ferry_graph.passes.editing import make, with_nodes
 
 
 def wired(graph: Graph) -> Graph:

@@ -15,8 +15,8 @@ from ferry.graph import prepare, sources
 from ferry_core import events
 from ferry_core.errors import UserError, as_given, some
 from ferry_graph import Choice, Graph, Input, Step, check_runnable, opsets, read_graph, restore, unsupported
-from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.step import some_step
+from ferry_graph.inputs import find_inputs
 from ferry_graph.passes import hosting, paths
 from ferry_graph.passes.pipeline import CHECKPOINT, find_pipeline
 from ferry_graph.protos import STRING

@@ -107,9 +107,9 @@ def _step_to_check(
     from ferry.graph import prepare
     from ferry_graph import Call, Choice, Step, blocks
     from ferry_graph.analysis import candidates
-    from ferry_graph.analysis.inputs import find_inputs
     from ferry_graph.feeding import as_constants
     from ferry_graph.graph import tensor_name
+    from ferry_graph.inputs import find_inputs
 
     if output and blocks.find_frames(graph.nodes)[graph.node(output).name]:
         raise UserError(f"computes {output} inside a loop, once for each iteration", graph.path)

@@ -14,10 +14,10 @@ import numpy as np
 from ferry_convert.checkpoint import Tensors, without_bfloat16
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import Call, Computation, Graph, Node, calling
-from ferry_graph.analysis.inputs import find_inputs
+from ferry_graph.editing import make
 from ferry_graph.graph import node_name
+from ferry_graph.inputs import find_inputs
 from ferry_graph.ops import OPS
-from ferry_graph.passes.editing import make
 from ferry_graph.values import Padded, Unsupported
 from ferry_parity.graph.nodes import sources
 from ferry_parity.graph.sides import Backends

@@ -9,9 +9,9 @@ from typing import Any
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import Call, Computation, Graph, Node, blocks
-from ferry_graph.analysis.inputs import find_inputs
+from ferry_graph.editing import make, with_nodes
 from ferry_graph.graph import is_merge, node_name
-from ferry_graph.passes.editing import make, with_nodes
+from ferry_graph.inputs import find_inputs
 from ferry_parity.comparison import DIFFERS, Row
 from ferry_parity.graph.nodes import find_watchable
 from ferry_parity.graph.sides import Sides

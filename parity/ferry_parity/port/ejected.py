@@ -19,9 +19,9 @@ from flax import nnx
 from ferry_core import events
 from ferry_core.traces import ROUNDING
 from ferry_graph import Call, Step, engine
-from ferry_graph.analysis.inputs import find_inputs
 from ferry_graph.analysis.model.layers import Weight
 from ferry_graph.eject.project import Project
+from ferry_graph.inputs import find_inputs
 from ferry_parity.comparison import DIFFERS, Row, status_of
 from ferry_parity.floors import MARGIN
 from ferry_parity.port import weightmap

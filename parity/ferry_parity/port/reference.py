@@ -16,11 +16,11 @@ import numpy as np
 from ferry_core.errors import UserError
 from ferry_core.traces import nudge
 from ferry_graph import Call, Graph, Step, blocks, engine
-from ferry_graph.analysis.inputs import find_inputs
+from ferry_graph.editing import make, with_nodes
 from ferry_graph.engine import Outcome
 from ferry_graph.graph import node_name, tensor_name
+from ferry_graph.inputs import find_inputs
 from ferry_graph.passes import noise, seeding
-from ferry_graph.passes.editing import make, with_nodes
 from ferry_graph.values import Padded
 from ferry_parity.port import tape
 from ferry_parity.port.matching import Activations

@@ -11,12 +11,12 @@ import numpy as np
 
 from ferry_graph import blocks, opsets
 from ferry_graph.analysis import dropout
-from ferry_graph.analysis.inputs import describe
 from ferry_graph.analysis.model import rewriting, terms
 from ferry_graph.analysis.model.image_lifts import LIFTS
 from ferry_graph.analysis.model.lifts import NotLifted, ints
 from ferry_graph.analysis.model.terms import FLOAT, INT, Size, Term, const, elementwise, leaf, make
 from ferry_graph.graph import ALIASES, Graph, Node, in_order, is_merge, node_name, output_index
+from ferry_graph.inputs import describe
 
 _SAME = {
     *ALIASES,

@@ -10,9 +10,9 @@ import numpy as np
 
 from ferry_core.errors import UserError
 from ferry_graph import opsets
-from ferry_graph.analysis.inputs import describe
+from ferry_graph.editing import ANY_SHAPE, constant, make, with_nodes
 from ferry_graph.graph import Graph, Variable, node_name
-from ferry_graph.passes.editing import ANY_SHAPE, constant, make, with_nodes
+from ferry_graph.inputs import describe
 
 PREFIX = "ferry/graph/carried/"
 
