@@ -19,7 +19,7 @@ from ferry_launch import streams
 from ferry_launch.command import REGISTRY, Command, load_commands, read_flags, split_words
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-_COMPUTING = ("demo", "gpt2", "graph", "migrate", "parity", "run", "swag", "tokenize")
+_COMPUTING = ("demo", "eject", "gpt2", "graph", "migrate", "parity", "run", "swag", "tokenize")
 
 WIDTH = 100
 
@@ -41,7 +41,7 @@ def _dispatch(words: list[str]) -> int:
 
         print(f"ferry {metadata.version(DISTRIBUTION)}")
         return 0
-    if words[:1] == ["run"] or words[:2] == ["parity", "run"]:
+    if words[:1] in (["run"], ["eject"]) or words[:2] == ["parity", "run"]:
         _leave_python_path_to_the_script()
     load_commands(words[0] if words else "")
     path: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ferry.gpt2 import prepare, presets
-from ferry.migration import gpt2_graph, trainers
+from ferry.migration import trainers
 from ferry.migration.old import NewRun, OldRun, count_heads
 from ferry.runs import folders
 from ferry.weights import models
@@ -27,6 +27,7 @@ from ferry_core.gpt2.member import optimizer_shapes
 from ferry_core.gpt2.plan import Plan, starting_tensors
 from ferry_core.gpt2.swarm_options import Swarm
 from ferry_graph.analysis.anatomy import Anatomy, Differs
+from ferry_parity.trainers import gpt2_graph
 
 RANDOM_TOKENS = "parity/random-tokens.npz"
 # Parity keeps every activation, on a CPU. A smaller batch of shorter windows runs the same code.

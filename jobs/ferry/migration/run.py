@@ -14,15 +14,17 @@ from typing import Any
 
 from ferry import parity as checks
 from ferry.backends import tf1_runtime
+from ferry.backends.cache import cache_folder
 from ferry.migration import as_graph, gpt2, steps, swag
 from ferry.migration import old as old_runs
-from ferry.migration.comparing import Disagrees
 from ferry.migration.old import NewRun, OldRun
 from ferry_core import accelerators, events, files, options
 from ferry_core.accelerators import Accelerator
 from ferry_core.errors import JobFailed, UserError, as_given, some
 from ferry_graph.analysis.anatomy import Anatomy, Differs
+from ferry_jax import devices
 from ferry_parity import report as reports
+from ferry_parity.trainers.comparing import Disagrees
 
 AnyPath = str | os.PathLike[str]
 
@@ -140,6 +142,8 @@ def _move(
     difference = None
     if old.kind != "graph" and not (chosen and as_it_is):
         folder.mkdir()
+        if chosen:  # the graph will be compared with ferry's trainer
+            devices.keep_compilations(cache_folder("jax"))
         try:
             with _notes_unless_it_differs(emit) if chosen else contextlib.nullcontext(emit) as held:
                 anatomy = Anatomy(chosen.step) if chosen else None

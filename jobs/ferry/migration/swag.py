@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from ferry.migration import swag_graph
 from ferry.migration.old import NewRun, OldRun, count_heads
 from ferry.runs import folders
 from ferry.swag import prepare
@@ -26,6 +25,7 @@ from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD, Be
 from ferry_core.swag.job import BASE, LARGE, SwagJob, Tpu
 from ferry_core.swag.plan import ACCURACIES_FILE, Plan, Start
 from ferry_graph.analysis.anatomy import Anatomy, Differs
+from ferry_parity.trainers import swag_graph
 
 _DEAD = {"master", "tpu_name", "tpu_zone", "gcp_project", "iterations_per_loop", "max_cores"}
 _REPLACED = {"output_dir", "backend", "init_checkpoint"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -127,19 +127,6 @@ def note_inputs(
         if before.get(name, digest) != digest:
             emit(events.Note(f"the contents of {name} have changed since the run last trained", warning=True))
     files.write_json(folder / INPUTS_FILE, {"format": INPUTS_FORMAT, **before, **digests})
-
-
-def note_changes(
-    resumed: SavedJob | None, flags: Mapping[str, Any], passing: Collection[str], emit: events.Emit
-) -> None:
-    """Name the flags that differ from the run's last command, but for the `passing` ones."""
-    before = resumed.flags if resumed else {}
-    before = {name: tuple(value) if isinstance(value, list) else value for name, value in before.items()}
-    if differing := [
-        name for name in flags if name not in passing and before.get(name, flags[name]) != flags[name]
-    ]:
-        changes = ", ".join(f"--{name} {before[name]} -> {flags[name]}" for name in differing)
-        emit(events.Note(f"Changed since the run's last command: {changes}"))
 
 
 def choose_backend(asked: str | None, saved: SavedJob | None, names_tf1: bool) -> tuple[str, events.Note]:

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ferry import backends
 from ferry_convert import open_checkpoint
-from ferry_core import events
 from ferry_core.errors import JobFailed, UserError, as_given
 from ferry_core.traces import Entry
 from ferry_core.tracing import Tensors
 from ferry_graph import Step, check_runnable, engine
 from ferry_graph.analysis.anatomy import Anatomy, Differs
 from ferry_graph.analysis.step import as_constants
+from ferry_jax.devices import explaining_exhaustion
 from ferry_parity.comparison import Result, compare
 from ferry_parity.trace import Trace
 
@@ -78,15 +77,14 @@ def hold_to_graph(
     anatomy: Anatomy,
     about: Mapping[str, str],
     trace_graph: Callable[[], list[Entry]],
-    trace_ours: Callable[[backends.Backend], list[Entry]],
-    emit: events.Emit,
+    trace_ours: Callable[[], list[Entry]],
 ) -> Result:
     """One after the other, so that only one model is in memory. Raises `Differs`."""
-    with backends.start("jax", emit) as backend:
-        with _as_a_difference():
-            theirs = Trace("your graph", backend.call(trace_graph), about=dict(about))
-        theirs.about["graph"] = as_given(anatomy.graph.path).rpartition("/")[2]
-        ours = [entry for entry in trace_ours(backend) if entry.key in theirs.entries]
+    with _as_a_difference(), explaining_exhaustion():
+        theirs = Trace("your graph", trace_graph(), about=dict(about))
+    theirs.about["graph"] = as_given(anatomy.graph.path).rpartition("/")[2]
+    with explaining_exhaustion():
+        ours = [entry for entry in trace_ours() if entry.key in theirs.entries]
     result = compare(theirs, Trace("ferry's trainer", ours, about=about, complete=True))
     if not result.passed:
         raise Disagrees(result)

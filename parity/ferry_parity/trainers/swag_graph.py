@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ferry import backends
-from ferry.migration import comparing
 from ferry_convert import Checkpoint, families
 from ferry_core import events, options
 from ferry_core.errors import some
@@ -25,7 +23,9 @@ from ferry_graph import engine
 from ferry_graph.analysis.anatomy import Anatomy, Differs
 from ferry_graph.graph import node_name
 from ferry_jax.swag import optimizers
+from ferry_jax.swag.tracing import Tracer
 from ferry_parity.comparison import Result
+from ferry_parity.trainers import comparing
 
 _FEATURES = {
     "input_ids": "input_ids",
@@ -163,9 +163,9 @@ def compare(
     def trace_graph() -> list[Entry]:
         return tracing.record(plan, start, batches, True, emit, _Tracer(true_norm, plan))
 
-    def trace_ours(backend: backends.Backend) -> list[Entry]:
-        tracer = backend.create("swag.tracing:Tracer", plan, batches)
-        return backend.call(tracing.record, plan, start, batches, False, emit, tracer)
+    def trace_ours() -> list[Entry]:
+        tracer = Tracer(plan, batches)
+        return tracing.record(plan, start, batches, False, emit, tracer)
 
     layers = f"{config.num_hidden_layers} layers of width {config.hidden_size}"
     about = {
@@ -174,7 +174,7 @@ def compare(
         "optimizer": f"BERT's Adam, {job.shards} shards" if job.shards > 1 else "BERT's Adam",
         "dropout": "off",
     }
-    return comparing.hold_to_graph(anatomy, about, trace_graph, trace_ours, emit)
+    return comparing.hold_to_graph(anatomy, about, trace_graph, trace_ours)
 
 
 def _random_questions(plan: Plan, random: np.random.RandomState) -> Features:

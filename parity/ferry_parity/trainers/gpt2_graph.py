@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from ferry import backends
-from ferry.migration import comparing
 from ferry_convert import Checkpoint, families, open_checkpoint
 from ferry_core import events, options, tracing
 from ferry_core.gpt2 import hparams as names
@@ -23,7 +21,9 @@ from ferry_core.gpt2.plan import Plan, Position, has_optimizer
 from ferry_core.traces import Entry
 from ferry_core.tracing import Taken, Tensors
 from ferry_graph.analysis.anatomy import Anatomy, Differs
+from ferry_jax.gpt2.tracing import Tracer
 from ferry_parity.comparison import Result
+from ferry_parity.trainers import comparing
 
 WINDOW = 128  # of the steps. One forward pass also takes all of n_ctx.
 
@@ -141,9 +141,9 @@ def compare(anatomy: Anatomy, plan: Plan, recorded: Mapping[str, Any], emit: eve
                 if not (each.key.kind == "update" and each.key.name.endswith("c_attn/b"))
             ]
 
-        def trace_ours(backend: backends.Backend) -> list[Entry]:
-            run = _Run(plan, backend.create("gpt2.tracing:Tracer", job, hparams), whole)
-            return backend.call(tracing.record, run, False, "tracing ferry's trainer", emit)
+        def trace_ours() -> list[Entry]:
+            run = _Run(plan, Tracer(job, hparams), whole)
+            return tracing.record(run, False, "tracing ferry's trainer", emit)
 
         about = {
             "model": f"GPT-2, {hparams.n_layer} layers of width {hparams.n_embd}, {hparams.n_head} heads",
@@ -151,7 +151,7 @@ def compare(anatomy: Anatomy, plan: Plan, recorded: Mapping[str, Any], emit: eve
             "optimizer": job.optimizer.optimizer,
             "dropout": "off",
         }
-        return comparing.hold_to_graph(anatomy, about, trace_graph, trace_ours, emit)
+        return comparing.hold_to_graph(anatomy, about, trace_graph, trace_ours)
 
 
 class _Run(gpt2_tracing.TracedRun):

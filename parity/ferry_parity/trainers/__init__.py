@@ -1,0 +1,1 @@
+"""Whether a user's saved graph is one of ferry's own trainers, and with which flags."""
