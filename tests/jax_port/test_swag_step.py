@@ -6,10 +6,10 @@ import optax
 import pytest
 from flax import nnx
 
-from ferry.swag.prepare import fresh_weights
 from ferry_convert import open_checkpoint
 from ferry_core.swag.features import Features
 from ferry_core.swag.pieces import MAX_BUCKETS, Bucket, choose_buckets
+from ferry_core.swag.plan import fresh_weights
 from ferry_jax.layout import Layout
 from ferry_jax.swag import optimizers, step
 from ferry_jax.swag.model import BERT, BERTMultipleChoice

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Mapping
+from typing import Iterable, Mapping
 
 import numpy as np
 
 from ferry_core.errors import UserError
 from ferry_core.events import Event
-from ferry_core.swag.config import BertConfig
+from ferry_core.swag.config import HEAD_WEIGHTS, BertConfig
 from ferry_core.swag.job import SwagJob
 from ferry_core.training import SavePolicy
 
 HEAD_DROPOUT = 0.1  # the tutorial's head ignored the config's rate
+HEAD_DEVIATION = 0.02
 CHECKPOINTS_KEPT = 5
 ACCURACIES_FILE, PREDICTIONS_FILE = "valaccs.csv", "test-predictions.csv"
 
@@ -119,3 +121,22 @@ class WorkerLost(Event):
     """A call to a dead or frozen TF1 worker never returns, so whoever hears this must end the job."""
 
     cause: str
+
+
+def fresh_weights(names: Iterable[str], plan: Plan) -> dict[str, np.ndarray]:
+    """Drawn here, from the seed and each name, so that both back ends start from the same."""
+    shapes = plan.weight_shapes()
+
+    def draw(name: str) -> np.ndarray:
+        if len(shapes[name]) == 1:
+            return np.full(shapes[name], name.endswith("/gamma"), np.float32)
+        random = np.random.RandomState([plan.job.training.seed, zlib.crc32(name.encode())])
+        values = random.standard_normal(shapes[name])
+        outside = np.abs(values) > 2
+        while outside.any():  # TF's truncated normal
+            values[outside] = random.standard_normal(outside.sum())
+            outside = np.abs(values) > 2
+        deviation = HEAD_DEVIATION if name == HEAD_WEIGHTS else plan.config.initializer_range
+        return (values * deviation).astype(np.float32)
+
+    return {name: draw(name) for name in names}

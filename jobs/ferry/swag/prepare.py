@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from ferry.data import hub
 from ferry.runs import buckets, folders, resuming
@@ -22,15 +19,13 @@ from ferry_core.errors import UserError, as_given, some
 from ferry_core.swag.config import ADAM_MEAN, ADAM_SQUARE, GLOBAL_STEP, HEAD, HEAD_WEIGHTS, BertConfig
 from ferry_core.swag.features import Features
 from ferry_core.swag.job import BASE, LARGE, Data, SwagJob
-from ferry_core.swag.plan import Plan, Start
+from ferry_core.swag.plan import Plan, Start, fresh_weights
 from ferry_tokenize.swag_features import make_features
 from ferry_tokenize.swag_rows import Question
 from ferry_tokenize.swag_splits import read_splits
 from ferry_tokenize.wordpiece import WordPiece
 
 VOCABULARY_FILE = vocabulary.WORDPIECE_FILE
-
-HEAD_DEVIATION = 0.02
 
 
 @dataclass(frozen=True)
@@ -235,23 +230,6 @@ def _gelu_of(weights: Checkpoint, config: BertConfig, asked: str | None, emit: e
         text = f"{as_given(weights.path)} was trained with the {recorded} GELU{instead}"
         emit(events.Note(text, warning=bool(asked)))
     return asked or recorded
-
-
-def fresh_weights(names: Iterable[str], plan: Plan) -> dict[str, np.ndarray]:
-    """Drawn here, from the seed and each name, so that both back ends start from the same."""
-    shapes = plan.weight_shapes()
-
-    def draw(name: str) -> np.ndarray:
-        if len(shapes[name]) == 1:
-            return np.full(shapes[name], name.endswith("/gamma"), np.float32)
-        random = np.random.RandomState([plan.job.training.seed, zlib.crc32(name.encode())])
-        values = random.standard_normal(shapes[name])
-        while (outside := np.abs(values) > 2).any():  # TF's truncated normal
-            values[outside] = random.standard_normal(outside.sum())
-        deviation = HEAD_DEVIATION if name == HEAD_WEIGHTS else plan.config.initializer_range
-        return (values * deviation).astype(np.float32)
-
-    return {name: draw(name) for name in names}
 
 
 def _require(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], plan: Plan, hint: str) -> None:
