@@ -6,6 +6,7 @@ import os
 from typing import Iterable
 
 COPY_OF_BUCKETS = "gs@"  # in the path of a local copy, this folder stands for `gs://`
+STREAMED = "streamed"  # the folder above it, for files that arrive only when they are opened
 
 
 def as_given(path: str | os.PathLike[str]) -> str:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 KERNEL = ("-m", "ipykernel_launcher")  # the script that runs a notebook's cells
 RECORD, REPLAY = (
     "ferry_record ",
     "ferry_replay ",
 )  # begin the tokens of parity's own `PyFunc`s, and are equally long
+
+
+CORES_PER_HOST = 8  # of a TPU
+# Notes on a TPU computation's metadata: the core of each shard, and that each call is one iteration of its loop.
+CORES, ONE_ITERATION = "_cores", "_one_iteration"
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,15 @@ class DeviceStage:
     written: Sequence[str]
 
 
+class TpuLoop(NamedTuple):
+    """The calls that take the place of a loop on a TPU: `settle`, `begin`, and `step` while `condition` holds."""
+
+    settle: str
+    begin: str
+    condition: str
+    step: str
+
+
 @dataclass(frozen=True)
 class Plan:
     """How a kind of call runs."""
@@ -73,9 +87,12 @@ class Plan:
     accessors: (
         bytes  # a GraphDef: each variable's `ferry_read`, `ferry_load`, `ferry_value` and `ferry_is_set`
     )
-    streams: Mapping[str, Any]  # the first values of the variables in which random ops count their draws
+    streams: Mapping[
+        str, Any
+    ]  # the first values of the variables of ferry's own, such as those that count draws
     trains: bool
     label: str
+    loops: Sequence[TpuLoop] = ()  # which run first
     reference: HostStage | None = None  # for parity: the program's whole call
     racing: frozenset[str] = frozenset()  # and the nodes whose values TensorFlow leaves to chance
 

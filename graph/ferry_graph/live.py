@@ -13,7 +13,7 @@ import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
-from tensorboard.compat.proto.types_pb2 import DT_FLOAT_REF, DT_STRING
+from tensorboard.compat.proto.types_pb2 import DT_FLOAT_REF, DT_RESOURCE, DT_STRING
 
 from ferry_convert.bundle.entries import DTYPE_CODES
 from ferry_graph import opsets
@@ -116,6 +116,7 @@ def noted(nodes: Nodes, before: Nodes) -> dict[str, Node]:
         if DTYPES not in node.attrs:
             protos = node.attrs.protos
             own = [protos[key].type for key in ("dtype", "T") if key in protos and node.op != "NoOp"][:1]
+            own = [] if opsets.writes(node.op) else [DT_RESOURCE] if node.op == "VarHandleOp" else own
             own = list(protos["T"].list.type) if node.op == "IdentityN" else own
             protos[DTYPES] = before[name].attrs.protos[DTYPES] if name in before else types_attribute(own)
     return sort(nodes)

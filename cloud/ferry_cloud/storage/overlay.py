@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
+import glob
 import os
 import re
 import shutil
@@ -18,7 +19,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from ferry_cloud.storage import copies
+from ferry_cloud.storage import copies, streaming
 from ferry_cloud.storage.lease import Lease
 from ferry_cloud.storage.store import PARALLEL_TRANSFERS, SCHEME, Bucket, Entry, find
 from ferry_convert.locate import BUNDLE_PART
@@ -37,6 +38,7 @@ class Overlay:
         self._cache, self._emit = cache, emit
         cache.mkdir(parents=True, exist_ok=True)
         self._root = Path(tempfile.mkdtemp(prefix="script-", dir=cache)) / COPY_OF_BUCKETS
+        self._stream = streaming.Stream(self._root.parent, streaming.bound_for(cache))
         self._find = functools.cache(lambda name: find(SCHEME + name)[0])
         self._listed: dict[str, float] = {}  # prefixes, and when
         self._entries: dict[Path, Entry] = {}
@@ -49,17 +51,42 @@ class Overlay:
         self._synced_at = time.monotonic()
 
     def local(self, urls: Sequence[str], use: str) -> list[str]:
-        """`use` is to `list`, `read` (a file, a glob or a checkpoint), `write`, or `change` what is there."""
+        """`use` is to `list`, `read` (a file, a glob or a checkpoint), `write`, or `change` what is there.
+
+        To `stream` is to read, unless that would overfill the cache. Then each file must be asked for, with `open`.
+        """
         paths = [self._root / self._relative(url) for url in urls]
         if len(urls) > 1 and len(folders := {path.parent for path in paths}) == 1:  # one request for them all
             self._list(f"{folders.pop().relative_to(self._root)}/")
-        for url, path in zip(urls, paths, strict=True):
+        for url in urls:
             self._list(self._relative(url))
+        if use == "stream" and self._offer_to_stream(paths):
+            return [str(self._stream.root / path.relative_to(self._root)) for path in paths]
+        for url, path in zip(urls, paths, strict=True):
             if use != "list":
                 self._fetch(url, path, use)
                 with contextlib.suppress(FileExistsError, NotADirectoryError):  # a bucket needs no folders
                     path.parent.mkdir(parents=True, exist_ok=True)
         return [str(path) + "/" * url.endswith("/") for url, path in zip(urls, paths, strict=True)]
+
+    def open(self, path: str) -> str:
+        """The file to read in place of one that may be streamed."""
+        return str(self._stream.copy_of(Path(path)))
+
+    def _offer_to_stream(self, paths: Sequence[Path]) -> bool:
+        named = [each for path in paths for each in ([path] if path.is_file() else self._matching(path))]
+        entries = {path: self._entries[path] for path in named if path in self._entries}
+        size = sum(each.size for each in entries.values())
+        if len(entries) < max(len(set(named)), 2) or size <= self._stream.bound:
+            return False
+        for path, entry in entries.items():
+            self._stream.offer(self._split(path.relative_to(self._root))[0], entry)
+        return True
+
+    def _matching(self, pattern: Path) -> list[Path]:
+        return (
+            [path for path in self._stamps if _matches(path, pattern)] if glob.has_magic(str(pattern)) else []
+        )
 
     def claim(self, url: str) -> Path:
         """Be the only writer of a run's folder from now on."""

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from ferry_graph import opsets
 from ferry_graph.graph import Function, Node, Nodes, node_name, origin, output_index
 
+CLUSTER = "_tpu_replicate"  # the attribute that names a node's computation
 COLLECTIVES = {"CrossReplicaSum", "AllToAll", "CollectivePermute"}
 _LEAVING = {*COLLECTIVES, "OutfeedEnqueue", "OutfeedEnqueueTuple", "TPUReplicatedOutput"}
 _DIFFERING = {*opsets.SOURCES, "XlaReplicaId", "AllToAll", "CollectivePermute"}
@@ -33,14 +34,16 @@ def per_core(nodes: Nodes, among: Iterable[Node]) -> dict[str, tuple[str, ...]]:
 class Dataflow:
     """How values flow through a TPU's computation, its variables and its functions."""
 
-    def __init__(self, nodes: Nodes, functions: Mapping[str, Function]) -> None:
-        self._nodes, self._functions = nodes, functions
+    def __init__(self, nodes: Nodes, functions: Mapping[str, Function], cluster: str | None = None) -> None:
+        """Through the computation of that name, or else through all."""
+        self._functions = functions
         self._edges: list[tuple[Vertex, Vertex]] = []
         self._ops: dict[Vertex, str] = {}
         self._differing: set[Vertex] = set()
         self._summed: set[Vertex] = set()  # over all shards, so alike on each
         self._added: set[str] = set()
-        self._add("", nodes, [x for x in nodes.values() if x.replicated or x.op.startswith("TPUReplicated")])
+        inside = [x for x in nodes.values() if x.replicated and cluster in (None, x.attrs[CLUSTER])]
+        self._add("", nodes, [*inside, *(x for x in nodes.values() if x.op.startswith("TPUReplicated"))])
 
     def differing(self, fed: Collection[str] = ()) -> set[str]:
         """The graph's nodes whose values may differ among the shards, variables included."""
@@ -62,7 +65,7 @@ class Dataflow:
         for node in included:
             vertex = scope, node.name
             self._ops[vertex] = node.op
-            sources = [_RUNS, *(_source(nodes, name) for name in node.inputs), *_predicates(nodes, node)]
+            sources = [_RUNS, *(_source(nodes, name) for name in node.inputs), *predicates(nodes, node)]
             self._edges += [((scope, name), vertex) for name in sources]
             if node.op == "TPUReplicatedOutput" or _sums_all(nodes, node):
                 self._summed.add(vertex)
@@ -117,7 +120,7 @@ def _sums_all(nodes: Nodes, node: Node) -> bool:
     return groups.op == "Const" and len(groups.attrs["value"]) == 1
 
 
-def _predicates(nodes: Nodes, node: Node) -> list[str]:
+def predicates(nodes: Nodes, node: Node) -> list[str]:
     """A node without inputs is kept in its branch by a control edge from behind the cond's Switch."""
     pivots = [nodes[name] for name in node.controls if nodes[name].op == "Identity"]
     switches = [nodes[node_name(pivot.inputs[0])] for pivot in pivots]

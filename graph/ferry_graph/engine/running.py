@@ -137,6 +137,7 @@ class Session:
     ) -> None:
         self.graph, self.seed, self._precision, self._atomic = graph, seed, precision, atomic
         self._offered, self._layout_for = list(devices or jax.local_devices()[:1]), layout
+        self.devices = self._offered
         self.devices = self._devices_for(graph)
         self._compiled: dict[Any, _Compiled] = {}
         self._room = 1
@@ -235,7 +236,7 @@ class Session:
     def _devices_for(self, graph: Graph) -> list[Any]:
         """As many as the graph's shards divide among; evenly, so that each host of a pod has a share."""
         count = len(self._offered)
-        return self._offered[:: count // math.gcd(count, graph.shards) if graph.shards > 1 else 1]
+        return self._offered[:: count // math.gcd(count, graph.shards)] if graph.shards > 1 else self.devices
 
     @contextlib.contextmanager
     def _prepared(self, graph: Graph) -> Iterator[Mesh]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from ferry_graph import Call, Computation, live, opsets
+from ferry_graph.analysis.shards import per_core
 from ferry_graph.analysis.step import may_write
 from ferry_graph.editing import make, with_nodes
 from ferry_graph.graph import Graph, Node, node_name, output_index
@@ -194,6 +195,8 @@ def variables_of(graph: Graph, stage: Stage) -> tuple[list[str], list[str]]:
         used |= dict.fromkeys(map(node_name, held))
         if may_write(graph, node):
             written |= dict.fromkeys(node_name(graph.origin(x)) for x in held if _is_handle(graph, node, x))
+    groups = per_core(graph.nodes, nodes)
+    written |= {name: None for first in written for name in groups.get(first, ())}
     used |= dict.fromkeys(map(node_name, stage.outputs))
     if any("GetNext" in node.op for node in nodes):
         used |= dict.fromkeys(captured_by_datasets(graph))

@@ -6,20 +6,19 @@ of a variable. They are ordinary variables of the graph, under `PREFIX`, so they
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from ferry_graph import blocks, opsets
-from ferry_graph.analysis.shards import Dataflow, per_core
+from ferry_graph.analysis.shards import CLUSTER, Dataflow, per_core
+from ferry_graph.graph import Function, Node, Nodes, is_merge, node_name, origin
 from ferry_graph.editing import RESOURCE, make
-from ferry_graph.graph import Function, Node, Nodes, is_merge, node_name, origin, sort
 from ferry_graph.protos import OPAQUE, Attributes
 
 PREFIX = "ferry/loop/"
-_CLUSTER = "_tpu_replicate"
 
 Functions = Mapping[str, Function]
 
@@ -29,8 +28,10 @@ class Loop:
     """A loop that has been straightened."""
 
     variables: Mapping[str, str]  # the Identity at the top of each, with its tensor for the next iteration
-    exits: tuple[str, ...]
+    constants: Sequence[str]  # the Identity through which each enters
+    exits: Mapping[str, Sequence[str]]  # each node, with the variables or constants that it gives
     condition: str  # a tensor, computed from the variables at the top
+    effects: Sequence[str] = ()  # nodes that run though no variable needs them
 
 
 def one_iteration(nodes: Nodes, functions: Functions) -> Nodes:
@@ -39,18 +40,22 @@ def one_iteration(nodes: Nodes, functions: Functions) -> Nodes:
     Then the step's tensors can be fetched and fed like any others, and what followed the loop follows the step.
     """
     nodes, loops = straightened(nodes, functions, opsets.INFEEDS)
-    if not loops:
-        return nodes
-    stored = Dataflow(nodes, functions).stored()
     for loop in loops:
-        writes = []
-        for top in (top for top in loop.variables if top in stored):
-            nodes |= carried(nodes, top, loop.variables[top])
-            writes.append(f"{PREFIX}{top}/next")
+        cluster = nodes[node_name(loop.condition)].attrs.get(CLUSTER)
+        stored, writes = Dataflow(nodes, functions, cluster).stored(), []
+        for top in (nodes[name] for name in loop.variables if name in stored):
+            variable, read = carried(top)
+            # Outside the TPU's computation, so the first shard's.
+            first = make(f"{variable.name}/first", "Identity", top.inputs, **_kept(top, "T"))
+            following = write(variable, "next", loop.variables[top.name], [top.name], _kept(top, CLUSTER))
+            added = variable, read, first, write(variable, "Assign", f"{first.name}:0"), following
+            nodes |= {each.name: each for each in added}
+            writes.append(following.name)
         nodes |= {
             name: replace(nodes[name], controls=(*nodes[name].controls, *writes)) for name in loop.exits
         }
-    return with_copies(sort(nodes), functions)
+        nodes, _ = with_copies(nodes, functions, cluster)
+    return nodes
 
 
 def straightened(
@@ -75,7 +80,7 @@ def straightened(
 
 def _straighten_frame(nodes: Nodes, inside: list[Node], result: dict[str, Node]) -> Loop:
     switches = {node.name for node in inside if blocks.is_loop_switch(nodes, node)}
-    variables, exits = {}, []
+    variables, exits = {}, {}
     for node in inside:
         inputs = tuple(
             f"{node_name(name)}:0" if node_name(name) in switches else name for name in node.inputs
@@ -87,20 +92,22 @@ def _straighten_frame(nodes: Nodes, inside: list[Node], result: dict[str, Node])
         result[node.name] = _identity(node, inputs[0]) if is_plumbing else replace(node, inputs=inputs)
     for node in nodes.values():
         if node.op in blocks.EXITS and (switch := node_name(node.inputs[0])) in switches:
-            result[node.name] = _identity(node, variables[node_name(nodes[switch].inputs[0])])
-            exits.append(node.name)
+            exits[node.name] = [top := node_name(nodes[switch].inputs[0])]
+            result[node.name] = _identity(node, variables[top])
     (condition,) = (node.inputs[0] for node in inside if node.op == "LoopCond")
-    return Loop(variables, tuple(exits), condition)
+    constants = [node.name for node in inside if node.op in blocks.ENTERS and node.attrs.get("is_constant")]
+    return Loop(variables, constants, exits, condition)
 
 
 def _inline(loop: Node, functions: Functions, result: dict[str, Node]) -> Loop:
-    mark = _kept(loop, _CLUSTER)
+    mark = _kept(loop, CLUSTER)
     tops = [f"{loop.name}/top_{index}" for index in range(len(loop.inputs))]
-    for top, tensor, code in zip(tops, loop.inputs, loop.attrs.protos["T"].list.type, strict=True):
-        result[f"{top}/Enter"] = make(
-            f"{top}/Enter", "Identity", [tensor], loop.controls, T=AttrValue(type=code), **mark
+    for at, (top, code) in enumerate(zip(tops, loop.attrs.protos["T"].list.type, strict=True)):
+        shapes = AttrValue(list={"shape": loop.attrs.protos["output_shapes"].list.shape[at : at + 1]})
+        inputs = loop.inputs[at : at + 1]
+        result[top] = make(
+            top, "Identity", inputs, loop.controls, T=AttrValue(type=code), _output_shapes=shapes, **mark
         )
-        result[top] = replace(result[f"{top}/Enter"], name=top, inputs=(f"{top}/Enter:0",), controls=())
 
     def inlined(role: str) -> tuple[list[str], list[str]]:
         function = functions[loop.attrs[role]]
@@ -117,75 +124,82 @@ def _inline(loop: Node, functions: Functions, result: dict[str, Node]) -> Loop:
         return list(map(renamed, function.results)), list(map(renamed, function.effects))
 
     ((condition,), _), (results, effects) = inlined("cond"), inlined("body")
-    result[loop.name] = make(loop.name, "IdentityN", results, effects, **_kept(loop, "T", _CLUSTER))
+    result[loop.name] = make(loop.name, "IdentityN", results, effects, **_kept(loop, "T", CLUSTER))
     handed_on = {
         top
         for top, name in zip(tops, results, strict=True)
         if origin(result, name) == origin(result, f"{top}:0")
     }
     variables = {top: name for top, name in zip(tops, results, strict=True) if top not in handed_on}
-    return Loop(variables, (loop.name,), condition)
+    return Loop(variables, sorted(handed_on), {loop.name: tops}, condition, effects)
 
 
-def carried(nodes: Nodes, top: str, following: str) -> dict[str, Node]:
-    """A variable for this loop variable. Beside it, `Assign` gives it its first value, and `next` the following."""
-    node, name = nodes[top], PREFIX + top
-    dtype, mark = node.attrs.protos["T"], _kept(node, _CLUSTER)
-    if node.attrs["T"] == OPAQUE:
-        raise ValueError(f"its training loop carries {top}, which is not a tensor of numbers")
-    shape = AttrValue(shape={"unknown_rank": True})
-    added = [
-        make(name, "VarHandleOp", dtype=dtype, shape=shape, shared_name=name),
-        make(f"{name}/first", "Identity", node.inputs, T=dtype),  # on the host, so the first shard's
-        make(f"{name}/Assign", "AssignVariableOp", [f"{name}:0", f"{name}/first:0"], dtype=dtype),
-        make(f"{name}/next", "AssignVariableOp", [f"{name}:0", following], [top], dtype=dtype, **mark),
-        make(top, "ReadVariableOp", [f"{name}:0"], dtype=dtype, **mark),
-    ]
-    return {each.name: each for each in added}
+def carried(top: Node, controls: Sequence[str] = ()) -> tuple[Node, Node]:
+    """A variable for what enters a loop at `top`, and the read of it that takes the place of `top`."""
+    if top.attrs["T"] == OPAQUE:
+        raise ValueError(f"its training loop carries {top.name}, which is not a tensor of numbers")
+    name, dtype, shape = PREFIX + top.name, top.attrs.protos["T"], top.output_shape()
+    declared = AttrValue(shape={"unknown_rank": True}) if shape is None or None in shape else shape
+    return (
+        make(name, "VarHandleOp", dtype=dtype, shape=declared, shared_name=name),
+        make(
+            top.name,
+            "ReadVariableOp",
+            [f"{name}:0"],
+            controls,
+            dtype=dtype,
+            **_kept(top, CLUSTER, "_output_shapes"),
+        ),
+    )
 
 
-def with_copies(nodes: Nodes, functions: Functions) -> Nodes:
-    """A variable for each further shard, where the shards' values differ and that can be noticed.
+def write(
+    variable: Node,
+    name: str,
+    tensor: str,
+    controls: Sequence[str] = (),
+    notes: Mapping[str, Any] | None = None,
+) -> Node:
+    """A write that is named `Assign` is the variable's initializer."""
+    inputs, attrs = [f"{variable.name}:0", tensor], {**_kept(variable, "dtype"), **(notes or {})}
+    return make(f"{variable.name}/{name}", "AssignVariableOp", inputs, controls, **attrs)
+
+
+def with_copies(nodes: Nodes, functions: Functions, cluster: str | None) -> tuple[dict[str, Node], list[str]]:
+    """A variable for each further shard of a computation, where the shards' values differ and that can be noticed.
 
     Sums that are only reduced every few steps are such. Moving statistics are not: the first shard's are kept.
+    Returns the copies too. Each has an initializer that gives it the first shard's value.
     """
-    flow = Dataflow(nodes, functions)
-    own = (flow.differing() & flow.leaving()) - {
-        x for group in per_core(nodes, nodes.values()).values() for x in group
-    }
-    own = {name for name in own if name in nodes and nodes[name].op == "VarHandleOp"}
-    shards = max(
-        (x.attrs["num_replicas"] for x in nodes.values() if x.op == "TPUReplicateMetadata"), default=1
-    )
-    if shards == 1 or not own:
-        return nodes
+    inside = [node for node in nodes.values() if node.replicated and node.attrs[CLUSTER] == cluster]
+    shards = max((x.attrs["num_replicas"] for x in inside if x.op == "TPUReplicateMetadata"), default=1)
+    flow = Dataflow(nodes, functions, cluster)
+    own = (flow.differing() & flow.leaving()).difference(*per_core(nodes, nodes.values()).values())
+    own = {name for name in own if shards > 1 and name in nodes and nodes[name].op == "VarHandleOp"}
 
     def handle(tensor: str) -> str:
         return f"{PREFIX}shards/{tensor}" if node_name(tensor) in own else tensor
 
-    result = {
-        name: replace(node, inputs=tuple(map(handle, node.inputs))) if node.replicated else node
-        for name, node in nodes.items()
-    }
+    added = [replace(node, inputs=tuple(map(handle, node.inputs))) for node in inside if own]
+    copies = []
     for name in sorted(own):
-        attrs, joined = _kept(nodes[name], "dtype", "shape"), handle(name)
-        copies = [f"{PREFIX}shard{shard}/{name}" for shard in range(1, shards)]
-        added = [
-            make(joined, "TPUReplicatedInput", [f"{x}:0" for x in (name, *copies)], N=shards, T=RESOURCE),
-            make(f"{joined}/first", "ReadVariableOp", [f"{name}:0"], dtype=attrs["dtype"]),
+        attrs, names = (
+            _kept(nodes[name], "dtype", "shape"),
+            [f"{PREFIX}shard{x}/{name}" for x in range(1, shards)],
+        )
+        joined = make(
+            handle(name), "TPUReplicatedInput", [f"{x}:0" for x in (name, *names)], N=shards, T=RESOURCE
+        )
+        first = make(f"{joined.name}/first", "ReadVariableOp", [f"{name}:0"], dtype=attrs["dtype"])
+        variables = [make(each, "VarHandleOp", shared_name=each, **attrs) for each in names]
+        added += [
+            joined,
+            first,
+            *variables,
+            *(write(each, "Assign", f"{first.name}:0") for each in variables),
         ]
-        for copy in copies:
-            added += [
-                make(copy, "VarHandleOp", shared_name=copy, **attrs),
-                make(
-                    f"{copy}/Assign",
-                    "AssignVariableOp",
-                    [f"{copy}:0", f"{joined}/first:0"],
-                    dtype=attrs["dtype"],
-                ),
-            ]
-        result |= {each.name: each for each in added}
-    return result
+        copies += names
+    return {**nodes, **{each.name: each for each in added}}, copies
 
 
 def _kept(node: Node, *names: str) -> dict[str, Any]:

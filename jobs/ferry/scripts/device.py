@@ -15,7 +15,7 @@ from ferry_core.errors import JobFailed, UserError
 from ferry_core.scripts import Computed, Growth, HostStage, Plan, Signature
 from ferry_graph import Computation
 from ferry_graph.analysis import calls
-from ferry_graph.passes import seeding, stages, streams
+from ferry_graph.passes import seeding, stages, streams, tpu_feeds
 from ferry_graph.runner import Result
 
 # An input that decides a shape is compiled in. Past this many values, the engine pads for it if it can.
@@ -61,6 +61,9 @@ class Device:
 
     def learning_rate(self, train_op: str) -> str | None:
         return calls.learning_rate(self.planner.graph, train_op)
+
+    def shard_copies(self) -> tuple[str, list[str]]:
+        return tpu_feeds.shard_copies(self.planner.graph)
 
     def assign(self, values: Tensors) -> None:
         variables = self.planner.graph.variables

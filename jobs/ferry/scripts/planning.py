@@ -11,6 +11,7 @@ import numpy as np
 from ferry_core.scripts import DeviceStage, Growth, HostStage, Plan, Signature
 from ferry_graph import Computation, Graph, Node, live, opsets, unsupported
 from ferry_graph.analysis import calls
+from ferry_graph.analysis.shards import per_core
 from ferry_graph.passes import prefetching, stages, streams, tpu_feeds
 from ferry_graph.passes.partition import Request, Stage, is_on_tpu, partition
 
@@ -46,16 +47,23 @@ class Planner:
         self.parts: list[Part] = []
         self._backend, self._seed, self._fall_back = backend, seed, fall_back
         self._drawn_on_host: set[str] = set()  # seeded nodes whose kernels there have begun their streams
+        self._slices: set[str] = set()  # per-core variables
         self._streams: dict[str, np.ndarray] = {}
 
     def grow(self, growth: Growth) -> list[str]:
         """Returns the variables that only the host can hold from now on."""
         before, graph = self.graph.variables, live.grown(self.graph, growth.definition, growth.trainable)
         self.graph = prefetching.prefetched(tpu_feeds.wired(graph), growth.stateful_ops)
+        self._slices.update(*per_core(self.graph.nodes, self.graph.nodes.values()).values())
+        self._streams |= tpu_feeds.added_variables(self.graph)
         return [name for name in before if name not in self.graph.variables]
 
     def plan(self, signature: Signature, prefers_host: bool) -> Plan:
         request, variables = self._request(signature)
+        # Slices are cut from their whole and joined again on the host, since no one device need have room for that.
+        prefers_host |= not self._slices.isdisjoint(request.nodes) and not any(
+            map(is_on_tpu, request.nodes.values())
+        )
         wants_device = self._backend == "jax" and not prefers_host and request.runs_the_model
         if wants_device and (drawing := self._new_streams(request)):
             self.graph, states = streams.with_streams(self.graph, drawing, self._seed)
@@ -68,7 +76,8 @@ class Planner:
         for stage in (each for each in cut.stages if not each.on_device):
             self._drawn_on_host.update(x for x in stage.nodes if streams.seeds_of(request.nodes[x]))
         trains = request.runs_the_model and calls.trains(request.graph, request.nodes.values())
-        return self._completed(signature, planned, variables, trains)
+        plan = self._completed(signature, planned, variables, trains)
+        return replace(plan, loops=tpu_feeds.loops_of(request.nodes.values()))
 
     def plan_in_parts(self, signature: Signature) -> Plan:
         """For `partial_run`, whose one stage TensorFlow runs bit by bit."""
@@ -102,9 +111,10 @@ class Planner:
     def _request(self, signature: Signature) -> tuple[Request, dict[str, str]]:
         graph = stages.connected(self.graph, signature.connections)
         variables = calls.variables_fetched(graph, signature.fetches, signature.fed)
-        request = Request(
-            graph, [name for name in signature.fetches if name not in variables], set(signature.fed)
-        )
+        fetches = [name for name in signature.fetches if name not in variables]
+        request = Request(graph, fetches, set(signature.fed))
+        if (ordered := tpu_feeds.ordered(graph, request.nodes.values())) is not graph:
+            request = Request(ordered, fetches, set(signature.fed))
         request.pinned = self._pinned(request)
         return request, variables
 

@@ -182,6 +182,9 @@ class Server(contextlib.ExitStack):
     def local(self, urls: Sequence[str], use: str) -> list[str]:
         return self._overlay().local(urls, use)
 
+    def open_file(self, path: str) -> str:
+        return self._overlay().open(path)
+
     def _overlay(self) -> Overlay:
         if self._buckets is None:
             self._buckets = self.enter_context(contextlib.closing(buckets.overlay(self._emit)))

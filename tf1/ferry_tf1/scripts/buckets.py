@@ -6,11 +6,14 @@ import os
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tensorflow.python import pywrap_tensorflow, pywrap_tensorflow_internal
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.data.ops import readers
 from tensorflow.python.framework import tensor_util
+from tensorflow.python.ops.gen_io_ops import _op_def_lib
 
-from ferry_core.errors import COPY_OF_BUCKETS, as_given
+from ferry_core.errors import COPY_OF_BUCKETS, STREAMED, as_given
 from ferry_tf1.scripts.patching import around
 
 # The functions beneath `tf.gfile`, `tf.python_io` and `tf.summary`, and how each uses its leading paths.
@@ -25,10 +28,18 @@ _USES = {
 
 
 def install(ferry: Any) -> None:
+    streams = False
+
+    def paths_for(urls: list[str], use: str) -> list[bytes]:
+        nonlocal streams
+        paths = ferry.local(urls, use)
+        streams |= f"/{STREAMED}/{COPY_OF_BUCKETS}/" in paths[0]
+        return list(map(os.fsencode, paths))
+
     def local(value: Any, use: str = "read") -> Any:
         """A path, or a list or an array of them. Anything else stays as it is."""
         if _is_url(value):
-            return os.fsencode(ferry.local([os.fsdecode(value)], use)[0])
+            return paths_for([os.fsdecode(value)], use)[0]
         is_array = isinstance(value, np.ndarray) and value.dtype.kind in "OSU" and value.size > 0
         items = value.ravel().tolist() if is_array else value
         if not isinstance(items, (list, tuple)) or not items or not isinstance(items[0], (str, bytes)):
@@ -36,7 +47,7 @@ def install(ferry: Any) -> None:
         urls = [os.fsdecode(each) for each in items if _is_url(each)]
         if not urls:
             return value
-        paths = map(os.fsencode, ferry.local(urls, use))
+        paths = iter(paths_for(urls, use))
         items = [next(paths) if _is_url(each) else each for each in items]
         return np.array(items, object).reshape(value.shape) if is_array else items
 
@@ -56,7 +67,24 @@ def install(ferry: Any) -> None:
 
     @around(tensor_util, "make_tensor_proto")
     def constant(original: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(local(values), *args, **kwargs)
+        return original(local(values, "stream"), *args, **kwargs)
+
+    def opened(path: tf.Tensor) -> tf.Tensor:
+        """A dataset that is too large for the cache arrives file by file."""
+        if not streams:
+            return path
+        copy = tf.py_func(lambda given: os.fsencode(ferry.open_file(os.fsdecode(given))), [path], tf.string)
+        return tf.reshape(copy, [])
+
+    @around(readers, "_create_dataset_reader")
+    def read_files(original: Any, creator: Any, *args: Any) -> Any:
+        return original(lambda path: creator(opened(path)), *args)
+
+    @around(_op_def_lib, "_apply_op_helper")
+    def apply(original: Any, op: str, name: Any = None, **inputs: Any) -> Any:
+        return original(
+            op, name, **({"filename": opened(inputs["filename"])} if op == "ReadFile" else inputs)
+        )
 
     @around(BaseSession, "_do_run")
     def run(original: Any, self: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *args: Any) -> Any:

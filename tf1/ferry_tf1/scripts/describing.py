@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import kernels, op_def_registry
+from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph, WhileCondFuncGraph
 
 from ferry_core.scripts import Growth
 
@@ -28,6 +29,7 @@ class Describer:
                 _describe(op, definition.node.add(), op.type in functions)
         for name in functions.keys() - self._functions:
             definition.library.function.append(functions[name].definition)
+            _note_types(definition.library.function[-1], getattr(functions[name], "graph", None))
             if functions[name].grad_func_name:
                 definition.library.gradient.add(
                     function_name=name, gradient_func=functions[name].grad_func_name
@@ -44,10 +46,23 @@ class Describer:
         )
 
 
-def _describe(op: tf.Operation, node: Any, is_function: bool) -> None:
-    node.CopyFrom(op.node_def)
+def _note_types(function: Any, graph: Any) -> None:
+    """The body of a TPU's loop becomes part of the graph."""
+    if isinstance(graph, (WhileBodyFuncGraph, WhileCondFuncGraph)):
+        parameters = {each.op for each in graph.inputs}
+        ops = [op for op in graph.get_operations() if op not in parameters]
+        for node, op in zip(function.node_def, ops):  # by their order, since some are renamed
+            _note_outputs(op, node)
+
+
+def _note_outputs(op: tf.Operation, node: Any) -> None:
     node.attr["_dtypes"].list.type[:] = [each.dtype.as_datatype_enum for each in op.outputs]
     node.attr["_dtypes"].list.SetInParent()
+
+
+def _describe(op: tf.Operation, node: Any, is_function: bool) -> None:
+    node.CopyFrom(op.node_def)
+    _note_outputs(op, node)
     node.attr["_output_shapes"].list.Clear()
     node.attr["_output_shapes"].list.shape.extend(each.shape.as_proto() for each in op.outputs)
     if op._is_stateful:

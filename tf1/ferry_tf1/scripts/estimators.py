@@ -100,7 +100,10 @@ class _Reporter(tf.train.SessionRunHook):
             self._executor.describe()
             train_op = getattr(self.spec.train_op, "op", self.spec.train_op)  # a script may give a tensor
             rate = self._executor.device("learning_rate", train_op.name)
-            if rate and self._can_fetch(self.graph.as_graph_element(rate)):
+            is_known = (
+                rate and rate.partition(":")[0] in self.graph._nodes_by_name
+            )  # not from a v2 loop's body
+            if is_known and self._can_fetch(self.graph.as_graph_element(rate)):
                 self._fetches["rate"] = rate
 
     def _can_fetch(self, tensor: tf.Tensor) -> bool:

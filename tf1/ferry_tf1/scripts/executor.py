@@ -14,7 +14,7 @@ from typing import Any, Callable, Dict, NamedTuple, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ferry_core.scripts import DeviceStage, HostStage, Plan, Signature
+from ferry_core.scripts import DeviceStage, HostStage, Plan, Signature, TpuLoop
 from ferry_tf1.graph.loading import portable
 from ferry_tf1.scripts import signals
 from ferry_tf1.scripts.describing import Describer
@@ -67,6 +67,17 @@ class Executor:
     ) -> Values:
         """The fetched tensors by name. `options` and `metadata` are TensorFlow's buffers, and are for the host."""
         plan = self.plan(signature)
+        self._run_loops(plan, signature, feeds, set())
+        return self._run_once(plan, signature, feeds, options, metadata)
+
+    def _run_once(
+        self,
+        plan: Plan,
+        signature: Signature,
+        feeds: Sequence[Any],
+        options: Any = None,
+        metadata: Any = None,
+    ) -> Values:
         if plan.trains and self._purpose.model_dir is None:
             self._shared.before_training()
         with signals.held():
@@ -74,6 +85,19 @@ class Executor:
             if not all(self.variables.are_set(x.used) for x in plan.stages if isinstance(x, DeviceStage)):
                 plan = self.plan(signature, prefers_host=True)
             return self._follow(signature, plan, dict(zip(signature.fed, feeds)), (options, metadata))
+
+    def _run_loops(self, plan: Plan, signature: Signature, feeds: Sequence[Any], done: set[TpuLoop]) -> None:
+        def run(name: str) -> Any:
+            own = Signature((name,), signature.fed, signature.connections)
+            self._run_loops(self.plan(own), own, feeds, done)
+            return self._run_once(self.plan(own), own, feeds).get(name)
+
+        for loop in (each for each in plan.loops if each not in done):
+            done.add(loop)
+            run(loop.settle)
+            run(loop.begin)
+            while run(loop.condition):
+                run(loop.step)
 
     def describe(self) -> None:
         with self._planning:

@@ -16,7 +16,6 @@ from ferry_tf1.scripts.patching import around
 
 _MEMORY = 16 << 30
 _DESCRIPTION = "device: {0}, name: ferry, pci bus id: 0000:00:0{0}.0, compute capability: 7.0"
-_TPU_NODE = ["CPU:0", "XLA_CPU:0", *(f"TPU:{core}" for core in range(8)), "TPU_SYSTEM:0"]
 
 
 def install(devices: int) -> None:
@@ -29,8 +28,6 @@ def install(devices: int) -> None:
 
     @around(BaseSession, "list_devices")
     def of_session(original: Any, self: Any) -> list[Any]:
-        if getattr(self, "ferry_stands_in", False):
-            return [_listed("tpu_worker", name) for name in _TPU_NODE]
         added = gpus(self._config) if hasattr(self, "_ferry") else ()
         return [*original(self), *(_listed("localhost", f"GPU:{number}") for number in added)]
 

@@ -19,7 +19,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ferry_core.scripts import KERNEL, Setup
+from ferry_core.scripts import CORES_PER_HOST, KERNEL, Setup
 from ferry_tf1.scripts import signals
 from ferry_tf1.scripts.link import Link
 from ferry_tf1.scripts.tally import Tally
@@ -91,6 +91,7 @@ def _prepare_tensorflow(ferry: Link, setup: Setup) -> None:
         notebook,
         session,
         tpu,
+        tpu_estimators,
     )
 
     shared = executor.Shared(ferry, before_training=_counting(ferry, setup.steps))
@@ -102,7 +103,9 @@ def _prepare_tensorflow(ferry: Link, setup: Setup) -> None:
     buckets.install(ferry)
     gpus.install(setup.devices)
     horovod.install()
-    tpu.install(ferry, setup)
+    system = tpu.System(setup.shards or CORES_PER_HOST)
+    tpu.install(system)
+    tpu_estimators.install(ferry, setup, system)
     estimators.install(ferry, setup)
     if tuple(setup.words[:2]) == KERNEL:
         notebook.install(ferry)

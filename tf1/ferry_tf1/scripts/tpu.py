@@ -1,116 +1,135 @@
-"""TPUEstimator builds its real TPU graph, for a TPU that is never looked for. The device then plays the TPU."""
+"""A TPU system that is never looked for. A program builds its real TPU graph, and ferry's device then plays the TPU."""
 
 from __future__ import annotations
 
-import inspect
-import os
+import itertools
+import sys
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import tpu as tpu_protos
+from tensorflow.python.client.session import BaseSession, _DeviceAttributes
 from tensorflow.python.distribute import tpu_strategy
 from tensorflow.python.distribute.cluster_resolver import tpu_cluster_resolver
-from tensorflow.python.tpu import tpu_function, tpu_system_metadata
+from tensorflow.python.tpu import session_support, tpu_system_metadata
 from tensorflow.python.tpu.ops import tpu_ops
-from tensorflow_estimator.python.estimator.tpu import tpu_context, tpu_estimator, util
+from tensorflow.python.tpu.topology import Topology
+from tensorflow_estimator.python.estimator.tpu import tpu_context
 
-from ferry_core.scripts import Setup
+from ferry_core.scripts import CORES, CORES_PER_HOST
 from ferry_tf1.scripts.patching import around
 
-DEFAULT_SHARDS = 8  # one Cloud TPU
-_ADDRESS = "grpc://tpu.invalid:8470"  # of any TPU that has only a name; no session connects to it
+_MEMORY = 16 << 30
 
 
-def install(ferry: Any, setup: Setup) -> None:
-    _ask_no_cloud()
-    _run_one_step_a_call()
-    _evaluate_every_shard()
-    _refuse_other_apis(ferry)
+@dataclass
+class System:
+    """A v3 slice: hosts of 2 x 2 chips with two cores each. Any other number of cores is one host's."""
 
-    @around(tpu_estimator.TPUEstimator, "__init__")
-    def construct(original: Any, *args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(original).bind(*args, **kwargs)
-        call.apply_defaults()
-        given = call.arguments
-        if given["use_tpu"] and hasattr(given["config"], "tpu_config"):
-            tpu = given["config"].tpu_config
-            uncovered = {
-                "embedding_config_spec": given["embedding_config_spec"],
-                "num_cores_per_replica": (tpu.num_cores_per_replica or 1) > 1,
-                "input_partition_dims": tpu.input_partition_dims,
-            }
-            for name in filter(uncovered.get, uncovered):
-                ferry.refuse(f"uses TPUEstimator's {name}, which ferry does not cover")
-            shards = _asked_shards(ferry, setup, given) or tpu.num_shards or DEFAULT_SHARDS
-            tpu = tpu._replace(
-                num_shards=shards, num_cores_per_replica=None, experimental_host_call_every_n_steps=1
+    cores: int = CORES_PER_HOST
+    on_one_host: bool = False
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.on_one_host or self.cores % CORES_PER_HOST else self.cores // CORES_PER_HOST
+
+    def topology(self) -> Topology:
+        if self.cores % CORES_PER_HOST:
+            shape = [self.cores // 2, 1, 2] if self.cores % 2 == 0 else [self.cores, 1, 1]
+            return Topology(mesh_shape=shape, device_coordinates=[list(np.ndindex(*shape))])
+        boards = self.cores // CORES_PER_HOST
+        across = max(size for size in range(1, int(boards**0.5) + 1) if boards % size == 0)
+        places = itertools.product(range(boards // across), range(across), *[range(2)] * 3)
+        cores = [(2 * column + x, 2 * row + y, core) for row, column, y, x, core in places]
+        coordinates = np.reshape(cores, (self.hosts, -1, 3))
+        return Topology(mesh_shape=[2 * across, 2 * boards // across, 2], device_coordinates=coordinates)
+
+    def devices(self) -> list[Any]:
+        names = [
+            "CPU:0",
+            "XLA_CPU:0",
+            *(f"TPU:{core}" for core in range(self.cores // self.hosts)),
+            "TPU_SYSTEM:0",
+        ]
+        return [
+            _DeviceAttributes(
+                f"/job:tpu_worker/replica:0/task:{task}/device:{name}", name.partition(":")[0], _MEMORY, 1
             )
-            given["config"] = given["config"].replace(tpu_config=tpu)
-        original(*call.args, **call.kwargs)
+            for task in range(self.hosts)
+            for name in names
+        ]
+
+    def metadata(self) -> Any:
+        sizes = self.cores, self.hosts, self.cores // self.hosts
+        return tpu_system_metadata._TPUSystemMetadata(*sizes, self.topology().serialized(), self.devices())
 
 
-def _asked_shards(ferry: Any, setup: Setup, given: dict[str, Any]) -> int | None:
-    model_dir = given["model_dir"] or given["config"].model_dir
-    return ferry.shards_for(os.fspath(model_dir)) if model_dir else setup.shards
+def install(system: System) -> None:
+    _ask_no_cloud(system)
+    _answer_system_ops(system)
+    _restore_contrib()
+
+    @around(BaseSession, "list_devices")
+    def list_devices(original: Any, self: Any) -> list[Any]:
+        return system.devices() if getattr(self, "ferry_stands_in", False) else original(self)
+
+    @around(tpu_strategy.TPUExtended, "__init__")
+    def construct_strategy(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        self.steps_per_run = 1  # more would be a loop on the host around the TPU's computation
+
+    # It keeps a remote worker alive.
+    session_support.GracefulShutdownHook = lambda *_, **__: tf.train.SessionRunHook()
 
 
-def _ask_no_cloud() -> None:
-    def construct(self: Any, tpu: Any = None, *_: Any, **__: Any) -> None:
-        self._tpu, self._job_name, self._environment = tpu, "worker", ""
-        self.task_type, self.task_id, self.rpc_layer = "worker", 0, None
+def _ask_no_cloud(system: System) -> None:
+    """No session connects to these addresses."""
 
-    def one_host(self: Any) -> Any:
-        cores = self._config.tpu_config.num_shards or DEFAULT_SHARDS
-        return tpu_system_metadata._TPUSystemMetadata(cores, 1, cores, None, [])
+    def construct(self: Any, tpu: Any = None, *_: Any, job_name: str = "worker", **__: Any) -> None:
+        self._tpu, self._job_name, self._environment = tpu or "", job_name, ""
+        self.task_type, self.task_id, self.rpc_layer = job_name, 0, "grpc"
+
+    def addresses() -> list[str]:
+        return [f"tpu{host}.invalid:8470" for host in range(system.hosts)]
+
+    def master(self: Any, *_: Any, **__: Any) -> str:
+        return self._tpu if str(self._tpu).startswith("grpc://") else f"grpc://{addresses()[0]}"
 
     resolver = tpu_cluster_resolver.TPUClusterResolver
-    resolver.__init__ = construct
-    resolver.master = lambda self, *_, **__: self._tpu if str(self._tpu).startswith("grpc://") else _ADDRESS
-    resolver.cluster_spec = lambda _: tf.train.ClusterSpec({})
-    resolver.num_accelerators = lambda *_, **__: {"TPU": DEFAULT_SHARDS}
+    resolver.__init__, resolver.master = construct, master
+    resolver.cluster_spec = lambda self: tf.train.ClusterSpec({self._job_name: addresses()})
+    resolver.num_accelerators = lambda *_, **__: {"TPU": system.cores // system.hosts}
     tpu_cluster_resolver.is_running_in_gce = lambda: False
-    tpu_context._InternalTPUContext._get_tpu_system_metadata = one_host
-    tpu_context._InternalTPUContext.master_job = None
+    tpu_system_metadata._query_tpu_system_metadata = lambda *_, **__: system.metadata()
 
 
-def _run_one_step_a_call() -> None:
-    """So hooks see every step, and a stop need not wait for `iterations_per_loop` of them."""
-    module = tpu_estimator
-    around(util, "parse_iterations_per_loop")(lambda original, given: original(given) and original(1))
-    around(module._SetEvalIterationsHook, "__init__")(lambda original, self, _: original(self, 1))
-    module._TPUStopAtStepHook = lambda _, steps, last: tf.train.StopAtStepHook(steps, last)
-    module._wrap_computation_in_while_loop = lambda device, op_fn: op_fn()
-    module._wrap_computation_in_while_loop_with_stopping_signals = lambda device, op_fn: op_fn()["ops"]
-    module._sync_variables_ops = lambda _: [tf.no_op()]  # weights are checked as they reach the host
-    module.TPUInfeedOutfeedSessionHook = module.TPUInfeedOutfeedSessionHookForPrediction = _HostCallHook
-    # These keep a remote worker alive, and take Ctrl-C.
-    module.session_support.GracefulShutdownHook = lambda **_: tf.train.SessionRunHook()
-    module.InstallSignalHandlerHook = tf.train.SessionRunHook
+def _answer_system_ops(system: System) -> None:
+    def compilation_result() -> tf.Tensor:
+        with tf.control_dependencies(None):
+            return tf.constant(b"", name="TPUCompilationResult")  # an empty message: no error
+
+    tpu_ops.configure_distributed_tpu = lambda **_: tf.constant(
+        system.topology().serialized(), name="topology"
+    )
+    tpu_ops.shutdown_distributed_tpu = lambda: tf.no_op("ShutdownDistributedTPU")
+    tpu_ops.tpu_compilation_result = compilation_result
+
+    @around(tpu_ops, "tpu_replicate_metadata")
+    def replicate(original: Any, num_replicas: int, **settings: Any) -> Any:
+        metadata = original(num_replicas=num_replicas, **settings)
+        if "device_assignment" in settings:
+            topology = Topology(settings["topology"])
+            firsts = np.reshape(settings["device_assignment"], (num_replicas, -1, 3))[:, 0]
+            tasks = map(topology.task_ordinal_at_coordinates, firsts)
+            ordinals = map(topology.tpu_device_ordinal_at_coordinates, firsts)
+            cores = [int(task * CORES_PER_HOST + ordinal) for task, ordinal in zip(tasks, ordinals)]
+            metadata._set_attr(CORES, tf.AttrValue(list={"i": cores}))
+        return metadata
 
 
-def _evaluate_every_shard() -> None:
-    """A TPU reported the first shard's loss, and so left most of the evaluation set out of it."""
-
-    @around(tpu_estimator._ModelFnWrapper, "_call_model_fn")
-    def build(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        spec, shards = original(self, *args, **kwargs), tpu_function.get_tpu_context().number_of_shards
-        if shards and self._ctx.mode == tf.estimator.ModeKeys.EVAL:
-            return spec._replace(loss=tpu_ops.cross_replica_sum(spec.loss) / shards)
-        return spec
-
-
-class _HostCallHook(tpu_estimator._OutfeedHostCallHook):
-    """Runs what takes from the outfeed with each step, as TPUEstimator does without a TPU."""
-
-    def __init__(self, ctx: Any, enqueue_ops: Any, dequeue_ops: Any, **_: Any) -> None:
-        if isinstance(dequeue_ops, dict):  # in training, by name
-            dequeue_ops = dequeue_ops.get("host_call")
-        super().__init__([each for each in tf.nest.flatten(dequeue_ops) if each is not None])
-
-
-def _refuse_other_apis(ferry: Any) -> None:
-    for owner, attribute, name in (
-        (tpu_strategy.TPUExtended, "__init__", "TPUStrategy"),
-        (tpu_ops, "configure_distributed_tpu", "tpu.initialize_system"),
-    ):
-        cause = f"drives the TPU through {name}, and ferry covers only TPUEstimator"
-        setattr(owner, attribute, lambda *_, cause=cause, **__: ferry.refuse(cause))
+def _restore_contrib() -> None:
+    """What a program's own copy of TF 1.13's `tpu_estimator.py` imports, and TF 1.15 has moved."""
+    sys.modules["tensorflow.contrib.tpu.proto"] = tpu_protos
+    tpu_context.__all__ = [name for name in vars(tpu_context) if not name.startswith("__")]

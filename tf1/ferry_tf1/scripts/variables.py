@@ -14,8 +14,6 @@ from ferry_core.scripts import DeviceStage, HostStage
 from ferry_tf1.graph.loading import portable
 from ferry_tf1.scripts.host import Host
 
-_STREAM = np.dtype(np.int64), (3,)  # a variable of ferry's own, which the program's graph lacks
-
 
 class Variables:
     def __init__(self, graph: tf.Graph, host: Host, device: Callable[..., Any]) -> None:
@@ -35,7 +33,7 @@ class Variables:
         return self._set.issuperset(unknown)
 
     def begin_streams(self, states: Mapping[str, Any]) -> None:
-        self._kinds.update(dict.fromkeys(states, _STREAM))
+        self._kinds.update({name: (value.dtype, value.shape) for name, value in states.items()})
         self._host.load({name: value for name, value in states.items() if name not in self._set})
         self._set.update(states)
 
@@ -86,6 +84,10 @@ class Variables:
             for part in self._in_parts(name for name in names if name in self._stale):
                 self._host.load(self.newest(part))
                 self._stale.difference_update(part)
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        self._host.load({name: np.array(value, self._kind(name)[0]) for name, value in values.items()})
+        self.forget_device(list(values))
 
     def forget_device(self, names: Sequence[str]) -> None:
         """The host has written these."""
