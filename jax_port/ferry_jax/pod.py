@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
 
 from ferry_core.errors import UserError
 from ferry_core.hardware import Placement
@@ -48,6 +51,40 @@ def broadcast(message: bytes) -> bytes:
     pieces = (message[first : first + length].ljust(length, b"\0") for first in range(0, size, length))
     shared = (multihost_utils.broadcast_one_to_all(np.frombuffer(piece, np.uint32)) for piece in pieces)
     return b"".join(piece.astype(np.uint32).tobytes() for piece in shared)[:size]
+
+
+def scatter(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """The first host's array, of which each device receives only its rows. The others give one of that shape."""
+    if sharding.is_fully_replicated:
+        whole = np.asarray(multihost_utils.broadcast_one_to_all(array), array.dtype)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: whole[index])
+    devices = list(sharding.mesh.devices.flat)
+    senders = tuple(at for at, device in enumerate(devices) if device.process_index == 0)
+    blocks = array.reshape(len(devices) // len(senders), len(senders), -1, *array.shape[1:])
+    held = [
+        jax.device_put(blocks[:, senders.index(at)], device)
+        if at in senders
+        else jnp.zeros(blocks[:, 0].shape, array.dtype, device=device)
+        for at, device in enumerate(devices)
+        if device.process_index == jax.process_index()
+    ]
+    shape = len(devices) * len(blocks), *blocks.shape[2:]
+    return _dealer(sharding, senders)(jax.make_array_from_single_device_arrays(shape, sharding, held))
+
+
+@functools.cache
+def _dealer(sharding: NamedSharding, senders: tuple[int, ...]) -> Callable[[jax.Array], jax.Array]:
+    """In each turn, each of the senders passes one of its blocks to another device."""
+    (axis,) = sharding.mesh.axis_names
+
+    def deal(blocks: jax.Array) -> jax.Array:
+        own_turn, rows = jax.lax.axis_index(axis) // len(senders), blocks[0]
+        for turn, block in enumerate(blocks):
+            pairs = [(sender, turn * len(senders) + at) for at, sender in enumerate(senders)]
+            rows = jnp.where(own_turn == turn, jax.lax.ppermute(block, axis, pairs), rows)
+        return rows
+
+    return jax.jit(jax.shard_map(deal, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec))
 
 
 def _initialize(max_cores: int | None) -> None:

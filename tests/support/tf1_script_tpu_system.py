@@ -1,4 +1,4 @@
-"""Small programs for a TPU. `ferry run THIS NAME...` prints what each returns, as a line of JSON. Python 3.7."""
+"""Small programs for a TPU. `ferry run THIS NAME...` prints what each returns, as JSON. Python 3.7."""
 
 import importlib.util
 import json
@@ -40,7 +40,7 @@ def one_core_and_eight():
 
 
 def _fed_loop():
-    """Three times, each of two cores adds its input to its own sum, and reports twice that and the other's."""
+    """Each of two cores adds its input to its own sum, and reports a multiple of that, and the other's."""
     total, count = _zero("total"), tf.placeholder(tf.int32, [])
     batches = tf.data.Dataset.range(1, 100).map(lambda x: tf.cast(x, tf.float32)).make_one_shot_iterator()
 
@@ -52,7 +52,7 @@ def _fed_loop():
         ):
             return last + x, tf.identity(scale)
 
-    scale = batches.get_next() + 1  # if this ran in each iteration, it would not stay 2
+    scale = batches.get_next() + 1  # 2 in the first call, and 4 in the third
     lasts = tpu.replicate(lambda n, scale: tpu.repeat(n, body, [0.0, scale])[0], [[count, scale]] * 2)
     x = tf.placeholder(tf.float32, [])
     enqueue = [tpu_ops.infeed_enqueue(x * 10**core, device_ordinal=core) for core in range(2)]
@@ -194,6 +194,17 @@ def wide_shards():
     return estimator.train(_counting, steps=1).get_variable_value("w"), shape
 
 
+def streamed():
+    files = tf.data.Dataset.list_files("gs://runs/data/*.txt", shuffle=False)
+    lines = files.interleave(tf.data.TextLineDataset, 1).repeat(2).batch(99)
+    first = tf.io.read_file(files.make_one_shot_iterator().get_next())
+    with tf.Session() as session:
+        found, text = session.run([lines.make_one_shot_iterator().get_next(), first])
+    return b"".join(found).decode(), text.decode()
+
+
+results = {}
 for name in sys.argv[1:]:
     with tf.Graph().as_default():
-        print(json.dumps({name: globals()[name]()}, default=lambda x: x.tolist()))
+        results[name] = globals()[name]()
+print(json.dumps(results, default=lambda x: x.tolist()))

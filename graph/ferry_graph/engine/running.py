@@ -119,7 +119,7 @@ class Session:
     """Like TensorFlow's: it holds the variables, and each call is compiled once for each shape of its feeds.
 
     A TPU graph's shards, or else the rows of what is fed, are spread over `devices`. The variables lie on them as
-    `layout` says. A call that writes reuses the memory of the old values.
+    `layout` says, and `feed` brings each fed array there. A call that writes reuses the memory of the old values.
 
     A call in which a check fails spoils the variables, unless the session is `atomic`. Then it leaves them as they
     were, which costs a copy of what it writes, in calls that have checks.
@@ -134,10 +134,11 @@ class Session:
         precision: str = "highest",
         atomic: bool = False,
         layout: LayoutFor = Replicated,
+        feed: Callable[[Tensor, NamedSharding], jax.Array] = put,
     ) -> None:
         self.graph, self.seed, self._precision, self._atomic = graph, seed, precision, atomic
         self._offered, self._layout_for = list(devices or jax.local_devices()[:1]), layout
-        self.devices = self._offered
+        self.devices, self._feed = self._offered, feed
         self.devices = self._devices_for(graph)
         self._compiled: dict[Any, _Compiled] = {}
         self._room = 1
@@ -197,7 +198,7 @@ class Session:
     ) -> Result:
         """Calls of any graph over this session's variables, such as a rewrite of its own or one that has grown."""
         with self._prepared(graph) as mesh:
-            placed = jax.tree.map(lambda value: put(value, rows(mesh, value.shape)), feeds)
+            placed = jax.tree.map(lambda value: self._feed(value, rows(mesh, value.shape)), feeds)
             while self._room <= MAX_ROOM:
                 function, names, groups = self._compile(graph, calls, constants, everything)
                 used = self.variables.take(names, groups)

@@ -2,6 +2,7 @@
 
 It passes on each call that concerns the devices, and the other hosts make the same calls in the same order. So no
 script need be deterministic, and its hooks, which may go by the clock, cannot make the hosts disagree.
+Of a batch they hear only the shape: its rows go from device to device.
 """
 
 from __future__ import annotations
@@ -10,14 +11,17 @@ import contextlib
 import io
 from typing import Any
 
+import numpy as np
+
 from ferry.scripts.server import Server
+from ferry.scripts.stores import is_scattered
 from ferry_core import stopping, wire
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.scripts import Growth, Signature
 from ferry_jax import pod
 
 _END = "end"
-_LOOKS = ("on_host", "learning_rate")  # they change nothing, and need no device
+_LOOKS = ("on_host", "learning_rate", "shard_copies")  # they change nothing, and need no device
 
 
 class Leader(Server):
@@ -30,7 +34,11 @@ class Leader(Server):
         super().create(number, backend, precision, host_seed, seed)
 
     def device(self, session: int, method: str, *args: Any) -> Any:
-        if method not in _LOOKS:
+        if method == "run":
+            number, inputs, *others = args
+            shapes = [(x.shape, x.dtype.name) if is_scattered(x) else x for x in inputs]
+            _tell("device", session, method, number, shapes, *others)
+        elif method not in _LOOKS:
             _tell("device", session, method, *args)
         return super().device(session, method, *args)
 
@@ -53,6 +61,14 @@ class Follower(Server):
             with contextlib.suppress(UserError, JobFailed):
                 calls[message[0]](*message[1:])
         return 0
+
+    def device(self, session: int, method: str, *args: Any) -> Any:
+        if method == "run":
+            inputs = [
+                np.broadcast_to(np.zeros((), x[1]), x[0]) if isinstance(x, tuple) else x for x in args[1]
+            ]
+            args = args[0], inputs, *args[2:]
+        return super().device(session, method, *args)
 
     def fall_back(self, text: str) -> None:
         """The first host says it, or refuses."""

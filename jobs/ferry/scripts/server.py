@@ -129,7 +129,7 @@ class Server(contextlib.ExitStack):
     def create(self, number: int, backend: str, precision: str, host_seed: int, seed: int) -> None:
         stack = self._stacks[number] = self.enter_context(contextlib.ExitStack())
         store: Store = (
-            JaxStore(self._jax_devices, precision)
+            JaxStore(self._jax_devices, precision, self._job.devices.fsdp)
             if backend == "jax"
             else Tf1Store(lambda: stack.enter_context(runners.sealed_tf1(self._emit)))
         )

@@ -13,8 +13,11 @@ from ferry.graph import runners
 from ferry_convert.checkpoint import Tensors
 from ferry_core.errors import UserError
 from ferry_graph import Computation, Graph, engine, live
+from ferry_graph.engine.store import put
 from ferry_graph.runner import Result
+from ferry_jax import pod
 from ferry_jax.devices import describe, describe_products
+from ferry_jax.layout import Layout
 
 
 class Store(Protocol):
@@ -37,9 +40,18 @@ class Store(Protocol):
 
 
 class JaxStore:
-    def __init__(self, devices: Sequence[Any], precision: str) -> None:
+    def __init__(self, devices: Sequence[Any], precision: str, fsdp: bool = False) -> None:
         self._devices, self._precision = devices, precision
-        self._session = engine.Session(live.empty(Path()), {}, 0, devices, precision, atomic=True)
+        self._session = engine.Session(
+            live.empty(Path()),
+            {},
+            0,
+            devices,
+            precision,
+            atomic=True,
+            layout=functools.partial(Layout, fsdp=fsdp),
+            feed=_feed,
+        )
         self.is_cpu = devices[0].platform == "cpu"
 
     def expect(self, graph: Graph) -> None:
@@ -68,6 +80,19 @@ class JaxStore:
             raise UserError(cause, computation.graph.path, hint="use a smaller TPU")
         len(result)  # raises what a check found
         return result
+
+
+def is_scattered(value: np.ndarray) -> bool:
+    """Whether on a pod only the first host has this input. The others know its shape."""
+    return value.nbytes >= 1 << 12
+
+
+def _feed(value: np.ndarray, sharding: Any) -> Any:
+    return (
+        pod.scatter(value, sharding)
+        if not sharding.is_fully_addressable and is_scattered(value)
+        else put(value, sharding)
+    )
 
 
 class Tf1Store:

@@ -198,19 +198,10 @@ def test_a_script_keeps_its_exit_status(ferry):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("line", "name"),
-    [
-        ("tf.tpu.initialize_system()", "tpu.initialize_system"),
-        (
-            "tpu.TPUEstimator(config=tpu.RunConfig(tpu.TPUConfig(num_cores_per_replica=2)))",
-            "num_cores_per_replica",
-        ),
-    ],
-)
-def test_what_is_not_covered_is_refused_even_if_the_script_catches_errors(ferry, line, name):
+def test_what_is_not_covered_is_refused_even_if_the_script_catches_errors(ferry):
+    line = "tpu.TPUEstimator(lambda features: 0, config=tpu.RunConfig(), train_batch_size=8, embedding_config_spec=1)"
     Path("s.py").write_text(f"import tensorflow as tf\ntpu = tf.estimator.tpu\ntry: {line}\nexcept: pass\n")
-    assert name in ferry("run", "s.py", status=2).stderr
+    assert "embedding_config_spec" in ferry("run", "s.py", status=2).stderr
 
 
 def test_parity_compares_the_scripts_first_steps_and_saves_nothing(ferry):
