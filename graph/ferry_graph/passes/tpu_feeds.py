@@ -20,9 +20,9 @@ from ferry_core.errors import UserError
 from ferry_core.scripts import CORES, CORES_PER_HOST, ONE_ITERATION, TpuLoop
 from ferry_graph import blocks, live, opsets
 from ferry_graph.analysis.shards import CLUSTER, predicates
+from ferry_graph.editing import attribute, make, with_nodes
 from ferry_graph.graph import Graph, Node, Nodes, needed, node_name, output_index, sort
 from ferry_graph.passes import tpu_loops
-from ferry_graph.editing import attribute, make, with_nodes
 from ferry_graph.protos import OPAQUE, Attributes
 
 SETTLE = f"{tpu_loops.PREFIX}settle"  # for `ONE_ITERATION`: each shard takes the first one's variables

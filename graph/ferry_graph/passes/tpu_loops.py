@@ -14,8 +14,8 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from ferry_graph import blocks, opsets
 from ferry_graph.analysis.shards import CLUSTER, Dataflow, per_core
-from ferry_graph.graph import Function, Node, Nodes, is_merge, node_name, origin
 from ferry_graph.editing import RESOURCE, make
+from ferry_graph.graph import Function, Node, Nodes, is_merge, node_name, origin
 from ferry_graph.protos import OPAQUE, Attributes
 
 PREFIX = "ferry/loop/"

@@ -50,7 +50,7 @@ def test_the_first_host_runs_the_script_and_both_compute_what_one_does(spawn, wo
     (workdir / "train.py").write_text(SCRIPT)
     with emulated(monkeypatch, workdir) as bucket:
         hosts = pods.start(
-            spawn, "run", "--max_cores=2", "--seed=1", "train.py", "gs://runs/r", 5, cores=None
+            spawn, "run", "--max_cores=2", "--fsdp", "--seed=1", "train.py", "gs://runs/r", 5, cores=None
         )
         alone = spawn("run", "--seed=1", "train.py", "alone", 5)
         (printed, said), (other, _), (expected, _) = (
