@@ -202,3 +202,31 @@ def temporary_variable(g):
     total = tf.assign(tf.raw_ops.TemporaryVariable(shape=[3, 3], dtype=tf.float32, var_name="total"), g.w)
     with tf.control_dependencies([tf.assign_add(total, g.x[row, :3]) for row in range(2)]):
         return {"fetch": [tf.raw_ops.DestroyTemporaryVariable(ref=total, var_name="total")]}
+
+
+def _growing(condition, next_row, start):
+    body = lambda i, rows: (i + 1, tf.concat([rows, next_row(rows)], 0))
+    return tf.while_loop(condition, body, (0, start), (tf.TensorShape([]), tf.TensorShape([None, 3])))[1]
+
+
+def growing_until_the_data_says(g):
+    """It outgrows the first guess, and within that capacity would never end."""
+    goes_on = lambda _, rows: tf.reduce_max(abs(rows[-1])) > 0.01
+    return {"fetch": [_growing(goes_on, lambda rows: rows[-1:] * 0.8, g.x[0])]}
+
+
+def gradient_of_a_growing_loop(g):
+    next_row = lambda rows: tf.tanh(tf.matmul(tf.reduce_mean(rows, 0, keepdims=True), g.w))
+    return _growing(lambda i, _: i < 7, next_row, g.x[0])
+
+
+def empty_maps(g):
+    empty = tf.reshape(g.x, [-1, 3])[:0], tf.reshape(tf.boolean_mask(g.x, g.ids > 99), [-1, 3])
+    return {"fetch": [tf.map_fn(lambda row: tf.linalg.matvec(g.w, row), rows) for rows in empty]}
+
+
+def batch_norm_in_a_cond(g):
+    images = tf.layers.conv2d(tf.reshape(g.x, [4, 6, 3, 1]), 2, 2)
+    loss = tf.reduce_sum(tf.sin(tf.layers.batch_normalization(images, training=g.positive, fused=True)))
+    with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+        return {"fetch": [loss], "train": tf.train.GradientDescentOptimizer(0.01).minimize(loss)}

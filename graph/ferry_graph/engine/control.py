@@ -161,6 +161,10 @@ def while_(context: Context, *inputs: Any) -> list[Any]:
 @special("For")
 def for_(context: Context, *inputs: Any) -> list[Any]:
     """A while loop whose first variables are the counter, its limit and its step."""
+    if any(bounds.plain(each).ndim for each in inputs[:3]):
+        raise Unsupported("its start, limit and delta must be scalars")
+    if len(context.trace.graph.functions[context.attrs["body"]].results) != len(inputs) - 3:
+        raise Unsupported("its body does not return one value for each variable")
     names = [f"argument_{at}:0" for at in range(len(inputs))]
     counter, limit, step, *values = names
     made = [

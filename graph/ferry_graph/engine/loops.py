@@ -21,7 +21,7 @@ import numpy as np
 from ferry_graph.blocks import Block
 from ferry_graph.engine import bounds, merging
 from ferry_graph.engine.bounds import plain
-from ferry_graph.engine.context import Context, Handle, Iteration, Key, Memory
+from ferry_graph.engine.context import FAILURE, NO_FAILURE, OVERFLOW, Context, Handle, Iteration, Key, Memory
 from ferry_graph.engine.dynamic.masking import data_of, dims, padded
 from ferry_graph.graph import node_name, origin
 from ferry_graph.values import NotStatic, Padded, Tensor, Unsupported, is_static
@@ -208,6 +208,9 @@ class _Loop:
                 before, after = (getattr(plain(each[at]), "shape", None) for each in (values, results))
                 if None not in (before, after) and before != after and (self.most or np.inf) <= _SHORT:
                     raise NotStatic(f"a variable's shape changes from {before} to {after}")
+            if context.trace.shard.count == 1:  # several may wait for each other in the next iteration
+                # What follows an overflow or a failed check is thrown away, and might never end.
+                again = jnp.asarray(again) & ~memory.read(OVERFLOW) & (memory.read(FAILURE) == NO_FAILURE)
             depth = len(context.loops)
             outliving = [key for key in memory.writes if isinstance(key, str) or key.depth < depth]
             every = list(dict.fromkeys(keys + outliving))

@@ -112,6 +112,11 @@ def pad(x: Tensor, paddings: Tensor, value: Tensor = 0, *, xp: ModuleType) -> Te
 
 @op("MirrorPad")
 def mirror_pad(x: Tensor, paddings: Tensor, *, xp: ModuleType, mode: str) -> Tensor:
+    if any(
+        max(pair) > size - (mode == "REFLECT") and max(pair)
+        for size, pair in zip(x.shape, pairs(paddings), strict=True)
+    ):
+        raise Unsupported("its paddings are more than there is to mirror")
     return xp.pad(x, pairs(paddings), mode.lower()) if x.ndim else x
 
 

@@ -92,6 +92,8 @@ def reduce_any(x: Tensor, axes: Tensor, *, xp: ModuleType, keep_dims: bool = Fal
 
 @op("EuclideanNorm")
 def euclidean_norm(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    if not ints(axes):
+        return x
     squares = widened(x) * conjugate(widened(x))
     return jnp.sqrt(jnp.sum(squares, _axes(x, axes), keepdims=keep_dims)).astype(x.dtype)
 
@@ -148,7 +150,8 @@ def old_top_k(x: Tensor, *, k: int) -> list[Tensor]:
 
 
 @op("NthElement")
-def nth_element(x: Tensor, n: Tensor, *, reverse: bool = False) -> Tensor:
+def nth_element(x: Tensor, n: Tensor, *, check: Check, reverse: bool = False) -> Tensor:
+    check((n >= 0) & (n < x.shape[-1]), f"n is not in [0, {x.shape[-1]})")
     return jnp.sort(x, descending=reverse)[..., n]
 
 
@@ -181,7 +184,8 @@ def histogram(values: Tensor, limits: Tensor, count: Tensor, *, dtype: np.dtype 
 
 
 @op("Bucketize")
-def bucketize(x: Tensor, *, boundaries: tuple[float, ...]) -> Tensor:
+def bucketize(x: Tensor, *, check: Check, boundaries: tuple[float, ...]) -> Tensor:
+    check((np.diff(boundaries) >= 0).all(), "Expected sorted boundaries")
     return jnp.sum(~(x[..., None] < np.array(boundaries, np.float32)), -1, dtype=np.int32)
 
 

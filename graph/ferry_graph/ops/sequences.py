@@ -145,6 +145,7 @@ def ctc_loss(
     if preprocess_collapse_repeated:
         raise Unsupported("it has preprocess_collapse_repeated")
     steps, batch, classes = logits.shape
+    check(np.bool_(batch), "batch_size must not be 0")
     rows, blank = indices[:, 0], classes - 1
     counts = scatter("add", jnp.zeros(batch, np.int32), rows, 1)
     # A label's place is its rank in its row, whatever its column says. No row that fits has more labels than steps.
