@@ -96,8 +96,12 @@ def model_part(ordered: Sequence[Term], stored: Sequence[Term]) -> list[Term]:
             and term.rank < term.args[0].rank
             and set(term.args[0].shape) - set(term.shape) == {1}
         )
-        if follows and (
-            term.op == "item" or (len(users[term.args[0]]) == 1 and (is_squeeze or layer_of(term)))
+        is_residual = (
+            term.op == "add" and term.rank > 1 and all(x in inside and x.is_activation for x in term.args)
+        )
+        if is_residual or (
+            follows
+            and (term.op == "item" or (len(users[term.args[0]]) == 1 and (is_squeeze or layer_of(term))))
         ):
             inside.add(term)
     return [term for term in ordered if term in inside and term.op not in ("input", "step")]
