@@ -46,7 +46,9 @@ def deal(graph: Graph, calls: Sequence[Call], given: Mapping[str, Any]) -> list[
     """
     inputs = dict.fromkeys(each for call in calls for each in call.inputs)
     if absent := [
-        each.name + f" ({each.feature})" * bool(each.feature) for each in inputs if each.name not in given
+        f"{each.name} ({each.feature})" if each.feature else each.name
+        for each in inputs
+        if each.name not in given
     ]:
         hint = "put it in the batches or, if it is a setting, give it with --feed=NAME=VALUE"
         raise UserError(f"needs a value for {', '.join(absent)}", graph.path, hint=hint)
@@ -90,7 +92,8 @@ def _deal(graph: Graph, wanted: Input, value: Any, calls: int) -> list[Any]:
         return [whole] * calls
     if value.shape[:1] == (calls,) and sharded(value[0]) is not None:
         return [sharded(value[call]) for call in range(calls)]
-    where = f" on each of {shards} shards" * (shards > 1) + f" in each of {calls} calls" * (calls > 1)
+    where = f" on each of {shards} shards" if shards > 1 else ""
+    where += f" in each of {calls} calls" if calls > 1 else ""
     raise UserError(
         f"takes {wanted.name} in shape {_shown(wanted.shape)}{where}, not {value.shape}", graph.path
     )

@@ -103,7 +103,7 @@ def inspect(
 
 def _open(path: str | os.PathLike[str], emit: events.Emit) -> tuple[Checkpoint, str | None]:
     """The tensors at `path`, of which a frozen graph has none, and what holds them if that is no checkpoint."""
-    from ferry.graph import keras
+    from ferry_convert import keras
     from ferry_graph import find_graph
 
     local = Path(buckets.local_checkpoint(path, emit) if not _is_graph_file(path) else path).expanduser()
@@ -133,14 +133,15 @@ def _is_graph_file(path: str | os.PathLike[str]) -> bool:
 
 
 def _graph(given: str, checkpoint: Checkpoint, batches: str | None, emit: events.Emit) -> GraphSummary | None:
-    from ferry.graph import keras
+    from ferry.graph.keras import as_run
     from ferry.graph.summary import GraphSummary, summarize
+    from ferry_convert import keras
     from ferry_graph import find_graph
 
     prefix = checkpoint.path if checkpoint.format.startswith("tf1") else None
     if model := keras.find_model(checkpoint.path):
         try:
-            built = keras.as_run(model, emit)
+            built = as_run(model, emit)
         except UserError as error:
             return GraphSummary(as_given(model), why_not=f"it {error.cause}", instead=error.hint)
         return replace(summarize(given, built, None, batches, emit), path=as_given(model))
@@ -180,4 +181,6 @@ def _read_everything(checkpoint: Checkpoint, inventory: Inventory) -> tuple[dict
         elif kind is Kind.POSITION and array.dtype.kind in "iu" and array.size <= _LONGEST_SHOWN_VALUE:
             position[name] = array.tolist()
     problems = [f"{first} ({1 + len(rest)} unreadable)" for first, *rest in failures.values()]
-    return position, problems + [f"NaN or infinity in {some(not_finite)}"] * bool(not_finite)
+    if not_finite:
+        problems.append(f"NaN or infinity in {some(not_finite)}")
+    return position, problems

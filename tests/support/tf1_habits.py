@@ -244,6 +244,36 @@ def single_file():
     np.savez("batches.npz", empty=np.zeros((LAST - SAVED, 8, 0)), **np.load("batches.npz"))
 
 
+def exported():
+    """For serving: as a SavedModel, and frozen."""
+    x = _x()
+    out = tf.identity(tf.layers.dense(x, 1), "out")
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        tf.saved_model.simple_save(session, "saved", {"x": x}, {"out": out})
+        frozen = tf.graph_util.convert_variables_to_constants(session, session.graph_def, ["out"])
+    tf.io.write_graph(frozen, ".", "frozen.pb", as_text=False)
+
+
+def hard_to_tell(kind):
+    """Steps that `inspect` must not misjudge."""
+    x, w = tf.placeholder(tf.float32, [None, 3], "x"), tf.get_variable("w", [3, 1])
+    h = {
+        "seven rows": lambda: tf.reshape(x, [21])[None, :3],
+        "lacking": lambda: x + tf.cast(tf.strings.length(tf.as_string(w[0, 0])), tf.float32),
+        "penalty": lambda: x,
+    }[kind]()
+    gradient = tf.gradients(tf.reduce_mean((h @ w) ** 2) + tf.reduce_sum(1e-4 * tf.square(w)), w)[0]
+    (b1, b2), (m, v) = (
+        [tf.Variable(x, False) for x in (0.9, 0.999)],
+        [tf.Variable(w * 0, False) for _ in "mv"],
+    )
+    mean, square = b1 * m + (1 - b1) * gradient, b2 * v + (1 - b2) * gradient**2
+    tf.group(m.assign(mean), v.assign(square), w.assign(w - 0.01 * mean / (tf.sqrt(square) + 1e-7)))
+    _train(lambda session, rows: None)
+    np.savez("batches.npz", x=np.ones((1, 7, 3)))
+
+
 def keras(with_code=False):
     layers = tf.keras.layers
     model = tf.keras.Sequential(

@@ -175,7 +175,7 @@ def find_losses(graph: Graph, step: Collection[str], inputs: Collection[str]) ->
     estimators = graph.collection("losses")[-1:] if graph.collection("ready_op") else []
     # What a TPU differentiates is its loss over the number of shards. Its loop returns the loss itself.
     returned = [f"{node.name}:0" for node in graph.of_type("TPUReplicatedOutput")]
-    for found in (estimators, logged, returned * (len(returned) == 1), _differentiated(graph, step)):
+    for found in (estimators, logged, returned if len(returned) == 1 else [], _differentiated(graph, step)):
         losses = dict.fromkeys(_inside_tpu(graph, tensor_name(name)) for name in found)
         usable = [
             loss
@@ -234,4 +234,4 @@ def find_global_step(graph: Graph, writers: Sequence[Node]) -> str | None:
             node.op.startswith("AssignAdd") and graph.constant(node.inputs[1]) == 1 for node in writes[name]
         )
     ]
-    return next(iter(declared + named + counters * (len(counters) == 1)), None)
+    return next(iter(declared + named + (counters if len(counters) == 1 else [])), None)

@@ -155,7 +155,12 @@ def _hand_written(graph: Graph, changes: Mapping[str, str]) -> Optimizer:
         if not {"beta1", "beta2", "weight_decay"} <= settings.keys():
             settings = dict(_adam_settings(graph, name, change)) | settings
     is_adam = {"beta1", "beta2"} <= settings.keys()
-    return Optimizer(HAND_WRITTEN + " Adam" * is_adam, settings, rates[0] if rates else None, tuple(changes))
+    return Optimizer(
+        f"{HAND_WRITTEN} Adam" if is_adam else HAND_WRITTEN,
+        settings,
+        rates[0] if rates else None,
+        tuple(changes),
+    )
 
 
 def _factors(graph: Graph, tensor: str, limit: int = 64) -> Iterator[str]:

@@ -15,7 +15,7 @@ from ferry_core.errors import UserError
 from ferry_graph.analysis import modes
 from ferry_graph.analysis.step import Step
 from ferry_graph.engine.tracing import run_calls
-from ferry_graph.graph import Graph, node_name
+from ferry_graph.graph import Graph, node_name, tensor_name
 from ferry_graph.inputs import Input
 
 Shape = tuple[int, ...]
@@ -25,19 +25,23 @@ _ATTEMPTS = 12
 
 
 def try_step(step: Step, stored: Mapping[str, Shape], batch: Mapping[str, np.ndarray]) -> UserError | None:
-    """Raises what training would. Without a `batch`, open sizes are guessed, and if none fits the error is returned."""
+    """Raises what training would. Sizes that `batch` leaves open are guessed; if none fits, the error is returned."""
     variables = {name: step.graph.variables[name] for name in step.variables}
     state = {
         name: jax.ShapeDtypeStruct(stored.get(name, each.shape or ()), each.dtype)
         for name, each in variables.items()
     }
-    if batch or all(each.shape is not None and None not in each.shape for each in step.inputs):
+    given = {*batch, *map(tensor_name, batch)}
+    if all(
+        x.name in given or x.feature in given or (x.shape is not None and None not in x.shape)
+        for x in step.inputs
+    ):
         _trace(step, state, {**next(_guesses(step)), **batch})
         return None
     errors = []
     for guess in itertools.islice(_guesses(step), _ATTEMPTS):
         try:
-            _trace(step, state, guess)
+            _trace(step, state, {**guess, **batch})
             return None
         except UserError as error:
             errors.append(error)

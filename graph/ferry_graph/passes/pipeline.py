@@ -304,7 +304,7 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
         added = siblings.add(name=f"{node.name}/ferry_input_{at}", op="Const")
         added.attr["dtype"].CopyFrom(attribute(value.dtype))
         added.attr["value"].CopyFrom(attribute(value))
-        node.input[at] = added.name + ":output:0" * bool(scope)
+        node.input[at] = f"{added.name}:output:0" if scope else added.name
 
     draws = seeding.is_random(op) or op.startswith("RandomShuffleQueue")
     if draws and not any(Attributes(node.attr).get(key) for key in ("seed", "seed2")):

@@ -146,5 +146,6 @@ def _local(graph: Graph, given: str, moves: Mapping[str, str], run: str, emit: e
         paths.check_exists(graph, given, copy)
         return copy
     hint = f"say where the files are now with --data={bucket}=NEW"
-    hint += f"; --data={bucket}={bucket} reads them from there" * buckets.is_url(path)
+    if buckets.is_url(path):
+        hint += f"; --data={bucket}={bucket} reads them from there"
     raise UserError(f"reads {path}, which is not on this machine", graph.path, hint=hint)

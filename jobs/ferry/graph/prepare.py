@@ -11,6 +11,7 @@ from ferry.graph import keras, runners, saves, sources
 from ferry.graph.options import Choices, Data, Job
 from ferry.runs import buckets, resuming
 from ferry_convert import locate, open_checkpoint
+from ferry_convert.keras import find_model
 from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given, some
 from ferry_graph import Graph, Step, Variable, check_safe, find_step, opsets, read_graph
@@ -22,7 +23,7 @@ from ferry_graph.protos import STRING
 
 def open_graph(run: str, emit: events.Emit) -> Graph:
     local = buckets.local_run(run, emit)
-    return read_graph(keras.as_run(model, emit) if (model := keras.find_model(local)) else local)
+    return read_graph(keras.as_run(model, emit) if (model := find_model(local)) else local)
 
 
 def graph_to_train(job: Job, folder: Path, emit: events.Emit) -> tuple[Graph, bool]:

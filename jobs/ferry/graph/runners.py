@@ -17,7 +17,7 @@ from ferry_core import events, network
 from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError
 from ferry_core.hardware import precision_for
-from ferry_graph import Call, Computation, Graph, Step, check_runnable, check_safe, definition
+from ferry_graph import Call, Computation, Graph, Step, check_runnable, check_safe, definition, forbidden
 from ferry_graph.analysis import candidates
 from ferry_graph.graph import node_name
 from ferry_graph.passes import for_tf1, nhwc, paths, seeding
@@ -25,7 +25,15 @@ from ferry_graph.runner import Batch, Result, Runner
 
 
 def check(backend: str, step: Computation) -> None:
-    (check_runnable if backend == "jax" else check_safe)(step.graph, step.nodes)
+    try:
+        (check_runnable if backend == "jax" else check_safe)(step.graph, step.nodes)
+    except UserError as error:
+        hint = (
+            None
+            if forbidden(step.graph, step.nodes)
+            else "`ferry graph train --backend=tf1` runs it on TF 1.15's CPU"
+        )
+        raise UserError(error.cause, step.graph.path, hint=error.hint or hint) from None
 
 
 @contextlib.contextmanager

@@ -11,10 +11,10 @@ from glob import glob
 from pathlib import Path
 from typing import Any
 
-from ferry.graph import prepare, sources
+from ferry.graph import prepare, runners, sources
 from ferry_core import events
 from ferry_core.errors import UserError, as_given, some
-from ferry_graph import Choice, Graph, Input, Step, check_runnable, opsets, read_graph, restore, unsupported
+from ferry_graph import Choice, Graph, Input, Step, opsets, read_graph, restore, unsupported
 from ferry_graph.analysis.step import some_step
 from ferry_graph.inputs import find_inputs
 from ferry_graph.passes import hosting, paths
@@ -52,11 +52,13 @@ def summarize(
 ) -> GraphSummary:
     """Whatever is wrong with the graph is a part of the answer, since its checkpoint is no less sound for that."""
     summary = GraphSummary(as_given(file))
-    given = sources.first_batch(batches, emit) if batches else {}
+    given = sources.first_batch(batches, emit)
     try:
         graph = read_graph(file)
         graph = replace(graph, checkpoint=checkpoint or graph.checkpoint) if graph.variables else graph
         summary = replace(summary, nodes=len(graph.nodes), shards=graph.shards)
+        if graph.meta.HasField("object_graph_def"):
+            return replace(summary, why_not="it is an export of TensorFlow 2, which has no training step")
         try:
             step, choices = some_step(graph)
         except Choice as error:
@@ -65,17 +67,17 @@ def summarize(
         step = prepare.with_host_stage(step, given, emit)
         lacking = {op: len(names) for op, names in unsupported(step.graph, step.nodes).items()}
         summary, flags = _with_data(replace(summary, unsupported=lacking), step, choices, batches)
-        check_runnable(graph, step.nodes)
+        runners.check("jax", step)
         restored = restore(step.graph)
         summary = replace(summary, lost_weights=tuple(prepare.lost_weights(step, restored)))
         flags += ["--initialize"] if summary.lost_weights else []
         from ferry_graph.engine import trying
 
-        if doubt := trying.try_step(step, restored.shapes, {} if hosting.has_host_stage(step) else given):
+        if doubt := trying.try_step(step, restored.shapes, given):
             cause = f"it leaves sizes open, and with those that ferry tried it {doubt.cause}; --batches gives them"
             summary = replace(summary, runnable=None, why_not=cause)
     except UserError as error:
-        return replace(summary, why_not=f"it {error.cause}")
+        return replace(summary, why_not=f"it {error.cause}", instead=error.hint)
     except Exception as error:
         return replace(summary, why_not=f"ferry cannot make sense of it ({error!r:.200})")
     command = shlex.join(["ferry", "graph", "train", run, "--out=new", *flags])
@@ -103,10 +105,6 @@ def _without_step(summary: GraphSummary, graph: Graph) -> GraphSummary:
         results = [
             f"{name}:0" for name, node in graph.nodes.items() if node.inputs and not graph.consumers[name]
         ]
-    if graph.meta.HasField("object_graph_def"):
-        return replace(
-            summary, instead="it is from TensorFlow 2, which still runs it; `ferry convert` takes its weights"
-        )
     lacking = unsupported(graph, graph.needed(results))
     instead = "`ferry inspect --outline` prints its model"
     if results and not lacking:
@@ -136,7 +134,6 @@ def _with_step(summary: GraphSummary, step: Step, choices: Mapping[str, Choice])
             }
             for x in step.optimizers
         ),
-        unsupported={op: len(names) for op, names in unsupported(step.graph, step.nodes).items()},
     )
 
 

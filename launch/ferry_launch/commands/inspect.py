@@ -111,15 +111,17 @@ def _summary(found: Inspection) -> Iterator[tuple[str, str]]:
         numbers = sum(math.prod(tensor.shape) for tensor in tensors)
         dtypes = " and ".join(sorted({tensor.dtype for tensor in tensors}))
         size = decimal(sum(tensor.bytes for tensor in tensors))
-        text = f"{len(tensors):,} tensor{'s' * (len(tensors) != 1)}, {numbers:,} x {dtypes}, {size}"
+        text = (
+            f"{len(tensors):,} {'tensor' if len(tensors) == 1 else 'tensors'}, {numbers:,} x {dtypes}, {size}"
+        )
         if kind == "run position" and found.position:
             text = ", ".join(f"{name} {value}" for name, value in found.position.items())
         yield "weights" if kind == "weight" else kind, text if tensors else "none"
     if found.counter is not None:
         yield "counter", f"{found.counter}, from the folder's file of that name"
     for reason in sorted(set(found.skipped.values())):
-        first, *others = (name for name, why in found.skipped.items() if why == reason)
-        yield "not read", first + f" and {len(others)} more" * bool(others) + f": {reason}"
+        names = (name for name, why in found.skipped.items() if why == reason)
+        yield "not read", f"{some(names, limit=1)}: {reason}"
     sound = "every tensor reads, and the weights are finite" if found.verified else "names and shapes only"
     yield "checked", "FAILED" if found.problems else sound
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shlex
 from pathlib import Path
 
 import jax
@@ -60,7 +61,9 @@ def test_any_other_update_is_a_choice(habit, train):
     assert find_step(read_graph(old / "run"), update_ops=["auto"]).left_out == ("clip",)
 
 
-@pytest.mark.parametrize("kind", ["placeholder", "inverted", "variable", "resource variable", "v2"])
+@pytest.mark.parametrize(
+    "kind", ["placeholder", slow("inverted"), "variable", slow("resource variable"), slow("v2")]
+)
 def test_a_switch_is_set_to_training(habit, train, kind):
     said = train(old := habit("with_switch", kind))
     assert f"switch={'false' if kind == 'inverted' else 'true'}" in said
@@ -89,7 +92,8 @@ def test_a_setting_that_the_program_may_have_changed_is_a_choice(habit, train):
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend"), [("looped", "jax"), ("unrolled", "jax"), slow("open", "jax"), slow("open", "tf1")]
+    ("kind", "backend"),
+    [("looped", "jax"), slow("unrolled", "jax"), slow("open", "jax"), slow("open", "tf1")],
 )
 def test_a_recurrent_state_is_a_choice_and_is_carried_across_a_resume(habit, train, kind, backend):
     old = habit("recurrent", kind)
@@ -110,7 +114,7 @@ def test_weights_that_the_checkpoint_lacks_are_not_made_up_unasked(habit, train)
     train(old, "--initialize")
 
 
-@pytest.mark.parametrize("kind", ["initializer", "handle"])
+@pytest.mark.parametrize("kind", ["initializer", slow("handle")])
 def test_the_training_set_is_a_choice(cli, habit, train, kind):
     old = habit("two_datasets", kind)
     assert "training set: test, training; name" in train(old, fed=False, status=2)
@@ -121,6 +125,7 @@ def test_the_training_set_is_a_choice(cli, habit, train, kind):
     assert_unbroken(old)
 
 
+@pytest.mark.slow
 def test_whole_arrays_go_to_the_pipelines_initializer_in_each_epoch(habit, train):
     old = habit("fed_arrays")
     assert "its pipeline's settings, which would now be: rows=1" in train(old, fed=False, status=2)
@@ -183,6 +188,7 @@ def test_a_single_file_checkpoint_and_an_input_of_no_columns_train(habit, train)
     assert_unbroken(old)
 
 
+@pytest.mark.slow
 def test_a_compiled_keras_file_trains_and_comes_back_as_one(cli, habit):
     old = habit("keras")
     for last in (4, 6):
@@ -192,6 +198,33 @@ def test_a_compiled_keras_file_trains_and_comes_back_as_one(cli, habit):
     assert_unbroken(old, "new/model.h5", "unbroken.h5")
     with_code = habit("keras", True) / "model.h5"
     assert "has a Lambda layer" in cli("graph", "train", with_code, "--out=other", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [("saved", "a SavedModel"), ("saved/saved_model.pb", "a SavedModel"), ("frozen.pb", "frozen")],
+)
+def test_inspect_names_a_graph_for_serving_and_what_can_be_done_with_it(cli, habit, file, named):
+    said = cli("inspect", habit("exported") / file).stdout
+    assert (
+        named in said and "no: it has no op that trains" in said and "`ferry.load_graph` gives out:0" in said
+    )
+
+
+def test_inspect_says_only_what_it_is_sure_of_and_its_command_runs(cli, habit):
+    def graph(kind, *flags):
+        return json.loads(cli("inspect", habit("hard_to_tell", kind) / "run", "--json", *flags).stdout)[
+            "graph"
+        ]
+
+    assert graph("penalty")["optimizers"][0]["settings"] == {"learning_rate": 0.01, "epsilon": 1e-7}
+    lacking = graph("lacking")
+    assert lacking["runnable"] is False and "--backend=tf1" in lacking["instead"] and not lacking["command"]
+    assert graph("seven rows")["runnable"] is None
+    settled = graph("seven rows", f"--batches={habit('hard_to_tell', 'seven rows')}/batches.npz")
+    assert settled["runnable"] is True
+    cli(*shlex.split(settled["command"])[1:])
+    assert len(losses("new")) == 1
 
 
 def test_load_graph_gives_tensorflows_values_in_64_bits_or_refuses(habit):
