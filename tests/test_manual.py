@@ -81,6 +81,19 @@ def test_the_walk_through_runs(cli, tiny_world, name):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.tf1
+def test_the_tutorial_runs_and_ends_in_the_model_that_it_shows(spawn):
+    page = ROOT / "docs" / "tutorial.md"
+    shutil.copytree(ROOT / "examples", "examples")
+    for words in (words for block in blocks(page, "console") for words in commands(block)):
+        process = spawn(*words)
+        _, errors = process.communicate()
+        assert process.returncode == 0, errors
+    assert len(gpt2.losses("shapes")) == 200
+    assert blocks(page, "python")[0] in Path("shapes-flax/model.py").read_text("utf-8")
+
+
 def test_the_table_of_ops_is_current():
     assert op_table.PAGE.read_text("utf-8") == op_table.current_page(), "run tests/support/op_table.py"
 
