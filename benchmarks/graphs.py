@@ -60,7 +60,7 @@ def race(name, steps, dropout):
         sys.exit(f"{title}: the losses differ by {gap}, so the race was not on the same work")
     return [
         (
-            f"{title}, {rows} x {length}" + f", dropout {dropout}" * is_random,
+            f"{title}, {rows} x {length}" + (f", dropout {dropout}" if is_random else ""),
             side,
             f"{seconds:.2f} s",
             f"{seconds / found['JAX'][0]:.2f}",

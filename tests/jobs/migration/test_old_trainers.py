@@ -28,7 +28,7 @@ def words(migrate):
         shutil.rmtree("new", ignore_errors=True)
         if script:
             Path(name).write_text(script)
-        return set(shlex.split(migrate(run, *flags, *[f"--script={name}"] * bool(script))["command"]))
+        return set(shlex.split(migrate(run, *flags, *([f"--script={name}"] if script else []))["command"]))
 
     return of
 
