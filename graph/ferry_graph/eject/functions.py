@@ -202,6 +202,8 @@ class Function:
             if arg in self._names and not arg.is_activation
         ]
         scopes = [names.stem(part) for part in term.name.split("/")[-2::-1]]
+        if term.sources == {"weight"} and term.rank == 2:
+            return ["table"]
         if term.is_activation:
             return [*(f"{scope}_loss" for scope in scopes[:1] if "loss" not in scope and scope), "loss"]
         return [own, *filter(str.isidentifier, inherited[:1]), "scale" if not term.shape else "value"]
@@ -224,7 +226,9 @@ class Function:
                 f"    {targets} = {self._call(self.holder(first), first, args)}",
             ]
         path = self.holder(repeat)
-        each = names.first_free([path.rpartition(".")[2].removesuffix("s"), "layer"], self._taken(live))
+        each = names.first_free(
+            [names.stem(path.rpartition(".")[2]).removesuffix("s"), "layer"], self._taken(live)
+        )
         return [*lines, f"for {each} in {path}:", f"    {targets} = {self._call(each, first, args)}"]
 
     def _scan(self, scan: Scan, live: set[str], last_use: Mapping[Term, int]) -> list[str]:

@@ -120,7 +120,10 @@ def input_names(results: Sequence[Term], step: Step) -> dict[Term, str]:
         is_token = any(layer_of(x, layers.Embed) for x in near)
         role = "tokens" if is_token else "labels" if is_label else "images" if term.rank == 4 else "inputs"
         own = names.snake(described.feature or described.name.partition(":")[0].rpartition("/")[2])
-        is_telling = not _UNNAMED_INPUT.fullmatch(names.stem(own)) and not own.endswith(("_input", "_target"))
+        is_keras = re.fullmatch(
+            r"(dense|conv\w*|embedding|flatten|lstm|activation|probs|reshape)(_\d+)?_(input|target)", own
+        )
+        is_telling = not _UNNAMED_INPUT.fullmatch(names.stem(own)) and not is_keras
         if described not in taken:
             taken[described] = names.first_free(
                 [own if is_telling else "", "labels" if own.endswith("_target") else role], taken.values()
@@ -157,7 +160,7 @@ def value_names(ordered: Sequence[Term], outputs: Sequence[Term], fed: Mapping[T
     for term in outputs:
         is_logits = term.behind("reshape") in scored
         scopes = [names.stem(part) for part in term.name.split("/")[-2::-1]]
-        own = next((scope for scope in scopes if scope not in ("dense", "loss", "")), "")
+        own = next((scope for scope in scopes if scope not in ("dense", "loss", "einsum", "")), "")
         found[term] = (
             (f"{own}_logits".lstrip("_") if len(scored) > 1 else "logits")
             if is_logits

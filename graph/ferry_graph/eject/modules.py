@@ -159,6 +159,11 @@ class Modules:
             parts,
             rivals,
         )
+        # An encoder's blocks and a decoder's are told apart by what holds them.
+        outer = [x.block.kind for x in self._classes if any(first in each for each in x.children.values())]
+        wishes[:0] = [
+            kind + first.block.kind for kind in outer if rivals and kind.endswith(("Encoder", "Decoder"))
+        ]
         return names.first_free(wishes, {"Model", "Config", *_HELPERS, *(each.name for each in self.classes)})
 
     def _constructor(self, instance: Instance, holder: Any) -> Constructor:
@@ -236,7 +241,8 @@ class Modules:
             )
             if isinstance(holder, Repeat):
                 *settings, (depth, parameter) = settings
-                count = parameter or self._fields.text(replace(depth, name=names.stem(name)), "num")
+                coder = [part for part in self._names(first.path) if part in ("encoder", "decoder")]
+                count = parameter or self._fields.text(replace(depth, name=name), "_".join(["num", *coder]))
             texts = [
                 (setting, parameter or self._fields.text(setting, place))
                 for setting, parameter in settings

@@ -35,7 +35,7 @@ def snake(text: str) -> str:
 
 def stem(text: str) -> str:
     """Without the number that tells it from its like."""
-    return re.sub(r"(_?\d+)+$", "", snake(text))
+    return re.sub(r"^num_(\w+)s$", r"\1", re.sub(r"(_?\d+)+$", "", snake(text)))
 
 
 def camel(text: str) -> str:

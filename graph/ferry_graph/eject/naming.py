@@ -34,6 +34,15 @@ def attribute_names(holders: Sequence[Any], held: Sequence[layers.Layer]) -> lis
     """`held` are all the layers in the module, however deep."""
     common = len(terms.common_scopes(weight.variable for layer in held for weight in layer.weights.values()))
     wishes = [_wishes(holder, common) for holder in holders]
+    # Keras has no scopes, so its layers repeat their block's name: conv2_block1_1_conv, conv2_block1_1_bn.
+    named = [
+        own[-1].replace("_", "/")
+        for own, x in zip(wishes, holders, strict=True)
+        if getattr(x, "weights", None)
+    ]
+    prefix = "_".join([*terms.common_scopes(named), ""])
+    if named[1:] and any(char.isdigit() for char in prefix):
+        wishes = [[names.snake(wish.removeprefix(prefix)) or wish for wish in own] for own in wishes]
     chosen: list[str] = []
     for own in wishes:
         clear = [wish for wish in own if sum(wish in other for other in wishes) == 1]
@@ -51,7 +60,7 @@ def _wishes(holder: Any, common: int) -> list[str]:
     if isinstance(holder, Repeat):
         word = names.stem(holder.name)
         word = word if len(word) > 1 and "group" not in word else "block" if word == "h" else "layer"
-        return [word if holder.is_shared else f"{word}s"]
+        return [word if holder.is_shared else f"{word.removesuffix('s')}s"]
     if isinstance(holder, Block):
         own = "self_attention" if holder.name == "self" else names.snake(holder.name) or "block"
         return [names.stem(own) if own in _RENUMBERED else own]
@@ -103,7 +112,9 @@ def class_names(
         )
     theirs = {names.stem(name) for each in rivals for name in each}
     wishes = [
-        f"{kind}With{names.camel(name)}" for name in attributes if rivals and names.stem(name) not in theirs
+        f"{kind}With{names.camel(name)}"
+        for name in attributes
+        if rivals and names.stem(name) not in theirs and not re.search(r"\d", name)
     ][:1]
     if rivals and any(getattr(part, "step", None) for term in used for part in term.attrs.get("key", ())):
         wishes.append(f"Strided{kind}")

@@ -249,7 +249,7 @@ class Builder:
             else:
                 is_all = count == everything and not any(x.layers for x in statements if x not in set(group))
                 found += self._scoped(scope, self._grouped(group, depth + 1), is_all)
-        return self._repeats(self._unmarked(found))
+        return self._repeats(self._unmarked(self._repeats(self._residual(found))))
 
     def _scoped(self, scope: str, body: list[Statement], is_all: bool) -> list[Statement]:
         """A scope's statements as one block, unless a class would add nothing."""
@@ -277,6 +277,34 @@ class Builder:
             else [block, *after]
         )
 
+    def _residual(self, statements: list[Statement]) -> list[Statement]:
+        """Blocks for the stretches in which the data forks and joins again, if they have their like."""
+        last_read = {term: at for at, statement in enumerate(statements) for term in statement.inputs}
+        stretches: list[list[Statement]] = [[]]
+        live = {term for statement in statements[:1] for term in statement.inputs if term.is_activation}
+        for at, statement in enumerate(statements):
+            is_activation = isinstance(statement, Op) and layers.layer_of(statement.term, layers.Activation)
+            is_after_join = (
+                not stretches[-1] and len(stretches) > 1 and len(stretches[-2]) > 2 and is_activation
+            )
+            stretches[-2 if is_after_join else -1].append(statement)
+            live = {
+                x
+                for x in (*live, *statement.outputs)
+                if x.is_activation and last_read.get(x, len(statements)) > at
+            }
+            stretches += [[]] if len(live) <= 1 and stretches[-1] else []
+        blocks = {
+            at: self._block("block", stretch)
+            for at, stretch in enumerate(stretches)
+            if sum(bool(each.layers) for each in stretch) >= _LEAST_LAYERS
+        }
+        counts, found = Counter(block.form for block in blocks.values()), list[Statement]()
+        for at, stretch in enumerate(stretches):
+            is_block = at in blocks and counts[blocks[at].form] > 1
+            found += [replace(blocks[at], kind="")] if is_block else stretch
+        return found
+
     def _unmarked(self, statements: list[Statement]) -> list[Statement]:
         """Blocks for the stretches that repeat, where no scope marks them, as in Keras."""
         while True:
@@ -287,7 +315,7 @@ class Builder:
                 weighted = sum(bool(each.layers) for each in parts[0])
                 if not parts[0][0].layers or (weighted < _LEAST_LAYERS and count < 3):
                     continue
-                blocks = [self._block(f"block{at + 1}", part) for at, part in enumerate(parts)]
+                blocks = [self._block("block", part) for part in parts]
                 is_chain = all(_carried(one, other) for one, other in itertools.pairwise(blocks))
                 if is_chain and len({block.form for block in blocks}) == 1 and len(blocks[0].outputs) == 1:
                     for block in blocks:

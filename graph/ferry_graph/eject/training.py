@@ -91,9 +91,10 @@ class Training:
         self.constants = ""
         stages = [each for each in recipe.stages if each.name != "shard_sum" or shards > 1]
         joins = [each for each in stages if each.name in _JOINS]
-        if [each.name for each in joins] != ["shard_sum"] * (shards > 1) + ["accumulated"] * (
-            recipe.micro_batches > 1 and shards == 1
-        ) and (shards > 1 or recipe.micro_batches > 1):
+        needed = [
+            name for name, count in zip(_JOINS, (shards, recipe.micro_batches), strict=True) if count > 1
+        ]
+        if needed and (needed[1:] or [each.name for each in joins] != needed):
             raise Unwritable("neither sums its gradients once over its shards, nor once over micro-batches")
         self._by_rows = [name for name, each in recipe.updates.items() if each.by_rows]
         if self._by_rows and stages[0].name != "global norm":

@@ -72,7 +72,7 @@ def test_a_port_passes_with_no_map(check, name):
 
 @pytest.mark.parametrize(
     ("name", "mistake"),
-    [pytest.param(*key, marks=[pytest.mark.slow] * (key not in QUICK)) for key in MISTAKES],
+    [pytest.param(*key, marks=() if key in QUICK else pytest.mark.slow) for key in MISTAKES],
 )
 def test_a_mistake_is_reported_in_its_layer(check, name, mistake):
     scope, module, trap = MISTAKES[name, mistake]

@@ -83,7 +83,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 def activation(root: Term) -> tuple[Term, str, float | None] | None:
     """Its input, its name, and the slope of a leaky ReLU."""
     for x, *others in filter(None, cuts(root, most=14)):
-        if others or x is root or x.dtype.kind != "f":
+        if others or x is root or x.dtype.kind != "f" or root.dtype != x.dtype:
             continue
         slope = short(-value(root, {x: -1.0}))
         known = ACTIVATIONS | (

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ferry_graph.analysis.model import patterns, rewriting, terms
+from ferry_graph.analysis.model.attention import attention
 from ferry_graph.analysis.model.layers import (
     Activation,
-    Attention,
     BatchNorm,
     Conv,
     Dense,
@@ -29,9 +29,7 @@ from ferry_graph.analysis.model.layers import (
 )
 from ferry_graph.analysis.model.patterns import computes, cuts, probes, short, value
 from ferry_graph.analysis.model.simplify import simplify
-from ferry_graph.analysis.model.terms import ELEMENTWISE, Shape, Term, elementwise, make, reshape, transpose
-
-_HIDDEN = -1e3  # a score that is lowered by more than this has no share in a softmax
+from ferry_graph.analysis.model.terms import ELEMENTWISE, Shape, Term, make, reshape
 
 
 @dataclass(frozen=True)
@@ -310,63 +308,6 @@ def _cross_entropy(term: Term) -> Term | None:
     return None
 
 
-def _attention(term: Term) -> Term | None:
-    """Its result, with the heads before the positions."""
-    if term.op != "matmul" or term.rank != 4:
-        return None
-    weights, v = term.args
-    dropout = layer_of(weights, Dropout)
-    softmax = weights.args[0] if dropout and not dropout.shared else weights
-    if softmax.op != "softmax" or not (found := _scores(softmax.args[0])):
-        return None
-    product, scale, causal, extra = found
-    q, factor = patterns.scaling(product.args[0])
-    k = terms.swapped(product.args[1])
-    if (
-        any(x.rank != 4 or x.op != "transpose" or x.shape[:2] != term.shape[:2] for x in (q, k, v))
-        or v.shape[3] != q.shape[3]
-    ):
-        return None
-    batch, heads, length, width = term.shape
-    q, k, v = (reshape(transpose(x, [0, 2, 1, 3]), (batch, x.shape[2], heads * width)) for x in (q, k, v))
-    if not math.isclose(rest := scale * factor * math.sqrt(width), 1, rel_tol=1e-6):
-        q = elementwise("mul", q, rest)
-    takes = None if extra is None else "mask" if extra.dtype == terms.BOOL else "bias"
-    layer = Attention(heads, causal, takes, dropout and dropout.rate)
-    joined = applied(layer, q, q, k, v, *filter(None, [extra]), node=weights.name)
-    return transpose(reshape(joined, (batch, length, heads, width)), [0, 2, 1, 3])
-
-
-def _scores(scores: Term) -> tuple[Term, float, bool, Term | None] | None:
-    """The product of queries and keys, its scale, whether it is causal, and any other mask or bias."""
-    for edge in cuts(scores, lambda term: not term.is_activation, 8):
-        products = [term for term in edge if term.is_activation]
-        if len(products) == 1 and products[0].op == "matmul":
-            low, high = (value(scores, {products[0]: x}) for x in (0.0, 1.0))
-            scale, visible = short((high - low).max(), 7), low > _HIDDEN
-            is_causal = (
-                visible.ndim > 1
-                and visible.shape[-1] == visible.shape[-2]
-                and (visible == np.tri(visible.shape[-1])).all()
-            )
-            shown = np.where(visible, value(scores, {products[0]: -50.0}), -50 * scale)
-            if (is_causal or visible.all()) and np.allclose(shown, -50 * scale, rtol=1e-5):
-                return products[0], scale, bool(is_causal), None
-    splits: list[tuple[Term, Term]] = []
-    if scores.op in ("add", "sub"):
-        splits = [
-            (scores.args[0], scores.args[1] if scores.op == "add" else elementwise("neg", scores.args[1]))
-        ]
-    elif scores.op == "where" and (scores.args[2].number or 0) < _HIDDEN:
-        splits = [(scores.args[1], scores.args[0])]
-    elif scores.op == "where" and (scores.args[1].number or 0) < _HIDDEN:
-        splits = [(scores.args[2], elementwise("logical_not", scores.args[0]))]
-    for rest, extra in splits:
-        if (found := _scores(rest)) and not found[3]:
-            return *found[:3], extra
-    return None
-
-
 def _plain_uses(
     owners: dict[str, Layer], constants: dict[str, np.ndarray], states: Collection[str]
 ) -> Callable[[Term], Term | None]:
@@ -407,5 +348,5 @@ def find_layers(
 
     rules = (finder.mode, finder.embedding, finder.lstm, finder.norm, finder.product)
     roots = rewriting.rewrite_largest(roots, (*rules, _softmax, _cross_entropy, _activation, _dropout))
-    roots = simplify(rewriting.rewrite(roots, [_attention]))
+    roots = simplify(rewriting.rewrite(roots, [attention]))
     return simplify(rewriting.rewrite(roots, [_plain_uses(finder.owners, constants, states)])), constants

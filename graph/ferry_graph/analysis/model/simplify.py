@@ -118,11 +118,37 @@ def _arithmetic(term: Term) -> Term | None:
             return term.args[1 - at]
     if term.op == "matmul" and is_one(term.args[0].shape[-1]) and "weight" not in term.args[1].sources:
         return elementwise("mul", *term.args)
+    if term.op == "pow" and term.args[1].number in (0.5, -0.5) and term.shape:
+        return elementwise("sqrt" if term.args[1].number == 0.5 else "rsqrt", term.args[0])
     if term.op in REDUCTIONS and not term.shape and term.args[0].op == "reshape":
         return terms.reduce(term.op, term.args[0].args[0], range(term.args[0].args[0].rank))
     if term.op == "cast" and term.args[0].op == "cast" and term.args[0].args[0].dtype == terms.BOOL:
         flags = term.args[0].args[0]
         return flags if term.dtype == terms.BOOL else term.with_args(flags)
+    return None
+
+
+def split_and_joined(term: Term) -> Term | None:
+    """The split whose parts this concatenates, all and in order."""
+    if term.op != "concat" or term.args[0].op != "item" or (whole := term.args[0].args[0]).op != "split":
+        return None
+    parts = [(x.op, x.args[:1], x.attrs.get("at")) for x in term.args]
+    return whole if parts == [("item", (whole,), at) for at in range(len(whole["results"]))] else None
+
+
+def _splits(term: Term) -> Term | None:
+    """A split and a concatenation that undo each other."""
+    if (whole := split_and_joined(term)) and whole["axis"] == term["axis"]:
+        return whole.args[0]
+    if (
+        term.op == "item"
+        and (split := term.args[0]).op == "split"
+        and (joined := split.args[0]).op == "concat"
+    ):
+        fits = joined["axis"] == split["axis"] and [x.shape for x in joined.args] == [
+            x for x, _ in split["results"]
+        ]
+        return joined.args[term["at"]] if fits else None
     return None
 
 
@@ -438,6 +464,7 @@ _RULES = (
     _layouts,
     _transposed_units,
     _arithmetic,
+    _splits,
     _blends,
     _batch_major,
     _implicit_broadcasts,

@@ -50,6 +50,13 @@ def combine(op: str, left: int, right: int) -> int:
         return value
     if op == "mul":
         return product([left, right])
+    symbols = [[x for x in factors([side]) if isinstance(x, Size)] for side in (left, right)]
+    numbers = [math.prod(x for x in factors([side]) if not isinstance(x, Size)) for side in (left, right)]
+    if op in ("add", "sub", "floordiv") and same(*symbols):  # multiples of one size
+        count = _SIZE_OPS[op](*numbers)
+        return count if op == "floordiv" or not count else product([count, *symbols[0]])
+    if op == "floordiv" and not symbols[1] and numbers[0] % numbers[1] == 0 and right != 1:
+        return product([numbers[0] // numbers[1], *symbols[0]])
     is_neutral = not isinstance(right, Size) and (op, right) in (("add", 0), ("sub", 0), ("floordiv", 1))
     return left if is_neutral else Size(value, op, left, right)
 
