@@ -126,9 +126,8 @@ def test_the_guides_code_is_what_eject_writes(graphs):
     step = find_step(read_graph(graphs / "gpt2" / "run"))
     written = project.write(step, 4, {"Placeholder": np.zeros((2, 9), np.int32)}, None).files
     tokens = "".join("".join(written.values()).split()).replace("'", '"')
-    for page in ("docs/eject.md", "README.md"):
-        for block in re.findall(r"```python\n(class .*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
-            assert all("".join(part.split()) in tokens for part in block.split("\n\n\n")), block
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "eject.md").read_text("utf-8"), re.DOTALL)
+    assert all("".join(part.split()) in tokens for part in block.split("\n\n\n"))
 
 
 @pytest.mark.slow

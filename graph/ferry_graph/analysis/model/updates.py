@@ -179,7 +179,8 @@ class HandWritten:
         ]
         formula = tuple((term.op if term is not gradient else "", term.number) for term in inside)
         if formula not in self._known:
-            self._known[formula] = self._search(weight, slots, new, gradient, rates)
+            tries = (self._search(weight, slots, new, gradient, rates, offset) for offset in self._offsets)
+            self._known[formula] = next(filter(None, tries), None)
         if not (found := self._known[formula]):
             return None
         chain, fields, order, rate, offset = found
@@ -200,13 +201,17 @@ class HandWritten:
         new: Mapping[Term, Term],
         gradient: Term,
         rates: Sequence[Term],
+        offset: int,
     ) -> Any:
+        """`offset` is how many more steps a bias correction would have counted than the run."""
         # Some of the probes are tiny, so that an epsilon shows.
         shape = (12, *[2] * (weight.rank - 1))[: weight.rank or 1]
         w, g, *held = patterns.probes(2 + len(slots), shape)
         sizes = np.geomspace(1e-9, 1, 12).reshape(-1, *[1] * (len(shape) - 1))
         g, held = g * sizes, [each * sizes**2 for each in held]
-        fixed = {term: _PROBE_RATE for term in rates if term.op == "input"} | {self._step: _PROBE_STEP}
+        fixed = {term: _PROBE_RATE for term in rates if term.op == "input"} | {
+            self._step: _PROBE_STEP - offset
+        }
         idle = fixed | dict.fromkeys([weight, gradient, *slots], 0.0)
         decays = [short(value(new[slot], idle | {slot: 1.0})) for slot in slots]
         numbers = sorted({short(term.number) for term in rates if term.number})
@@ -217,7 +222,7 @@ class HandWritten:
                 given |= {term: _PROBE_RATE} if term.number is None else {}
                 seen.append([value(new[weight], given) - w, *(value(new[slots[at]], given) for at in order)])
             for fields, chain in _rules([decays[at] for at in order], numbers):
-                for (rate, term), offset in itertools.product(enumerate(rates), self._offsets):
+                for rate, term in enumerate(rates):
                     state = {name: held[at] for name, at in zip(fields, order, strict=True)}
                     with np.errstate(all="ignore"):
                         change = _run(
@@ -225,7 +230,7 @@ class HandWritten:
                             w,
                             g,
                             state,
-                            _PROBE_STEP + offset + 1,
+                            _PROBE_STEP + 1,
                             _PROBE_RATE if term.number is None else abs(term.number),
                         )
                         pairs = zip(seen[rate], [change, *state.values()], (1e-14, 0, 0), strict=False)
