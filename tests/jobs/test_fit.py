@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -81,6 +82,23 @@ def test_a_saved_graph_is_measured_from_its_shapes(cli, tf1, workdir):
     result = json.loads(cli("tpu", "fit", "model.meta", "--accelerator_type=v2-8", "--fsdp", "--json").stdout)
     assert (result["fits"], result["devices"], result["estimated"]) == (True, 8, not compiler.is_installed())
     assert result["state"] == 2 * 3 * 4 * (128 * 128 / 8 + 128) < result["needed"]
+
+
+@pytest.mark.slow
+@pytest.mark.tf1
+@pytest.mark.servers
+def test_a_script_is_measured_at_its_first_training_call(cli, workdir):
+    example = Path(__file__).parents[2] / "examples" / "tpu_loop.py"
+    result = json.loads(
+        cli("tpu", "fit", example, "--accelerator_type=v3-8", "--json", "--", "--tpu=a").stdout
+    )
+    weights = 3 * 32 + 33 * 32 + 33 * 3
+    assert (result["fits"], result["devices"], result["state"]) == (
+        True,
+        8,
+        pytest.approx(12 * weights, abs=64),
+    )
+    assert not list(workdir.iterdir())
 
 
 def stand_in(trainer, arguments):

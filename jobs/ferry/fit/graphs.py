@@ -1,16 +1,18 @@
-"""A saved graph's step, compiled from shapes alone."""
+"""The step of a saved graph or of a script, compiled from shapes alone."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ferry.fit.options import GraphJob
+from ferry.backends import packages, tf1_runtime
+from ferry.fit.options import Devices, GraphJob, ScriptJob
 from ferry.fit.steps import Flags, sharding_helps
 from ferry.graph import prepare
 from ferry_core import events, options
@@ -18,65 +20,72 @@ from ferry_core.accelerators import Accelerator, Memory
 from ferry_core.errors import UserError
 from ferry_core.hardware import precision_for
 from ferry_graph import Computation, Input, check_runnable
-from ferry_graph.analysis.shards import per_core
 
 
 @dataclass(frozen=True)
 class GraphStep:
     accelerator: Accelerator
-    job: GraphJob
+    job: GraphJob | ScriptJob
 
     @classmethod
-    def of(cls, accelerator: Accelerator, job: GraphJob, emit: events.Emit) -> GraphStep:
-        """Refuses what it can before a compiler starts."""
+    def of(cls, accelerator: Accelerator, job: GraphJob | ScriptJob, emit: events.Emit) -> GraphStep:
+        """Does what needs the network, and refuses what it can, before a compiler starts."""
+        if isinstance(job, ScriptJob):
+            tf1_runtime.ensure(emit)
+            packages.ensure(job.program.with_, job.program.as_of, emit)
+            return cls(accelerator, job)
         graph = prepare.open_graph(job.run, emit)
         _batch(prepare.choose_step(graph, job.choices, emit)[0], job)
         return cls(accelerator, dataclasses.replace(job, run=str(graph.path)))
 
     def request(self) -> tuple[str, tuple[Any, ...]]:
-        return f"{__name__}:measure_saved", (self.accelerator, self.job)
+        function = "scripts:measure" if isinstance(self.job, ScriptJob) else "graphs:measure_saved"
+        return f"ferry.fit.{function}", (self.accelerator, self.job)
 
     def changed(self, flags: Flags) -> GraphStep:
         return dataclasses.replace(self, job=options.override(self.job, **flags))
 
     def lighter(self, memory: Memory) -> Flags:
         """All else is the graph's to decide."""
-        return {"fsdp": True} if sharding_helps(memory, memory.devices) and not self.job.fsdp else {}
+        return {"fsdp": True} if sharding_helps(memory, memory.devices) and not self.job.devices.fsdp else {}
 
 
 def measure_saved(accelerator: Accelerator, job: GraphJob) -> Memory:
     """This runs in the compiler's process."""
+    from ferry_graph import engine
+
     step, _ = prepare.choose_step(prepare.open_graph(job.run, events.ignore), job.choices, events.ignore)
     check_runnable(step.graph, step.nodes)
-    return measure(accelerator, step, step.feeds(_batch(step, job)), job)
+    variables: dict[str, Any] = {name: step.graph.variables[name] for name in step.variables}
+    if open_shapes := [name for name, each in variables.items() if each.shape is None or None in each.shape]:
+        variables |= engine.initial_state(step.graph, open_shapes)
+    return measure(accelerator, step, variables, step.feeds(_batch(step, job)), job.devices)
 
 
 def measure(
-    accelerator: Accelerator, step: Computation, feeds: list[dict[str, Any]], job: GraphJob
+    accelerator: Accelerator,
+    step: Computation,
+    variables: Mapping[str, Any],
+    feeds: list[dict[str, Any]],
+    asked: Devices,
+    atomic: bool = False,
 ) -> Memory:
     from ferry_graph import engine
     from ferry_jax import fit
     from ferry_jax.layout import Layout
 
-    graph, layout_for = step.graph, functools.partial(Layout, fsdp=job.fsdp)
-    devices = fit.devices_of(accelerator, job.max_cores)
-    session = engine.Session(graph, {}, 0, devices, precision_for(job.precision), layout=layout_for)
-    variables: dict[str, Any] = {name: graph.variables[name] for name in step.variables}
-    open_shapes = [name for name, each in variables.items() if each.shape is None or None in each.shape]
-    variables |= engine.initial_state(graph, open_shapes) if open_shapes else {}
-    layout, slices = (
-        layout_for(session.devices),
-        {x for group in per_core(graph.nodes, step.nodes).values() for x in group},
+    devices, layout_for = (
+        fit.devices_of(accelerator, asked.max_cores),
+        functools.partial(Layout, fsdp=asked.fsdp),
     )
+    session = engine.Session(step.graph, {}, 0, devices, precision_for(asked.precision), atomic, layout_for)
+    layout = layout_for(session.devices)
 
     def held(name: str) -> float:
-        shape = variables[name].shape
-        share = (
-            math.prod(shape) / len(layout.devices)
-            if name in slices
-            else math.prod(layout.state(shape).shard_shape(shape))
-        )
-        return share * variables[name].dtype.itemsize
+        shape, width = variables[name].shape, variables[name].dtype.itemsize
+        if name in session.variables.per_core:
+            return width * math.prod(shape) / len(layout.devices)
+        return width * math.prod(layout.state(shape).shard_shape(shape))
 
     state = round(sum(map(held, variables)))
     return fit.measure(accelerator, layout, state, lambda: session.lower(step, variables, feeds))

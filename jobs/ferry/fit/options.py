@@ -1,4 +1,4 @@
-"""The flags of `ferry tpu fit`: its own, and those of both trainers and of a saved graph."""
+"""The flags of `ferry tpu fit`: its own, and those of both trainers, a saved graph and a script."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from ferry.gpt2 import presets
 from ferry.graph.options import Choices
+from ferry.scripts.options import Script
 from ferry_core import accelerators, options
 from ferry_core.accelerators import Accelerator
 from ferry_core.errors import UserError
@@ -25,11 +26,31 @@ class Target:
     accelerator_type: str = option(REQUIRED, "Such as v2-8, v4-16, v5litepod-16 or v6e-8.")
     trainer: str | None = option(
         None,
-        "gpt2, swag, or an old run with a saved graph. "
+        "gpt2, swag, an old run with a saved graph, or a script. "
         "Default: swag if a flag or the model is SWAG's alone, else gpt2.",
         positional=True,
     )
     json: bool = option(False, "Print the result as JSON.")
+
+
+@dataclass(frozen=True)
+class Devices:
+    """For a graph or a script."""
+
+    max_cores: int | None = option(None, "Devices to use on each host.", minimum=1)
+    precision: str | None = precision_option()
+    fsdp: bool = option(False, "Shard weights and optimizer state over the devices.")
+
+
+@dataclass(frozen=True)
+class ScriptFlags:
+    """A script."""
+
+    script: tuple[str, ...] = option(
+        (), "After a bare --: the script's own words, or -m MODULE and those.", rest=True
+    )
+    with_: tuple[str, ...] = option((), "Packages, or a requirements file, that the script needs.")
+    as_of: str | None = option(None, "Install the packages as they were on this day.")
 
 
 @dataclass(frozen=True)
@@ -42,9 +63,13 @@ class GraphJob:
         None, "The first size of an input, if the graph leaves it open.", minimum=1
     )
     sample_ctx: int | None = option(None, "The second.", minimum=1)
-    max_cores: int | None = option(None, "Devices to use on each host.", minimum=1)
-    precision: str | None = precision_option()
-    fsdp: bool = option(False, "Shard weights and optimizer state over the devices.")
+    devices: Devices = group(Devices)
+
+
+@dataclass(frozen=True)
+class ScriptJob:
+    program: Script = group(Script)
+    devices: Devices = group(Devices)
 
 
 _BERT_NAME = re.compile(r"cased_L-\d+_H-\d+|(^|/)bert-[\w-]+$")  # Google's, and the Hub's
@@ -58,6 +83,7 @@ class Flags:
     target: Target = group(Target)
     gpt2: Job = group(Job)
     swag: Any = group(_SwagOnly)
+    script: ScriptFlags = group(ScriptFlags)
     graph: Any = group(
         options.without(Choices, Job, "A saved graph's step, where the graph leaves a choice.")
     )
@@ -66,7 +92,7 @@ class Flags:
 @dataclass(frozen=True)
 class FitJob:
     accelerator: Accelerator
-    training: Job | SwagJob | GraphJob
+    training: Job | SwagJob | GraphJob | ScriptJob
     json: bool = False
 
 
@@ -76,6 +102,9 @@ def build(flags: Mapping[str, Any]) -> FitJob:
     accelerator.topology()
     if rest.get("backend") == "tf1":
         raise UserError("only JAX's step can be compiled without a TPU", hint="leave out --backend=tf1")
+    if rest.get("script") or str(target.trainer).endswith(".py"):
+        words = [*filter(None, [target.trainer]), *rest.get("script", ())]
+        return FitJob(accelerator, options.build(ScriptJob, {**rest, "script": words}), target.json)
     if target.trainer not in (None, "gpt2", "swag"):
         return FitJob(accelerator, options.build(GraphJob, {**rest, "run": target.trainer}), target.json)
     names_bert = _BERT_NAME.search(str(rest.get("model_name", "")))

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 def fit(job: FitJob) -> int:
     """Say whether training fits a TPU's memory, without a TPU.
 
-    Takes an old run with a saved graph, or the flags of `ferry gpt2 train` or `ferry swag run`, and compiles
-    the JAX step with the real TPU compiler. Without that, it estimates. No data or weights are needed. If the
-    step does not fit, the exit status is 1, and lighter settings are compiled until one does.
+    Takes an old run with a saved graph, a script, or the flags of `ferry gpt2 train` or `ferry swag run`, and
+    compiles the JAX step with the real TPU compiler. Without that, it estimates. If the step does not fit,
+    the exit status is 1, and lighter settings are compiled until one does.
     """
     from ferry.fit import search
     from ferry_launch import console

@@ -80,8 +80,9 @@ def install(system: System) -> None:
         original(self, *args, **kwargs)
         self.steps_per_run = 1  # more would be a loop on the host around the TPU's computation
 
-    # It keeps a remote worker alive.
-    session_support.GracefulShutdownHook = lambda *_, **__: tf.train.SessionRunHook()
+    # These watch over remote workers.
+    for name in ("GracefulShutdownHook", "ShutdownLameWorkers", "RestartComputation"):
+        setattr(session_support, name, lambda *_, **__: tf.train.SessionRunHook())
 
 
 def _ask_no_cloud(system: System) -> None:

@@ -5,6 +5,7 @@ A program's own copy of `tpu_estimator.py` keeps its loops and its threads. Only
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import types
@@ -30,13 +31,13 @@ _STATE_FORMAT = 1
 
 def install(ferry: Link, setup: Setup, system: System) -> None:
     _size_the_system(ferry, setup, system)
-    _run_one_step_a_call()
+    _run_one_step_a_call(leaves_no_trace=bool(setup.compared_steps))
     _evaluate_every_shard()
 
     @around(tf.train.Saver, "save")
     def save(original: Any, self: Any, sess: Any, *args: Any, **kwargs: Any) -> Any:
         loop = getattr(getattr(sess, "graph", None), "ferry_loop", None)
-        if loop and not setup.compared_steps:
+        if loop:
             loop.save(sess)
         return original(self, sess, *args, **kwargs)
 
@@ -44,10 +45,17 @@ def install(ferry: Link, setup: Setup, system: System) -> None:
 def _size_the_system(ferry: Link, setup: Setup, system: System) -> None:
     @around(tpu_context, "_get_tpu_context")
     def create(
-        original: Any, config: Any, train: Any, evaluate: Any, predict: Any, use_tpu: Any, *args: Any
+        original: Any,
+        config: Any,
+        train: Any,
+        evaluate: Any,
+        predict: Any,
+        use_tpu: Any,
+        eval_on_tpu: Any,
+        embedding: Any = None,
     ) -> Any:
         if use_tpu:
-            if any(args[1:]):
+            if embedding:
                 ferry.refuse("uses TPUEstimator's embedding_config_spec, which ferry does not cover")
             given = config.tpu_config
             width = given.num_cores_per_replica or 1
@@ -56,7 +64,7 @@ def _size_the_system(ferry: Link, setup: Setup, system: System) -> None:
             # How a shard's input was split among its cores does not change its result.
             config._tpu_config = given._replace(num_shards=shards, input_partition_dims=None)
             system.cores = shards * width
-        return original(config, train, evaluate, predict, use_tpu, *args)
+        return original(config, train, evaluate, predict, use_tpu, eval_on_tpu, embedding)
 
     def system_of(context: Any) -> System:
         given = context._config.tpu_config
@@ -78,7 +86,7 @@ def _size_the_system(ferry: Link, setup: Setup, system: System) -> None:
     )
 
 
-def _run_one_step_a_call() -> None:
+def _run_one_step_a_call(leaves_no_trace: bool) -> None:
     module = tpu_estimator
     module.util_lib = types.SimpleNamespace(**vars(util))
     around(module.util_lib, "parse_iterations_per_loop")(
@@ -90,7 +98,9 @@ def _run_one_step_a_call() -> None:
     module._wrap_computation_in_while_loop = lambda device, op_fn: op_fn()
     module._wrap_computation_in_while_loop_with_stopping_signals = lambda device, op_fn: op_fn()["ops"]
     module._sync_variables_ops = lambda _: [tf.no_op()]  # weights are checked as they are saved
-    module.TPUInfeedOutfeedSessionHook = module.TPUInfeedOutfeedSessionHookForPrediction = _Loop
+    module.TPUInfeedOutfeedSessionHook = module.TPUInfeedOutfeedSessionHookForPrediction = functools.partial(
+        _Loop, leaves_no_trace
+    )
     module.InstallSignalHandlerHook = tf.train.SessionRunHook  # which would take Ctrl-C
 
 
@@ -113,7 +123,13 @@ class _Loop(tf.train.SessionRunHook):
     """
 
     def __init__(
-        self, ctx: Any, enqueue_ops: Any, dequeue_ops: Any, outfeed_every_n_steps: int = 1, **_: Any
+        self,
+        leaves_no_trace: bool,
+        ctx: Any,
+        enqueue_ops: Any,
+        dequeue_ops: Any,
+        outfeed_every_n_steps: int = 1,
+        **_: Any,
     ):
         graph, self._every, self._taken = tf.get_default_graph(), outfeed_every_n_steps, 0
         for op in graph.get_operations():
@@ -122,13 +138,16 @@ class _Loop(tf.train.SessionRunHook):
         self._always, self._sometimes = tf.nest.flatten(enqueue_ops), dequeue_ops
         if isinstance(dequeue_ops, dict):  # in training
             self._always.append(dequeue_ops.get("__force_dequeue"))
-            self._sometimes = dequeue_ops.get("host_call")
-        self._writers = tpu_estimator._OutfeedHostCallHook([])  # which opens and flushes those of summaries
+            self._sometimes = None if leaves_no_trace else dequeue_ops.get("host_call")
+        # It opens and flushes the writers of summaries.
+        self._writers = (
+            tf.train.SessionRunHook() if leaves_no_trace else tpu_estimator._OutfeedHostCallHook([])
+        )
         length = util.parse_iterations_per_loop(ctx.config.tpu_config.iterations_per_loop)
         self._trains = ctx.mode == tf.estimator.ModeKeys.TRAIN
         self._length = length.value if self._trains and length.unit == "count" else None
         self._folder, self._copies = ctx.config.model_dir, []
-        graph.ferry_loop = self if self._trains else None
+        graph.ferry_loop = self if self._trains and not leaves_no_trace else None
 
     def begin(self) -> None:
         self._writers.begin()
