@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from ferry import backends
 from ferry.gpt2 import start
-from ferry.gpt2.evaluation import eval_gpt2, perplexity, scoring
+from ferry.gpt2.evaluation import eval_gpt2, perplexity
 from ferry_core import events
 from ferry_core.errors import JobFailed, UserError
+from ferry_core.gpt2 import scoring
 from ferry_core.gpt2.member import Scores
 from ferry_tokenize.bpe import Bpe
 from support import gpt2

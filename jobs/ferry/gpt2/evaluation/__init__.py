@@ -6,11 +6,12 @@ import dataclasses
 from typing import Any
 
 from ferry.gpt2 import start
-from ferry.gpt2.evaluation import hellaswag, lambada, perplexity, scoring
+from ferry.gpt2.evaluation import hellaswag, lambada, perplexity
 from ferry.gpt2.inference_options import EvalJob
 from ferry.runs import buckets
 from ferry_core import events, options
 from ferry_core.errors import UserError, as_given
+from ferry_core.gpt2 import scoring
 
 TASKS = {"perplexity": perplexity.read, "lambada": lambada.read, "hellaswag": hellaswag.read}
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferry.gpt2.evaluation import questions
-from ferry.gpt2.evaluation.scoring import EvalSet, Passage, Scored
 from ferry.gpt2.inference_options import EvalJob
 from ferry.gpt2.start import Trained
 from ferry_core import events, textfiles
 from ferry_core.errors import UserError
+from ferry_core.gpt2.scoring import EvalSet, Passage, Scored
 
 ENDINGS = 4
 PROTOCOL = (

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ferry.gpt2.evaluation import questions
-from ferry.gpt2.evaluation.scoring import EvalSet, Passage, Scored, perplexities
 from ferry.gpt2.inference_options import EvalJob
 from ferry.gpt2.start import Trained
 from ferry_core import events
 from ferry_core.errors import UserError
+from ferry_core.gpt2.scoring import EvalSet, Passage, Scored, perplexities
 
 PROTOCOL = (
     "lm-evaluation-harness's lambada_openai. The last word is what follows the last space. A row is right if "

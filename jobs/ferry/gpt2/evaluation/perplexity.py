@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ferry.data import datasets
-from ferry.gpt2.evaluation.scoring import EvalSet, Passage, Scored, perplexities
 from ferry.gpt2.inference_options import EvalJob
 from ferry.gpt2.start import Trained
 from ferry_core import events, tokens
 from ferry_core.errors import UserError
+from ferry_core.gpt2.scoring import EvalSet, Passage, Scored, perplexities
 from ferry_tokenize.bpe import Bpe
 
 MAX_WINDOWS = 2_000_000

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ferry.gpt2.evaluation.scoring import Passage
 from ferry.gpt2.inference_options import EvalJob
 from ferry_core import textfiles
 from ferry_core.errors import UserError
+from ferry_core.gpt2.scoring import Passage
 from ferry_tokenize.bpe import Bpe
 
 T = TypeVar("T")

@@ -6,8 +6,7 @@ import collections
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -59,7 +58,7 @@ def score(
         rows = [_branched_row(passages, range(first, first + endings)) for first in range(0, count, endings)]
     done, total = 0, sum(len(row.by_token[0]) for row in rows)
     for batch, arrays in batches(rows, batch_tokens):
-        for row, losses, greedy in zip(batch, *method(*arrays), strict=False):
+        for row, losses, greedy in zip(batch, *method(*arrays)):
             for index, span in row.spans.items():
                 scored.loss[index] = losses[span].sum(dtype=np.float64)
                 scored.all_greedy[index], scored.last_greedy[index] = greedy[span].all(), greedy[span][-1]
@@ -82,7 +81,7 @@ def plain_rows(passages: Sequence[Passage]) -> list[Row]:
 def _branched_row(passages: Sequence[Passage], indices: Sequence[int]) -> Row:
     """The tokens that the passages share, and then the rest of each. Equal passages get equal scores."""
     keys = {index: (tuple(passages[index].tokens.tolist()), passages[index].scored) for index in indices}
-    columns = zip(*(ids[:-1] for ids, _ in keys.values()), strict=False)
+    columns = zip(*(ids[:-1] for ids, _ in keys.values()))
     shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
     tokens, branches = list(keys[indices[0]][0][:shared]), [0] * shared
     sources: list[int] = []
