@@ -200,7 +200,9 @@ class _Mirror:
         except TakenOver:
             raise
         except (JobFailed, UserError) as error:
-            copy = f"; until the run is started again, {self.folder} holds it" * (self._host.count == 1)
+            copy = (
+                f"; until the run is started again, {self.folder} holds it" if self._host.count == 1 else ""
+            )
             raise JobFailed(f"could not save {url}: {error}{copy}") from error
         if self._host.is_first:  # only the first host learns when the checkpoint is whole
             self._superseded = (self._superseded | pruned) - {checkpoint}

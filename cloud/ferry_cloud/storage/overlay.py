@@ -67,7 +67,7 @@ class Overlay:
                 self._fetch(url, path, use)
                 with contextlib.suppress(FileExistsError, NotADirectoryError):  # a bucket needs no folders
                     path.parent.mkdir(parents=True, exist_ok=True)
-        return [str(path) + "/" * url.endswith("/") for url, path in zip(urls, paths, strict=True)]
+        return [f"{path}/" if url.endswith("/") else str(path) for url, path in zip(urls, paths, strict=True)]
 
     def open(self, path: str) -> str:
         """The file to read in place of one that may be streamed."""

@@ -164,7 +164,7 @@ def latest_checkpoint(bucket: Bucket, folder: str, entries: Sequence[Entry]) -> 
             if relative == "checkpoint" and entry.size <= _MAX_SIDE_BYTES:
                 bucket.download(entry.key, stand_in)
             else:
-                stand_in.write_bytes(b"." * bool(entry.size))  # of the others, only emptiness counts
+                stand_in.write_bytes(b"." if entry.size else b"")  # of the others, only emptiness counts
         try:
             found = find_checkpoint(Path(scratch))
         except UserError as error:

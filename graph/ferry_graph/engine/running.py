@@ -18,7 +18,7 @@ from ferry_core import xla
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import opsets, platforms, saving
 from ferry_graph.analysis.shards import per_core
-from ferry_graph.analysis.step import Computation, Step, may_write
+from ferry_graph.analysis.step import Computation, may_write
 from ferry_graph.engine.shards import Spread
 from ferry_graph.engine.store import Group, LayoutFor, Replicated, Store, put, rows
 from ferry_graph.engine.tracing import Outcome, run_calls
@@ -157,10 +157,12 @@ class Session:
         """Copies of these variables on the host. On a pod, every host must ask."""
         return self.variables.read(names)
 
-    def train(self, step: Step, batch: Mapping[str, Any], number: int, fetches: Sequence[str] = ()) -> Result:
-        """One step, which `Step.feeds` checks `batch` for. `number` and the seed decide its random draws.
+    def train(
+        self, step: Computation, batch: Mapping[str, Any], number: int, fetches: Sequence[str] = ()
+    ) -> Result:
+        """One step, which `step.feeds` checks `batch` for. `number` and the seed decide its random draws.
 
-        The result has `step.loss`, `step.learning_rate` and `fetches`, which go with the last call.
+        The result has the step's own fetches, such as its loss, and `fetches`, which go with the last call.
         """
         *others, last = step.calls
         last = replace(last, fetches=(*last.fetches, *map(tensor_name, fetches)))

@@ -306,7 +306,7 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
         added.attr["value"].CopyFrom(attribute(value))
         node.input[at] = f"{added.name}:output:0" if scope else added.name
 
-    draws = seeding.is_random(op) or op.startswith("RandomShuffleQueue")
+    draws = opsets.is_random(op) or op.startswith("RandomShuffleQueue")
     if draws and not any(Attributes(node.attr).get(key) for key in ("seed", "seed2")):
         node.attr["seed"].i = own
     if queues.is_queue(node):  # one thread fills it and empties it, so it must never be full
@@ -325,7 +325,7 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
     called = (
         each for name in Attributes(node.attr).functions() for each in graph.functions[name].nodes.values()
     )
-    if op in _PARALLEL_CALLS and any(seeding.is_random(each.op) for each in graph.with_functions(called)):
+    if op in _PARALLEL_CALLS and any(opsets.is_random(each.op) for each in graph.with_functions(called)):
         give(_PARALLEL_CALLS[op], np.array(1, np.int32 if op == "ParallelMapDataset" else np.int64))
         return True
     return False

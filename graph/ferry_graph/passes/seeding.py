@@ -29,7 +29,6 @@ _STATELESS = {
     "RandomUniformInt": ("StatelessRandomUniformInt", "Tout T"),
     "Multinomial": ("StatelessMultinomial", "output_dtype T"),
 }
-is_random = opsets.is_random
 
 
 def number_for(*parts: object) -> int:
@@ -104,7 +103,7 @@ def seeded(step: C) -> C:
 
 def stateful(step: Computation) -> list[Node]:
     """The random ops of a step and of its functions that draw from TensorFlow's own state."""
-    return [node for node in step.graph.with_functions(step.nodes) if is_random(node.op)]
+    return [node for node in step.graph.with_functions(step.nodes) if opsets.is_random(node.op)]
 
 
 def seed_feed(step: Computation, seed: int, number: int) -> dict[str, np.ndarray]:

@@ -189,7 +189,7 @@ def _infeed(nodes: Nodes, node: Node, cores: Sequence[int], after: Sequence[str]
     for at, code in enumerate(codes):
         name, parts = f"{node.name}/ferry_stack{at}", [f"{each}:{at}" for each in taken]
         notes = {"T": live.type_attribute(code), live.ON_HOST: True, **live.giving(code)}
-        several = {"N": len(parts), "axis": 0} if len(parts) > 1 else {}
+        several: dict[str, Any] = {"N": len(parts), "axis": 0} if len(parts) > 1 else {}
         stacks.append(make(name, "Pack" if several else "Identity", parts, **several, **notes))
     return [*added, *stacks, replace(node, inputs=tuple(f"{each.name}:0" for each in stacks))]
 

@@ -13,9 +13,9 @@ from ferry.scripts.stores import Store
 from ferry_convert.checkpoint import Tensors, without_bfloat16
 from ferry_core.errors import JobFailed, UserError
 from ferry_core.scripts import Computed, Growth, HostStage, Plan, Signature
-from ferry_graph import Computation
+from ferry_graph import Computation, opsets
 from ferry_graph.analysis import calls
-from ferry_graph.passes import seeding, stages, streams, tpu_feeds
+from ferry_graph.passes import stages, streams, tpu_feeds
 from ferry_graph.runner import Result
 
 # An input that decides a shape is compiled in. Past this many values, the engine pads for it if it can.
@@ -129,7 +129,7 @@ class Device:
     def _history(self, computation: Computation) -> _History:
         if computation not in self._histories:
             nodes = computation.graph.with_functions(computation.nodes)
-            is_seeded = all(streams.seeds_of(node) for node in nodes if seeding.is_random(node.op))
+            is_seeded = all(streams.seeds_of(node) for node in nodes if opsets.is_random(node.op))
             self._histories[computation] = _History(stages.deciding_shapes(computation), is_seeded)
         return self._histories[computation]
 

@@ -21,7 +21,7 @@ from ferry_graph import Computation, Graph, Node, Step, opsets
 from ferry_graph.analysis import calls
 from ferry_graph.analysis.optimizers import find_optimizers
 from ferry_graph.graph import node_name
-from ferry_graph.passes import for_tf1, seeding, stages, streams
+from ferry_graph.passes import for_tf1, stages, streams
 from ferry_graph.passes.partition import Request, Stage, is_on_tpu
 from ferry_graph.passes.tapping import Taps
 
@@ -166,7 +166,7 @@ class _Tapping(Planner):
         """The two sides can agree on no other draw, so TensorFlow makes each, once."""
 
         def draws(node: Node) -> bool:
-            return any(seeding.is_random(each.op) for each in request.graph.with_functions([node]))
+            return any(opsets.is_random(each.op) for each in request.graph.with_functions([node]))
 
         has_stream = {node.name for node in self._new_streams(request)} if request.runs_the_model else set()
         return {

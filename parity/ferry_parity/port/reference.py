@@ -15,12 +15,12 @@ import numpy as np
 
 from ferry_core.errors import UserError
 from ferry_core.traces import nudge
-from ferry_graph import Call, Graph, Step, blocks, engine
+from ferry_graph import Call, Graph, Step, blocks, engine, opsets
 from ferry_graph.editing import make, with_nodes
 from ferry_graph.engine import Outcome
 from ferry_graph.graph import node_name, tensor_name
 from ferry_graph.inputs import find_inputs
-from ferry_graph.passes import noise, seeding
+from ferry_graph.passes import noise
 from ferry_graph.values import Padded
 from ferry_parity.port import tape
 from ferry_parity.port.matching import Activations
@@ -49,7 +49,7 @@ class Reference:
         nodes = graph.needed([step.loss, *self.logits], step.constants)
         self.has_dropout = any(node.name.endswith("/ferry_ones") for node in nodes)
         self.random_ops = [
-            x.name for x in nodes if seeding.is_random(x.op) and not _only_shapes(graph, x.name)
+            x.name for x in nodes if opsets.is_random(x.op) and not _only_shapes(graph, x.name)
         ]
         self.read = [node.name for node in nodes if node.name in graph.variables]
         real = [name for name, each in graph.variables.items() if jnp.issubdtype(each.dtype, jnp.floating)]

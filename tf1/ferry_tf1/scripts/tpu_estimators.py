@@ -146,7 +146,8 @@ class _Loop(tf.train.SessionRunHook):
         length = util.parse_iterations_per_loop(ctx.config.tpu_config.iterations_per_loop)
         self._trains = ctx.mode == tf.estimator.ModeKeys.TRAIN
         self._length = length.value if self._trains and length.unit == "count" else None
-        self._folder, self._copies = ctx.config.model_dir, []
+        self._folder = ctx.config.model_dir
+        self._copies: list[str] = []
         graph.ferry_loop = self if self._trains and not leaves_no_trace else None
 
     def begin(self) -> None:
@@ -154,7 +155,10 @@ class _Loop(tf.train.SessionRunHook):
 
     def after_create_session(self, session: Any, coordinator: Any) -> None:
         self._writers.after_create_session(session, coordinator)
-        self._executor = executor_of(session)
+        executor = executor_of(session)
+        if executor is None:
+            raise UserError("use_tpu=True needs a master that is not a server of the program's own")
+        self._executor = executor
         self._executor.describe()
         self._settle, self._copies = self._executor.device("shard_copies")
         if self._copies and self._trains and tf.gfile.Exists(self._path(session)):
@@ -169,7 +173,7 @@ class _Loop(tf.train.SessionRunHook):
     def before_run(self, context: Any) -> Any:
         if self._is_between_loops():
             self._begin_loop()
-        ops = [self._always, self._sometimes if self._taken % self._every == 0 else []]
+        ops: list[Any] = [self._always, self._sometimes if self._taken % self._every == 0 else []]
         self._taken += 1
         return tf.train.SessionRunArgs([each for each in tf.nest.flatten(ops) if each is not None])
 
@@ -190,9 +194,8 @@ class _Loop(tf.train.SessionRunHook):
                 tf.gfile.Remove(other)
         if not self._is_between_loops():
             values, buffer = self._executor.variables.newest(self._copies), io.BytesIO()
-            np.savez(
-                buffer, format=_STATE_FORMAT, taken=self._taken, **{x: portable(values[x]) for x in values}
-            )
+            stored: dict[str, Any] = {name: portable(value) for name, value in values.items()}
+            np.savez(buffer, format=_STATE_FORMAT, taken=self._taken, **stored)
             file_io.atomic_write_string_to_file(path, buffer.getvalue())
 
     def _is_between_loops(self) -> bool:
