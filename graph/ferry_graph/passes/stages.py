@@ -90,13 +90,14 @@ def for_device(graph: Graph, stage: Stage) -> tuple[Computation, dict[str, str]]
 
 
 def deciding_shapes(computation: Computation) -> set[str]:
-    """The inputs of whole numbers on whose values a shape may depend."""
+    """The inputs, of whole numbers or scalar, on whose values a shape may depend."""
     graph, seen = computation.graph, set()
     todo = [x.inputs[at] for x in computation.nodes for at in _SIZES.get(x.op, ()) if at < len(x.inputs)]
     while todo:
-        if (tensor := todo.pop()) not in seen and live.dtype_of(graph, tensor).kind == "i":
+        node = graph.node(tensor := todo.pop())
+        kind, is_scalar = live.dtype_of(graph, tensor).kind, node.output_shape(output_index(tensor)) == ()
+        if tensor not in seen and (kind == "i" or (kind == "f" and is_scalar)):
             seen.add(tensor)
-            node = graph.node(tensor)
             todo += () if node.op in ("Shape", "ShapeN", "Size", "Rank") else node.inputs
     return seen & {each.name for each in computation.inputs}
 

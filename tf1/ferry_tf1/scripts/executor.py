@@ -168,7 +168,10 @@ class Executor:
                 times.on_device += time.monotonic() - began
                 return {name: self._typed(x, stage.dtypes[name]) for name, x in computed.values.items()}
         # Nothing has changed, so TensorFlow can try. If the fault is the program's, that raises its own error.
-        found = self._on_host(self._twin(stage, computed.failure), values, buffers, times)
+        try:
+            found = self._on_host(self._twin(stage, computed.failure), values, buffers, times)
+        except tf.errors.UnimplementedError as error:
+            raise type(error)(None, None, f"{error.message}\nTF 1.15's CPU had to try, since {computed.failure}") from None
         once = "" if computed.is_final else "one call of "
         self._shared.ferry.fall_back(f"TF 1.15 takes over {once}{plan.label}, since {computed.failure}")
         if computed.is_final:

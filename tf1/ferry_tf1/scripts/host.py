@@ -16,7 +16,7 @@ from tensorflow.python import pywrap_tensorflow as c_api
 
 from ferry_core.scripts import HostStage
 
-_OUR_NAMES = re.compile(r"/ferry_([0-9a-f]{8}|read)\b")
+_OUR_NAMES = re.compile(r"/ferry_([0-9a-f]{8}|read|nhwc)\b")
 
 
 class Host:
