@@ -7,6 +7,7 @@ temporary folder of its own.
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import importlib
 import inspect
@@ -69,10 +70,10 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         with sending:
             wire.send(replies, (kind, value))
 
-    def ask(method: str, args: Any) -> Any:
+    def ask(arena: wire.Arena | None, method: str, args: Any) -> Any:
         with sending:
-            wire.send(replies, ("call", (method, args)))
-            return wire.receive(requests)
+            wire.send(replies, ("call", (method, args)), arena)
+            return wire.receive(requests, arena=arena)
 
     def resolve(value: Any) -> Any:
         if isinstance(value, wire.Named):
@@ -81,7 +82,9 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         if isinstance(value, wire.Emitter):
             return lambda event: reply("event", event)
         if isinstance(value, wire.Parent):
-            return _Parent(ask)
+            return _Parent(
+                functools.partial(ask, wire.Arena(os.open(value.arena, os.O_RDWR)) if value.arena else None)
+            )
         return kept[value.number] if isinstance(value, wire.Kept) else value
 
     while True:

@@ -7,6 +7,8 @@ load in each other, so those travel as plain values.
 from __future__ import annotations
 
 import io
+import mmap
+import os
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,20 +40,50 @@ class Emitter:
 class Parent:
     """Stands for an object in the parent, whose methods the child calls."""
 
+    arena: str | None = None  # the path of the memory that they share
+
+
+class Arena:
+    """Shared memory, through which large arrays pass while two processes take turns. Each message reuses it."""
+
+    SMALLEST = 1 << 16  # bytes; a pipe holds so many
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._memory, self.used = descriptor, np.empty(0, np.uint8), 0
+
+    def put(self, array: np.ndarray) -> int:
+        """Returns its offset."""
+        offset, self.used = self.used, self.used + -(-array.nbytes // 64) * 64
+        if self.used > len(self._memory) and self.used > os.fstat(self._descriptor).st_size:
+            os.ftruncate(self._descriptor, self.used)
+        self.view(offset, array.dtype, array.shape)[...] = array
+        return offset
+
+    def view(self, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        end = offset + dtype.itemsize * int(np.prod(shape))
+        if end > len(self._memory):
+            self._memory = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
+        return self._memory[offset:end].view(dtype).reshape(shape)
+
 
 class _Pickler(pickle.Pickler):
+    arena: Arena | None = None
+
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, (np.ndarray, np.generic)):
-            return (
-                value.dtype.str,
-                value.shape,
-                value.ravel().tolist() if value.dtype == object else value.tobytes(),
-            )
-        return str(value) if isinstance(value, Path) else None
+        if not isinstance(value, (np.ndarray, np.generic)):
+            return str(value) if isinstance(value, Path) else None
+        if value.dtype == object:
+            return "O", value.shape, value.ravel().tolist()
+        # bfloat16 has no code, and only the modern side knows it by name.
+        dtype = "bfloat16" if value.dtype.type.__name__ == "bfloat16" else value.dtype.str
+        if self.arena and value.nbytes >= Arena.SMALLEST:
+            return dtype, value.shape, self.arena.put(np.asarray(value))
+        return dtype, value.shape, value.tobytes()
 
 
 class _Unpickler(pickle.Unpickler):
     only: Sequence[type] | None = None
+    arena: Arena | None = None
 
     def find_class(self, module: str, name: str) -> Any:
         if self.only is not None and (module, name) not in [(x.__module__, x.__name__) for x in self.only]:
@@ -62,20 +94,23 @@ class _Unpickler(pickle.Unpickler):
         if isinstance(plain, str):
             return Path(plain)
         dtype, shape, data = plain
-        return (
-            np.array(data, object) if isinstance(data, list) else np.frombuffer(data, dtype).copy()
-        ).reshape(shape)
+        if self.arena and isinstance(data, int):
+            return self.arena.view(data, np.dtype(dtype), shape).copy()
+        return (np.array(data, object) if dtype == "O" else np.frombuffer(data, dtype).copy()).reshape(shape)
 
 
-def send(pipe: IO[bytes], message: Any) -> None:
+def send(pipe: IO[bytes], message: Any, arena: Arena | None = None) -> None:
     buffer = io.BytesIO()
-    _Pickler(buffer, protocol=4).dump(message)
+    writer = _Pickler(buffer, protocol=4)
+    if arena:
+        writer.arena, arena.used = arena, 0
+    writer.dump(message)
     pipe.write(buffer.tell().to_bytes(8, "little"))
     pipe.write(buffer.getbuffer())
     pipe.flush()
 
 
-def receive(pipe: IO[bytes], only: Sequence[type] | None = None) -> Any:
+def receive(pipe: IO[bytes], only: Sequence[type] | None = None, arena: Arena | None = None) -> Any:
     """The next message. Raises EOFError once the other side is gone.
 
     One that has crossed a network may hold `only` the given classes, so that it cannot run code.
@@ -85,5 +120,5 @@ def receive(pipe: IO[bytes], only: Sequence[type] | None = None) -> Any:
     if not size or len(data) < size:
         raise EOFError
     reader = _Unpickler(io.BytesIO(data))
-    reader.only = only
+    reader.only, reader.arena = only, arena
     return reader.load()

@@ -125,6 +125,14 @@ def queue_runners_summaries_and_a_supervisor():
 
 
 @program
+def a_summary_that_waits_for_an_update():
+    total = tf.Variable(1.0)
+    with tf.control_dependencies([total.assign_add(2)]):
+        summary = tf.summary.scalar("total", total * 2)
+    return tf.Summary.FromString(initialized().run(summary)).value[0].simple_value
+
+
+@program
 def a_saver_sees_and_restores_trained_variables():
     x, loss, train = regression()
     session, saver = initialized(), tf.train.Saver()

@@ -124,7 +124,8 @@ class Request:
 
     def _why_foreign(self, node: Node) -> str | None:
         graph = self.graph
-        if node.op == "Const" or node.name in graph.variables:
+        is_message = node.op == "Const" and all(self.nodes[x].op == "Assert" for x in self._users[node.name])
+        if is_message or (node.op == "Const" and node.name in self.shared) or node.name in graph.variables:
             return None
         if live.ON_HOST in node.attrs:
             return "it feeds a TPU"

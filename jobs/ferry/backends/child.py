@@ -79,11 +79,16 @@ class Child(contextlib.ExitStack):
 
         The function calls the methods of `served`. What they raise is raised here, so the child cannot swallow it.
         """
-        answer: Any = (function, "__call__", (wire.Parent(), *args), {}, False)
+        arena, parent = None, wire.Parent()
+        if sys.platform == "linux":
+            descriptor = os.memfd_create("ferry")
+            self.callback(os.close, descriptor)
+            arena, parent = wire.Arena(descriptor), wire.Parent(f"/proc/{os.getpid()}/fd/{descriptor}")
+        answer: Any = (function, "__call__", (parent, *args), {}, False)
         while True:
             try:
-                wire.send(self._requests, answer)
-                kind, value = wire.receive(self._replies)
+                wire.send(self._requests, answer, arena)
+                kind, value = wire.receive(self._replies, arena=arena)
             except (EOFError, BrokenPipeError):
                 if (status := self._process.wait()) >= 0 or -status in stopping.SIGNALS:
                     return status if status >= 0 else 128 - status  # as a shell reports it
@@ -92,6 +97,10 @@ class Child(contextlib.ExitStack):
             if kind == "raise":
                 raise value
             answer = getattr(served, value[0])(*value[1])
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
 
     def signal(self, number: int) -> None:
         """Pass a signal on. As from a terminal, Ctrl-C also reaches the processes that the child started."""

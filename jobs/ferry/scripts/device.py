@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,6 +27,13 @@ LARGEST_SHAPE = 8  # elements
 QUIET_NODES = 300  # a smaller computation compiles before anyone wonders
 
 
+class User(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def patiently(self, work: Callable[[], Result]) -> Result:
+        """Do what may take minutes, so that it can be stopped."""
+
+
 @dataclass
 class _History:
     """Of one computation."""
@@ -41,8 +49,8 @@ class _History:
 class Device:
     """The script's process calls the public methods."""
 
-    def __init__(self, planner: Planner, store: Store, seed: int, note: Callable[[str], None]) -> None:
-        self.planner, self._store, self._seed, self._note = planner, store, seed, note
+    def __init__(self, planner: Planner, store: Store, seed: int, user: User) -> None:
+        self.planner, self._store, self._seed, self._user = planner, store, seed, user
         self._histories: dict[Computation, _History] = {}
 
     def grow(self, growth: Growth) -> list[str]:
@@ -84,6 +92,8 @@ class Device:
             )
         except UserError as error:  # what only tracing finds
             return Computed(failure=f"in JAX it {error.cause}", is_final=True)
+        except NotImplementedError as error:  # a dtype or a layout that this device lacks
+            return Computed(failure=f"JAX cannot compile it ({str(error).splitlines()[0]})", is_final=True)
         except KeyError as error:
             return Computed(failure=f"{error.args[0]} is in a branch that is not taken")
         except JobFailed as error:
@@ -113,17 +123,17 @@ class Device:
         if is_new and len(part.computation.nodes) > QUIET_NODES:
             shapes = ", ".join(str(list(x.shape)) for x in batch.values() if x.ndim)
             again = f" again, for the shapes {shapes[:80]}" if history.compiled else ""
-            self._note(f"Compiling {part.label} ({len(part.computation.nodes):,} nodes){again}")
+            self._user.note(f"Compiling {part.label} ({len(part.computation.nodes):,} nodes){again}")
         history.compiled.add(variant)
         rest = {name: x for name, x in batch.items() if name not in fixed}
-        result = self._store.execute(
-            part.computation, rest, fixed, 0 if history.is_seeded else self._seed, call
+        seed = 0 if history.is_seeded else self._seed
+        execute = functools.partial(self._store.execute, part.computation, rest, fixed, seed, call)
+        if not is_new:
+            return execute()
+        result, shards = self._user.patiently(execute), part.computation.graph.shards
+        self._user.note(
+            f"Running on {self._store.describe()}" + (f", as {shards} shards" if shards > 1 else "")
         )
-        if is_new:
-            shards = part.computation.graph.shards
-            self._note(
-                f"Running on {self._store.describe()}" + (f", as {shards} shards" if shards > 1 else "")
-            )
         return result
 
     def _history(self, computation: Computation) -> _History:

@@ -6,10 +6,12 @@ import contextlib
 import itertools
 import os
 import secrets
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ferry import backends
 from ferry.backends import packages
@@ -31,6 +33,13 @@ from ferry_graph.passes.seeding import number_for
 from ferry_jax import devices as jax_devices
 
 _STOPPED = "stopped; the same command goes on from the last save"
+_POLL_SECONDS = 0.2
+
+T = TypeVar("T")
+
+
+class _Abandoned(Exception):
+    """Passes through the device, which would answer a `JobFailed` by leaving the call to the script."""
 
 
 class Server(contextlib.ExitStack):
@@ -53,7 +62,7 @@ class Server(contextlib.ExitStack):
         self._numbers, self._claimed = itertools.count(), self.enter_context(contextlib.ExitStack())
         self._said: set[str] = set()
         self._training: Training | None = None
-        self._has_trained = False
+        self._has_trained = self._is_compiling = False
         self._jax_devices: Sequence[Any] = ()
         self._buckets: Overlay | None = None
         self._child: Child | None = None
@@ -70,7 +79,10 @@ class Server(contextlib.ExitStack):
         setup = Setup(script.script, settings.backend, *sizes, folder, compared_steps)
         # Parity's standard output is its result.
         with backends.tf1_child(self._emit, stdout=2 if compared_steps else 1) as self._child:
-            status = self._child.serve(self, self._child.find("scripts.main:run"), setup)
+            try:
+                status = self._child.serve(self, self._child.find("scripts.main:run"), setup)
+            except _Abandoned:
+                raise JobFailed("stopped while compiling") from None
         if self._has_trained and status - 128 in stopping.SIGNALS:
             raise JobFailed(_STOPPED)
         return status
@@ -84,10 +96,26 @@ class Server(contextlib.ExitStack):
         """An Estimator saves first. Any other program gets the signal, since only it knows how it saves."""
         if self._training and self._training.has_begun and not (is_repeated and self._training.must_stop):
             self._training.must_stop = True
-        elif self._child is None:
+        elif self._child is None or (is_repeated and self._is_compiling):
             raise JobFailed(_STOPPED)
         else:
             self._child.signal(number)
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        """Python hears no signal while XLA compiles, so that happens on a thread, which a stop leaves behind."""
+        thread = ThreadPoolExecutor(1)
+        done, self._is_compiling = thread.submit(work), True
+        try:
+            while not wait([done], _POLL_SECONDS).done:
+                if self._child and self._child.has_ended:
+                    raise _Abandoned
+        except (JobFailed, _Abandoned):
+            threading._register_atexit(os._exit, 1)  # type: ignore[attr-defined]
+            raise _Abandoned from None
+        finally:
+            self._is_compiling = False
+            thread.shutdown(wait=False)
+        return done.result()
 
     def note(self, text: str, warning: bool = False) -> None:
         if text not in self._said:
@@ -136,7 +164,7 @@ class Server(contextlib.ExitStack):
         self.devices[number] = self._device(backend, host_seed, store, seed >> 30)
 
     def _device(self, backend: str, host_seed: int, store: Store, seed: int) -> Device:
-        return Device(Planner(self.name, backend, host_seed, self.fall_back), store, seed, self.note)
+        return Device(Planner(self.name, backend, host_seed, self.fall_back), store, seed, self)
 
     def device(self, session: int, method: str, *args: Any) -> Any:
         return getattr(self.devices[session], method)(*args)

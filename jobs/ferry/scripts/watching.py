@@ -13,7 +13,7 @@ from ferry.scripts.planning import Part, Planner
 from ferry.scripts.server import Server
 from ferry.scripts.stores import Store
 from ferry.scripts.training import Settings
-from ferry_convert.checkpoint import Tensors
+from ferry_convert.checkpoint import Tensors, without_bfloat16
 from ferry_core import events
 from ferry_core.errors import UserError
 from ferry_core.scripts import Computed, DeviceStage, HostStage, Plan, Signature
@@ -100,13 +100,13 @@ class Watcher(Server):
 
 class Sampling(Device):
     def __init__(self, watcher: Watcher, planner: Planner, store: Store, seed: int) -> None:
-        super().__init__(planner, store, seed, watcher.note)
+        super().__init__(planner, store, seed, watcher)
         self._watcher = watcher
         self._last: tuple[Part, Tensors] | None = None  # the largest stage of the latest call, with its batch
 
     def run(self, number: int, inputs: Sequence[np.ndarray], call: int, counters: Sequence[str]) -> Computed:
         part, watcher = self.planner.parts[number], self._watcher
-        batch = part.batch(inputs)
+        batch = part.batch(list(map(without_bfloat16, inputs)))
         if self._last is None or len(part.stage.nodes) >= len(self._last[0].stage.nodes):
             self._last = part, batch
         if watcher.training is None and calls.trains(part.computation.graph, part.computation.nodes):

@@ -50,7 +50,7 @@ def test_only_python_falls_back_and_ferry_says_where_the_calls_ran(seen):
     assert re.search(r"x Adam, Mean.*% of the time in JAX", seen[1])
 
 
-@pytest.mark.parametrize(("first", "count"), [(0, 12), pytest.param(12, 100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("first", "count"), [(0, 8), pytest.param(8, 100, marks=pytest.mark.slow)])
 def test_random_programs_have_tensorflows_values_and_side_effects(tmp_path, first, count):
     ours, said = scripts.under_ferry(tmp_path, "random", first, count)
     assert ours == scripts.approx(scripts.on_tensorflow(tmp_path, "random", first, count))

@@ -78,7 +78,9 @@ class Comparing(Executor):
 
     def _follow(self, signature: Signature, plan: Plan, values: Values, buffers: Sequence[Any]) -> Values:
         whole, on_host = plan.reference, all(isinstance(each, HostStage) for each in plan.stages)
-        with self._one_at_a_time if whole else contextlib.nullcontext():  # or another thread's call would be taped too
+        with (
+            self._one_at_a_time if whole else contextlib.nullcontext()
+        ):  # or another thread's call would be taped too
             is_idle = whole and on_host and self.variables.have_travelled.isdisjoint(whole.used)
             if whole is None or is_idle or not self.variables.are_set(whole.used):
                 values = super()._follow(signature, plan, values, buffers)

@@ -15,7 +15,6 @@ import numpy as np
 import tensorflow as tf
 
 from ferry_core.scripts import DeviceStage, HostStage, Plan, Signature, TpuLoop
-from ferry_tf1.graph.loading import portable
 from ferry_tf1.scripts import signals
 from ferry_tf1.scripts.describing import Describer
 from ferry_tf1.scripts.host import Host
@@ -40,9 +39,8 @@ class Shared:
 
     ferry: Link
     tally: Tally = field(default_factory=Tally)
-    before_training: Callable[[], None] = lambda: (
-        None
-    )  # is called ahead of each training call but an Estimator's
+    # Is called ahead of each training call but an Estimator's.
+    before_training: Callable[[], None] = lambda: None
 
 
 class Executor:
@@ -55,7 +53,6 @@ class Executor:
         self._plans: dict[tuple[Signature, bool], Plan] = {}
         self._twins: dict[int, HostStage | None] = {}  # of the device's stages
         self._left: set[int] = set()  # the stages that the host has taken over
-        self._counters: dict[int, list[str]] = {}
         self._partial: dict[Any, HostStage] = {}
         self._planning = threading.RLock()
         # With the seed, a call's number decides its draws on the device.
@@ -136,6 +133,7 @@ class Executor:
         if plan.trains:
             self.waited = waited
         if plan.variables:
+            self.variables.watch(plan.variables.values())
             newest = self.variables.newest(list(dict.fromkeys(plan.variables.values())))
             values.update({name: newest[variable] for name, variable in plan.variables.items()})
         return values
@@ -158,11 +156,9 @@ class Executor:
     ) -> Values:
         if stage.number in self._left:
             return self._on_host(self._twin(stage, ""), values, buffers, times)
-        if stage.number not in self._counters:
-            self._counters[stage.number] = self.variables.counters(stage.written)
-        began, inputs = time.monotonic(), [portable(values[name]) for name in stage.inputs]
+        began, inputs = time.monotonic(), [np.asarray(values[name]) for name in stage.inputs]
         with self.variables.on_device(stage) as note_writes:
-            computed = self.device("run", stage.number, inputs, number, self._counters[stage.number])
+            computed = self.device("run", stage.number, inputs, number, self.variables.counters(stage))
             if computed.failure is None:
                 note_writes(computed.counters)
                 times.on_device += time.monotonic() - began
@@ -171,7 +167,8 @@ class Executor:
         try:
             found = self._on_host(self._twin(stage, computed.failure), values, buffers, times)
         except tf.errors.UnimplementedError as error:
-            raise type(error)(None, None, f"{error.message}\nTF 1.15's CPU had to try, since {computed.failure}") from None
+            message = f"{error.message}\nTF 1.15's CPU had to try, since {computed.failure}"
+            raise type(error)(None, None, message) from None
         once = "" if computed.is_final else "one call of "
         self._shared.ferry.fall_back(f"TF 1.15 takes over {once}{plan.label}, since {computed.failure}")
         if computed.is_final:

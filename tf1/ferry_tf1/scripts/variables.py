@@ -21,6 +21,7 @@ class Variables:
         self._on_device: set[str] = set()  # where it has the newest value
         self._stale: set[str] = set()  # where TensorFlow does not
         self._counters: dict[str, Any] = {}  # the values of stale scalars that the device has sent along
+        self._watched: set[str] = set()
         self._set: set[str] = set()  # known to be initialized
         self._kinds: dict[str, tuple[np.dtype, tuple[int, ...] | None]] = {}
         self.have_travelled: set[str] = set()  # to the device, at some time
@@ -37,9 +38,13 @@ class Variables:
         self._host.load({name: value for name, value in states.items() if name not in self._set})
         self._set.update(states)
 
-    def counters(self, names: Sequence[str]) -> list[str]:
-        """Those that a program is likely to ask for after each step, and that cost nothing to send."""
-        return [name for name in names if self._kind(name)[0].kind == "i" and self._kind(name)[1] == ()]
+    def watch(self, names: Iterable[str]) -> None:
+        """The program fetches these. If one is a counter, such as the step, it will do so again."""
+        self._watched.update(x for x in names if self._kind(x)[0].kind == "i" and self._kind(x)[1] == ())
+
+    def counters(self, stage: DeviceStage) -> list[str]:
+        """Those that the stage should send along."""
+        return [name for name in self._watched if name in stage.written]
 
     def newest(self, names: Sequence[str]) -> dict[str, Any]:
         """Their values, from whichever side has them. Nothing else changes."""
