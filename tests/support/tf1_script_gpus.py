@@ -69,6 +69,28 @@ def cudnn():
         return [ours.tolist(), bool(ours.mean() > first.mean())], [session.run(outputs).tolist(), True]
 
 
+def grouped_convolution():
+    """With as many groups as images. With Python in its branch, TensorFlow has to run it."""
+    images, kernels = np.tile(ROWS, 2).reshape(2, 2, 3, 4), tf.Variable(np.tile(ROWS, 1).reshape(2, 1, 2, 6))
+    x = tf.placeholder_with_default(images, [None, 2, 3, 4])
+
+    def results(also):
+        def branch():
+            joined = tf.reshape(x, [1, -1, 3, 4]) + also()
+            y = tf.nn.conv2d(joined, kernels, [1] * 4, "SAME", data_format="NCHW")
+            return [y, *tf.gradients(tf.reduce_sum(tf.sin(y)), [joined, y.op.inputs[1]])]
+
+        return tf.cond(tf.reduce_sum(x) < 99, branch, lambda: [x] * 3)
+
+    session = tf.Session()
+    session.run(kernels.initializer)
+    both = (
+        results(lambda: tf.reshape(tf.py_func(lambda: np.float32(0), [], tf.float32), [])),
+        results(lambda: 0.0),
+    )
+    return [[each.tolist() for each in session.run(fetches)] for fetches in both]
+
+
 def horovod():
     import horovod.tensorflow as hvd
 

@@ -9,6 +9,7 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from ferry_graph.editing import INT32, constant, make, with_nodes
 from ferry_graph.graph import Graph, Node
+from ferry_graph.passes.ungrouping import ungrouped
 
 _LAST = {"NCHW": "NHWC", "NCDHW": "NDHWC"}
 # A letter for each leading input, and then for the first output. x is an image, s has a number for each axis,
@@ -27,7 +28,11 @@ _FOR_EACH_AXIS = ("strides", "ksize", "dilations", "explicit_paddings")
 
 
 def channels_last(graph: Graph) -> Graph:
-    """Every tensor keeps its name and its value. The ops inside functions stay as they are."""
+    """Every tensor keeps its name and its value. The ops inside functions stay as they are.
+
+    Convolutions also lose their groups, which that CPU lacks in either layout.
+    """
+    graph = ungrouped(graph)
     added = [each for node in graph.nodes.values() if is_channels_first(node) for each in _wrapped(node)]
     return with_nodes(graph, added) if added else graph
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ferry_graph import blocks, live
+from ferry_graph import blocks, live, opsets
 from ferry_graph.editing import INT64, RESOURCE, constant, make, with_nodes
 from ferry_graph.graph import Graph, Node, node_name
-from ferry_graph.passes.seeding import is_random, number_for
+from ferry_graph.passes.seeding import number_for
 
 _TWINS = {
     "RandomUniform": "StatefulUniform",
@@ -31,7 +31,7 @@ _DATASET_SEEDS = {"ShuffleDataset": 2, "ShuffleAndRepeatDataset": 2, "RandomData
 
 def seeds_of(node: Node) -> tuple[int, int] | None:
     seeds = node.attrs.get("seed", 0), node.attrs.get("seed2", 0)
-    return seeds if is_random(node.op) and any(seeds) else None
+    return seeds if opsets.is_random(node.op) and any(seeds) else None
 
 
 def has_twin(node: Node) -> bool:

@@ -56,7 +56,9 @@ class _Dense:
         if not is_of_filter:
             one = self._constant(1)
             tiled = self._add("Tile", second, self._pack(one, one, groups, one), T=self._dtype)
-            self.nodes.append(replace(node, inputs=(first, self._add("Mul", tiled, mask, T=self._dtype), *rest)))
+            self.nodes.append(
+                replace(node, inputs=(first, self._add("Mul", tiled, mask, T=self._dtype), *rest))
+            )
             return
         sizes = self._pack(height, width, channels, given)
         self.nodes.append(replace(node, name=f"{node.name}/ferry_dense", inputs=(first, sizes, *rest)))

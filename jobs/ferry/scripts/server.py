@@ -70,7 +70,6 @@ class Server(contextlib.ExitStack):
     def run(self, compared_steps: int = 0) -> int:
         """Returns the script's exit status."""
         script, settings = self._job.program, self.settings
-        self._emit(events.Note(f"--backend={settings.backend} --seed={settings.seed}"))
         folder = packages.ensure(script.with_, script.as_of, self._emit)
         self.enter_context(stopping.on_signal(self._stop))
         if settings.backend == "jax":
@@ -149,6 +148,7 @@ class Server(contextlib.ExitStack):
     def open(self, model_dir: str | None, start: int | None) -> int:
         """A new session's number. An Estimator's has a `model_dir`, and if it trains, the step from which."""
         number, settings = next(self._numbers), self._settings_for(model_dir) if model_dir else self.settings
+        self.note(f"--backend={settings.backend} --seed={settings.seed}")
         # Training draws on the device by its step alone, so that a resume goes on as the run would have.
         seed = number_for(settings.seed, settings.trial, "train" if start is not None else number)
         self.create(number, settings.backend, settings.precision, number_for(seed, start, number), seed)

@@ -6,13 +6,16 @@ from support import scripts
 
 pytestmark = [pytest.mark.tf1, pytest.mark.servers]
 
-PROGRAMS = ["questions", "mirrored", "keras_towers", "cudnn", "horovod"]
+PROGRAMS = ["questions", "mirrored", "keras_towers", "cudnn", "grouped_convolution", "horovod"]
 
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    flags = ["--max_cores=2", "--strict"]
-    return scripts.under_ferry(tmp_path_factory.mktemp("gpus"), "gpus", *PROGRAMS, flags=flags)[0]
+    ours, said = scripts.under_ferry(
+        tmp_path_factory.mktemp("gpus"), "gpus", *PROGRAMS, flags=["--max_cores=2"]
+    )
+    assert said.count("WARNING: TF 1.15") == said.count("since it calls Python") == 1, said
+    return ours
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

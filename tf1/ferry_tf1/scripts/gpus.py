@@ -9,7 +9,8 @@ import tensorflow as tf
 from tensorflow.core.framework.device_attributes_pb2 import DeviceAttributes
 from tensorflow.python.client import device_lib
 from tensorflow.python.client.session import BaseSession, _DeviceAttributes
-from tensorflow.python.eager.context import LogicalDevice, PhysicalDevice
+from tensorflow.python.distribute import mirrored_strategy
+from tensorflow.python.eager.context import Context, LogicalDevice, PhysicalDevice
 from tensorflow.python.framework import test_util
 
 from ferry_tf1.scripts.patching import around
@@ -47,6 +48,17 @@ def install(devices: int) -> None:
         )
         return [*original(session_config), *added]
 
+    def without_count(self: Any, original: Any = Context.config.fget) -> tf.ConfigProto:
+        """The default config, which Keras also starts from, would allow a session no GPU."""
+        config = original(self)
+        config.device_count.pop("GPU", None)
+        return config
+
+    @around(mirrored_strategy, "all_local_devices")
+    def of_strategy(original: Any, num_gpus: int | None = None) -> Any:
+        return original(len(gpus()) if num_gpus is None and len(gpus()) > 1 else num_gpus)
+
+    Context.config = property(without_count)
     test_util.IsGoogleCudaEnabled = lambda: True
     _answer_config(gpus)
 

@@ -43,8 +43,14 @@ class Tally:
             for label, x in (*used[:_LISTED], *others, *alone)
             if x.calls
         ]
+        if not used:
+            return [f"No call ran in {device}: the script ran no model in a tf.Session"]
+        spent = _sum(list(self.kinds.values()))
+        rest = 1 - (spent.on_device + spent.on_host) / whole
         return (
-            lines if used else [*lines, f"No call ran in {device}: the script ran no model in a tf.Session"]
+            [*lines, f"The other {rest:.0%} went to building and planning graphs, and to the script"]
+            if rest > 0
+            else lines
         )
 
 
