@@ -94,12 +94,15 @@ def both_ends_in_one_call():
         [[], []],
         device_assignment=assignment,
     )
-    ends = []
+    ends, x = [], tf.placeholder(tf.float32, [])
     for core in (2, 5):
         with tf.device(f"/device:TPU:{core}"):
-            ends += [tpu_ops.infeed_enqueue(float(core)), tpu_ops.outfeed_dequeue(tf.float32, [])]
+            ends += [tpu_ops.infeed_enqueue(x * core), tpu_ops.outfeed_dequeue(tf.float32, [])]
     with _session() as session:
-        return session.run([ends, launch])[0][1::2]
+        together = session.run([ends, launch], {x: 1})[0][1::2]
+        session.run(ends[::2], {x: 10})
+        session.run(launch)
+        return together + session.run(ends[1::2])
 
 
 def keras():

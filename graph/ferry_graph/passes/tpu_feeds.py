@@ -91,51 +91,48 @@ def _computation(
 ) -> dict[str, Node]:
     nodes[metadata.name] = metadata
     inside = [node for node in nodes.values() if _is_in(node, metadata)]
-    cores = metadata.attrs.get(CORES) or range(metadata.attrs["num_replicas"])
-    frames = blocks.find_frames(sort(nodes))
-    last: dict[bool, Sequence[str]] = {
-        True: (),
-        False: (),
-    }  # the host's ends of the latest infeed and outfeed
-    for node in (node for node in inside if node.op in (*opsets.INFEEDS, *_OUTFEEDS)):
-        is_infeed = node.op in opsets.INFEEDS
-        if (
-            frames[node.name]
-            or predicates(nodes, node)
-            or any(nodes[node_name(x)].op == "Switch" for x in node.inputs)
-        ):
-            raise UserError(
-                f"has {node.name} in a cond or in an inner loop, where ferry cannot feed it", graph.path
-            )
-        added = (_infeed if is_infeed else _outfeed)(nodes, node, cores, last[is_infeed])
-        last[is_infeed] = [each.name for each in added if _QUEUE in each.attrs]
-        nodes |= _by_name(added)
-
     stepwise = [] if ONE_ITERATION in metadata.attrs else loops
-    calls = [
-        _calls(f"{tpu_loops.PREFIX}{metadata.attrs[CLUSTER]}/{number}") for number in range(len(stepwise))
-    ]
-    for loop, own in zip(stepwise, calls, strict=True):
-        nodes |= _stepwise(nodes, metadata, loop, own, last[False])
-    if not stepwise:  # whatever follows the computation waits for its outfeed
+    names = [f"{tpu_loops.PREFIX}{metadata.attrs[CLUSTER]}/{number}" for number in range(len(stepwise))]
+    for loop, name in zip(stepwise, names, strict=True):
+        outfeed = _connect(graph, nodes, metadata, [node for node in inside if node.name in loop.members])
+        nodes |= _stepwise(nodes, metadata, loop, name, outfeed)
+    others = [node for node in inside if not any(node.name in loop.members for loop in stepwise)]
+    if outfeed := _connect(graph, nodes, metadata, others):  # whatever follows the computation waits for it
         members = {node.name for node in inside}
         members |= {x.name for x in graph.of_type("TPUReplicatedOutput") if node_name(x.inputs[0]) in members}
         before = {node.name for node in needed(nodes, members)}
-        following = [
+        after = [
             nodes[x] for x in graph.nodes if x not in before and not members.isdisjoint(nodes[x].parents)
         ]
-        nodes |= _by_name([replace(node, controls=(*node.controls, *last[False])) for node in following])
+        nodes |= _by_name([replace(node, controls=(*node.controls, *outfeed)) for node in after])
     if not loops:
         return nodes
     nodes, copies = tpu_loops.with_copies(nodes, graph.functions, metadata.attrs[CLUSTER])
-    settling, names = [f"{name}/Assign" for name in copies], [each.settle for each in calls] or [SETTLE]
-    return nodes | _by_name([make(name, "NoOp", (), settling) for name in names])
+    settling, ends = [f"{name}/Assign" for name in copies], [_calls(name).settle for name in names]
+    return nodes | _by_name([make(name, "NoOp", (), settling) for name in ends or [SETTLE]])
 
 
-def _stepwise(
-    nodes: Nodes, metadata: Node, loop: tpu_loops.Loop, calls: TpuLoop, outfeed: Sequence[str]
-) -> Nodes:
+def _connect(graph: Graph, nodes: dict[str, Node], metadata: Node, among: Sequence[Node]) -> Sequence[str]:
+    """Joins each infeed and outfeed to its queues, after the one before it. Returns the last outfeed's host ops."""
+    cores = metadata.attrs.get(CORES) or range(metadata.attrs["num_replicas"])
+    feeds = [node for node in among if node.op in (*opsets.INFEEDS, *_OUTFEEDS)]
+    frames = blocks.find_frames(sort(nodes)) if feeds else {}
+    last: dict[Any, Sequence[str]] = {_infeed: (), _outfeed: ()}
+    for node in feeds:
+        in_cond = predicates(nodes, node) or any(nodes[node_name(x)].op == "Switch" for x in node.inputs)
+        if frames[node.name] or in_cond:
+            cause = f"has {node.name} in a cond or in an inner loop, where ferry cannot feed it"
+            raise UserError(cause, graph.path)
+        kind = _infeed if node.op in opsets.INFEEDS else _outfeed
+        added = kind(nodes, node, cores, last[kind])
+        last[kind] = [each.name for each in added if _QUEUE in each.attrs]
+        nodes |= _by_name(added)
+    return last[_outfeed]
+
+
+def _stepwise(nodes: Nodes, metadata: Node, loop: tpu_loops.Loop, name: str, outfeed: Sequence[str]) -> Nodes:
     mark: dict[str, Any] = {CLUSTER: metadata.attrs.protos[CLUSTER]}
+    calls = _calls(name)
     changed: dict[str, Node] = {}
     begin, step = [metadata.name], [metadata.name, *outfeed, *loop.effects]
     for top in (*loop.variables, *loop.constants):
@@ -151,12 +148,9 @@ def _stepwise(
             writes.append(tpu_loops.write(variable, "next", loop.variables[top], [top], mark))
             step.append(writes[1].name)
         changed |= _by_name([variable, read, *writes])
-    for name, tops in loop.exits.items():
-        changed[name] = _with_note(
-            replace(nodes[name], inputs=tuple(f"{x}:0" for x in tops), controls=()),
-            _LOOP,
-            calls.step.removesuffix("/step"),
-        )
+    for end, tops in loop.exits.items():
+        reading = replace(nodes[end], inputs=tuple(f"{top}:0" for top in tops), controls=())
+        changed[end] = _with_note(reading, _LOOP, name)
     return changed | _by_name(
         [
             make(calls.begin, "NoOp", (), begin, **mark),

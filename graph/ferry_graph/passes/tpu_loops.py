@@ -27,6 +27,7 @@ Functions = Mapping[str, Function]
 class Loop:
     """A loop that has been straightened."""
 
+    members: Collection[str]
     variables: Mapping[str, str]  # the Identity at the top of each, with its tensor for the next iteration
     constants: Sequence[str]  # the Identity through which each enters
     exits: Mapping[str, Sequence[str]]  # each node, with the variables or constants that it gives
@@ -96,7 +97,7 @@ def _straighten_frame(nodes: Nodes, inside: list[Node], result: dict[str, Node])
             result[node.name] = _identity(node, variables[top])
     (condition,) = (node.inputs[0] for node in inside if node.op == "LoopCond")
     constants = [node.name for node in inside if node.op in blocks.ENTERS and node.attrs.get("is_constant")]
-    return Loop(variables, constants, exits, condition)
+    return Loop({node.name for node in inside}, variables, constants, exits, condition)
 
 
 def _inline(loop: Node, functions: Functions, result: dict[str, Node]) -> Loop:
@@ -131,7 +132,8 @@ def _inline(loop: Node, functions: Functions, result: dict[str, Node]) -> Loop:
         if origin(result, name) == origin(result, f"{top}:0")
     }
     variables = {top: name for top, name in zip(tops, results, strict=True) if top not in handed_on}
-    return Loop(variables, sorted(handed_on), {loop.name: tops}, condition, effects)
+    members = {name for name in result if name.startswith(f"{loop.name}/body/")}
+    return Loop(members, variables, sorted(handed_on), {loop.name: tops}, condition, effects)
 
 
 def carried(top: Node, controls: Sequence[str] = ()) -> tuple[Node, Node]:

@@ -159,7 +159,8 @@ class Planner:
         return self._described(request.graph, stage, edited)
 
     def _described(self, graph: Graph, stage: Stage, edited: Sequence[str]) -> HostStage:
-        built = stages.for_host(graph, stage, edited)
+        changed = (name for name in stage.nodes if graph.nodes[name] is not self.graph.nodes.get(name))
+        built = stages.for_host(graph, stage, {*edited, *changed})
         streams.fill_seeds(built.definition, self._seed)
         waits = any(word in graph.nodes[name].op for name in stage.nodes for word in _WAITING)
         definition, variables = built.definition.SerializeToString(), stages.variables_of(graph, stage)

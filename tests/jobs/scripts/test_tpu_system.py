@@ -18,7 +18,7 @@ LOOP = [[6, 60, 0, 0, 4, 40], [[2, 10, 20, 1], [6, 30, 60, 3], [12, 60, 120, 6],
 QUICK = {
     "system": [[2, 2, 2], 8],
     "one_core_and_eight": [28, [28 * (core + 1) for core in range(8)], 56],
-    "both_ends_in_one_call": [3, 6],
+    "both_ends_in_one_call": [3, 6, 21, 51],  # and then in three calls
     "loop_v1": LOOP,
     "sums": [-8 * 28, ["sums/ferry-shards-2.npz"]],  # with a stop after the second step
 }
