@@ -1,6 +1,6 @@
 """The graph of a running program. It grows, and TensorFlow has noted on each node what no saved graph says.
 
-`ferry_tf1.scripts.describing` writes those notes, as attributes.
+`ferry_tf1.graph.describing` writes those notes, as attributes.
 """
 
 from __future__ import annotations

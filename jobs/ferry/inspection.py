@@ -139,6 +139,7 @@ def _graph(given: str, checkpoint: Checkpoint, batches: str | None, emit: events
     from ferry_graph import find_graph
 
     prefix = checkpoint.path if checkpoint.format.startswith("tf1") else None
+    file: Path | None
     if model := keras.find_model(checkpoint.path):
         try:
             built = as_run(model, emit)

@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from ferry_core.errors import UserError
+from ferry_tf1.graph.describing import Describer
 from ferry_tf1.graph.loading import explained, load, portable
-from ferry_tf1.scripts.describing import Describer
 
 Needs = Mapping[str, int]  # how many elements each queue must hold for an op to run without waiting
 Runner = Tuple[

@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from ferry_core.scripts import DeviceStage, HostStage, Plan, Signature, TpuLoop
+from ferry_tf1.graph.describing import Describer
 from ferry_tf1.scripts import signals
-from ferry_tf1.scripts.describing import Describer
 from ferry_tf1.scripts.host import Host
 from ferry_tf1.scripts.link import Link
 from ferry_tf1.scripts.tally import Tally, Times
