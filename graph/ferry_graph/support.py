@@ -48,7 +48,7 @@ def _refuse(graph: Graph, found: Found) -> None:
     listed = []
     for op, names in sorted(found.items()):
         why = opsets.why_forbidden(op)
-        others = f" and {len(names) - 1} more" * (len(names) > 1)
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         listed.append(f"{op} ({names[0]}{others}{f'; it {why}, so it never runs' if why else ''})")
     raise UserError(f"needs ops that ferry does not run: {', '.join(listed)}", graph.path)
 

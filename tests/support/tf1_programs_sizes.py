@@ -186,7 +186,8 @@ def uneven_tensor_arrays(g):
     rows = tf.matmul(g.x[0], g.w)
     make = lambda: tf.TensorArray(tf.float32, 2, infer_shape=False, clear_after_read=False)
     pieces = make().split(rows, [2, 4])
-    return make().write(0, rows[:1]).write(1, rows * 2).concat(), pieces.read(0), pieces.read(1)
+    longer = tf.TensorArray(tf.float32, 2, dynamic_size=True).split(rows, [3, 3]).write(2, g.w).concat()
+    return make().write(0, rows[:1]).write(1, rows * 2).concat(), pieces.read(0), pieces.read(1), longer
 
 
 def for_loop(g):

@@ -70,7 +70,8 @@ def switch(context: Context, value: Any, predicate: Tensor) -> list[Any]:
 def _inside(context: Context, function: str) -> tuple[blocks.Block, Context]:
     if context.path.count(":") > MAX_CALL_DEPTH:
         raise Unsupported(f"functions call each other more than {MAX_CALL_DEPTH} deep")
-    path = f"{context.path or 'TPU:' * context.node.replicated}{context.node.name}:"
+    outer = context.path or ("TPU:" if context.node.replicated else "")
+    path = f"{outer}{context.node.name}:"
     return _block(context.trace.graph.functions[function]), replace(context, path=path)
 
 

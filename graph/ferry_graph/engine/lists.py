@@ -171,12 +171,15 @@ def array_size(context: Context, handle: Handle, _: Tensor) -> list[Any]:
 
 @special(*_versions("TensorArrayConcat"))
 def array_concat(context: Context, handle: Handle, _: Tensor) -> list[Any]:
-    return joined(context, _readable(context, handle))
+    """As the gradient of a split, it leaves out the elements that were written after that."""
+    items, count = _readable(context, handle), context.trace.blanks.get((handle.gradient_of, "split into"))
+    return joined(context, items if count is None else replace(items, size=freeze(count)))
 
 
 @special(*_versions("TensorArraySplit"))
 def array_split(context: Context, handle: Handle, value: Tensor, lengths: Tensor, _: Tensor) -> list[Any]:
-    items = _writable(context, handle, dims(lengths)[0].value)
+    items = _writable(context, handle, count := dims(lengths)[0].value)
+    context.trace.blanks[handle, "split into"] = count if is_static(count) else None
     return _keep(context, handle, split(context, items, value, lengths, add=bool(handle.gradient_of)))
 
 

@@ -49,6 +49,8 @@ def split(axis: Tensor, x: Tensor, *, xp: ModuleType, num_split: int) -> list[Te
 def split_v(x: Tensor, sizes: Tensor, axis: Tensor, *, xp: ModuleType) -> list[Tensor]:
     (along,) = ints(axis)
     rest = x.shape[along] - sum(size for size in ints(sizes) if size != -1)
+    if rest < 0 or (rest and -1 not in ints(sizes)):
+        raise Unsupported(f"its sizes do not add up to {x.shape[along]}")
     ends = itertools.accumulate(rest if size == -1 else size for size in ints(sizes)[:-1])
     return xp.split(x, list(ends), along)
 

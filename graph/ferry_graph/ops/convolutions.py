@@ -117,9 +117,8 @@ def old_filter_grad(x: Tensor, filters: Tensor, dy: Tensor, window: Window, layo
 
 def _weights(filters: Tensor, layout: str) -> Tensor:
     """For each place in the window, weights that broadcast against the output."""
-    return widened(filters).reshape(
-        filters.shape[0] * filters.shape[1], -1, *(1, 1) * (channel_axis(layout) == 1)
-    )
+    weights = widened(filters).reshape(filters.shape[0] * filters.shape[1], -1)
+    return weights[..., None, None] if channel_axis(layout) == 1 else weights
 
 
 @_convolution("DepthwiseConv2dNative")

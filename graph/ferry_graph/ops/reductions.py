@@ -122,7 +122,7 @@ def _running(accumulate: Callable[..., Tensor], start: Callable[[np.dtype], floa
     def run(
         x: Tensor, axis: Tensor, *, xp: ModuleType, exclusive: bool = False, reverse: bool = False
     ) -> Tensor:
-        along = ints(axis)[0] % x.ndim
+        along = range(x.ndim)[ints(axis)[0]]
         x = xp.flip(x, along) if reverse else x
         if exclusive and x.shape[along]:
             rest, last = xp.split(x, [x.shape[along] - 1], along)

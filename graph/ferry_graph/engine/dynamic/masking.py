@@ -69,6 +69,8 @@ def dim_of(context: Context, size: Tensor, limit: int | None = None) -> Dim:
     """An axis of this length, which cannot be over `limit`."""
     if is_static(size):
         return Dim(int(size))
+    if plain(size).ndim:
+        raise Unsupported("a size among its inputs is not a scalar")
     capacity = context.capacity(size) if limit is None else int(min(bounds.interval(size)[1], limit))
     return Dim(capacity, jnp.clip(plain(size), 0, capacity).astype(np.int32))
 

@@ -221,7 +221,7 @@ def _reverse_sequence(context: Context, value: Any, lengths: Any) -> list[Tensor
 def _gather(context: Context, params: Any, indices: Any, *axis: Tensor) -> list[Tensor]:
     outer, inner = axes_of(params, "p"), axes_of(indices, "i")
     batch = context.attrs.get("batch_dims", 0)
-    batch += len(inner) * (batch < 0)
+    batch += len(inner) if batch < 0 else 0
     at = ints(axis[0])[0] % len(outer) if axis else batch
     inner[:batch] = outer[:batch]
     check_within(context, indices, dims(params)[at : at + 1])
@@ -260,7 +260,7 @@ def _one_hot(context: Context, *inputs: Any) -> list[Tensor]:
 
 def _top_k(context: Context, value: Any, k: Any) -> list[Tensor]:
     labels, last = axes_of(value), dims(value)[-1]
-    context.check(data_of(k) <= last.length, "k is more than its input has")
+    context.check((data_of(k) >= 0) & (data_of(k) <= last.length), "input must have at least k columns")
     return _with_length(
         context, [value, k], 1, dim_of(context, k, last.capacity), [labels], [*labels[:-1], "n"], [LOWEST]
     )
@@ -293,7 +293,7 @@ def _scattered(indices: Any, updates: Any, nd: bool) -> list[Labels]:
     """The labels of a scatter's indices and updates."""
     outer = axes_of(indices)[: -1 if nd else None]
     rank = len(dims(updates))
-    return [[*outer, *"K" * nd], [*outer, *"S" * (rank - len(outer))] if rank else []]
+    return [[*outer, "K"] if nd else outer, [*outer, *"S" * (rank - len(outer))] if rank else []]
 
 
 def _scatter_nd(context: Context, indices: Any, updates: Any, shape: Any) -> list[Tensor]:

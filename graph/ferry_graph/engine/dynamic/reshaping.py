@@ -44,7 +44,7 @@ def shapes(context: Context, *values: Any) -> list[Tensor]:
     dtype = narrowed(context.attrs.get("out_type", np.dtype(np.int32)))
     results = []
     for axes in map(dims, values):
-        low = [dim.capacity * (dim.size is None) for dim in axes]
+        low = [dim.capacity if dim.size is None else 0 for dim in axes]
         results.append(bounds.bounded(jnp.array([dim.length for dim in axes], dtype), low, capacities(axes)))
     return results
 
