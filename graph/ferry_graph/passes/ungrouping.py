@@ -28,15 +28,13 @@ def _channel_axis(node: Node) -> int:
 
 
 def _may_have_groups(graph: Graph, node: Node) -> bool:
-    """As far as the recorded shapes tell. A graph without them is taken to have none."""
+    """Unless the recorded shapes rule it out. A graph without them is taken to have none."""
     own = f"{node.name}:0"
     image = own if node.op == "Conv2DBackpropInput" else node.inputs[0]
     kernel = own if node.op == "Conv2DBackpropFilter" else node.inputs[1]
     shapes = [graph.node(each).output_shape(output_index(each)) for each in (image, kernel)]
-    if shapes[0] is None or shapes[1] is None:
-        return False
-    channels, taken = shapes[0][_channel_axis(node)], shapes[1][2]
-    return channels != taken
+    channels, taken = shapes[0] and shapes[0][_channel_axis(node)], shapes[1] and shapes[1][2]
+    return "_output_shapes" in node.attrs and (channels is None or channels != taken)
 
 
 class _Dense:

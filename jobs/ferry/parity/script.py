@@ -38,7 +38,7 @@ class _Judge(Watcher):
         self._asked, self._series, self._calls = job, Series(), itertools.count(1)
         self._pending: tuple[str, CallCheck, Sample | None] | None = None
         self._search: Result | None = None  # of the call that differs
-        self._has_compared = False
+        self._has_compared_training = False
 
     def compare(
         self, session: int, label: str, before: Tensors, theirs: Any, ours: Any, terms: int, loss: str | None
@@ -66,7 +66,8 @@ class _Judge(Watcher):
         if search:
             check.allow_for(search.rows)
         self._series.add(label, check)
-        self._has_compared = True
+        if sample and self.training and sample.computation is self.training.computation:
+            self._has_compared_training = True
         if not check.passed:
             self._search, self.training = search, None
             raise Enough
@@ -78,7 +79,7 @@ class _Judge(Watcher):
 
     def result(self) -> Result:
         search = self._node_by_node(self.training) if self.training else self._search
-        if not self._has_compared and search:
+        if search and self.training and not self._has_compared_training:  # a TPU's step, or cuDNN's
             return search
         result = self._series.result(search)
         if search:
