@@ -307,7 +307,8 @@ def _fallbacks(request: Request, units: _Units) -> dict[str, str]:
         outputs = list(map(decode_dtype, live.type_codes(node)))
         gives_numbers = bool(outputs) and all(map(live.holds_numbers, outputs))
         takes_numbers = all(live.holds_numbers(live.dtype_of(graph, x)) for x in node.inputs)
-        is_arithmetic = takes_numbers and live.STATEFUL not in node.attrs and "PyFunc" not in node.op
+        is_input = live.STATEFUL in node.attrs or "PyFunc" in node.op or node.op in opsets.SOURCES
+        is_arithmetic = takes_numbers and not is_input
         is_lacking = (
             node.name not in request.pinned
             and gives_numbers

@@ -88,6 +88,7 @@ class _Judge(Watcher):
         return result
 
     def _node_by_node(self, sample: Sample) -> Result:
+        sample = sample.with_sizes_fixed()
         step, origin = sample.with_loss(self.loss), "the script's own"
         seed, devices = self.settings.seed, self._asked.devices
         return compare_step(

@@ -103,7 +103,7 @@ class Device:
     def _execute(self, part: Part, batch: Tensors, call: int) -> Result:
         history = self._history(part.computation)
         flags = {name: x for name, x in batch.items() if x.dtype == bool and not x.ndim}
-        sizes = {name: x for name, x in batch.items() if name in history.deciding and x.size <= LARGEST_SHAPE}
+        sizes = self._sizes(part, batch)
         history.runs += 1
         if sizes and history.can_pad and len(history.fixed | {_key(sizes)}) > MOST_FIXED_VALUES:
             try:
@@ -112,6 +112,10 @@ class Device:
                 history.can_pad = False
         history.fixed.add(_key(sizes))
         return self._compiled(part, batch, flags | sizes, call)
+
+    def _sizes(self, part: Part, batch: Tensors) -> dict[str, np.ndarray]:
+        deciding = self._history(part.computation).deciding
+        return {name: x for name, x in batch.items() if name in deciding and x.size <= LARGEST_SHAPE}
 
     def _compiled(self, part: Part, batch: Tensors, fixed: Tensors, call: int) -> Result:
         history = self._histories[part.computation]

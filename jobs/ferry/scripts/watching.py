@@ -34,6 +34,18 @@ class Sample:
     variables: Tensors  # before that run
     number: int
     batches: list[Tensors] = field(default_factory=list)
+    sizes: Tensors = field(default_factory=dict)  # the inputs that were compiled in, since they decide shapes
+
+    def with_sizes_fixed(self) -> Sample:
+        """With those inputs as constants, and only the batches that agree on them."""
+        alike = [
+            x for x in self.batches if all(np.array_equal(x[name], self.sizes[name]) for name in self.sizes)
+        ]
+        batches: list[Tensors] = [{name: x[name] for name in x if name not in self.sizes} for x in alike]
+        (call,) = self.computation.calls
+        call = replace(call, inputs=tuple(each for each in call.inputs if each.name not in self.sizes))
+        computation = Computation(self.computation.graph, (call,), self.sizes)
+        return Sample(computation, self.variables, self.number, batches)
 
     def with_loss(self, loss: str | None) -> Computation:
         computation, (call,) = self.computation, self.computation.calls
@@ -41,7 +53,14 @@ class Sample:
             return computation
         optimizers = find_optimizers(computation.graph, computation.nodes)
         rate = next((each.learning_rate for each in optimizers if each.learning_rate in call.fetches), None)
-        return Step(computation.graph, (call,), loss=loss, optimizers=optimizers, learning_rate=rate)
+        return Step(
+            computation.graph,
+            (call,),
+            computation.constants,
+            loss=loss,
+            optimizers=optimizers,
+            learning_rate=rate,
+        )
 
 
 class Enough(Exception):
@@ -110,7 +129,13 @@ class Sampling(Device):
         if self._last is None or len(part.stage.nodes) >= len(self._last[0].stage.nodes):
             self._last = part, batch
         if watcher.training is None and calls.trains(part.computation.graph, part.computation.nodes):
-            watcher.training = Sample(part.computation, self._store.read(part.computation.variables), call)
+            watcher.training = Sample(
+                part.computation,
+                self._store.read(part.computation.variables),
+                call,
+                [],
+                self._sizes(part, batch),
+            )
         if watcher.training and watcher.training.computation is part.computation:
             watcher.training.batches.append(batch)
         return super().run(number, inputs, call, counters)
@@ -121,7 +146,7 @@ class Sampling(Device):
             return None
         variables = self.planner.graph.variables
         held = {name: before[name].astype(variables[name].dtype) for name in last[0].computation.variables}
-        return Sample(last[0].computation, held, number, [last[1]])
+        return Sample(last[0].computation, held, number, [last[1]], self._sizes(*last))
 
 
 class _Tapping(Planner):

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.tf1, pytest.mark.servers]
 
 PROGRAMS = re.findall(r"@program\ndef (\w+)", (scripts.HERE / "tf1_script_sessions.py").read_text())
 LOOP = """
-import signal, sys, time
+import os, signal, sys
 import numpy as np, tensorflow as tf
 
 steps, x = tf.Variable(0.0), tf.placeholder(tf.float32, [])
@@ -25,7 +25,7 @@ if "handler" in sys.argv:
 try:
     for number in range(10**9):
         session.run([train, loss], {x: 0})
-        number or print("training")
+        number or os.write(1, b"training\\n")  # a handler cannot print in the middle of a print
 except KeyboardInterrupt:
     print("interrupted", session.run(steps) - number)
 """
