@@ -104,7 +104,7 @@ def _cast(graph: Graph, name: str, value: Any, dtype: np.dtype | None) -> Any:
     if not isinstance(value, np.ndarray | np.generic) or dtype is None or value.dtype == dtype:
         return value
     if value.dtype.kind in "SU" and dtype.kind == "O":
-        return (np.char.encode(value) if value.dtype.kind == "U" else value).astype(dtype)
+        return (np.char.encode(np.asarray(value)) if value.dtype.kind == "U" else value).astype(dtype)
     if value.dtype.kind in "biufV" and dtype.kind != "O":
         with np.errstate(invalid="ignore"):
             converted = value.astype(dtype)

@@ -28,11 +28,12 @@ def needs_host(step: Step, batched: Collection[str]) -> bool:
         return False
     parsed = [each.name for each in inputs if each.op not in _ENTRIES]
     depth = candidates.nesting(graph) if inputs else {}
-    return bool(
+    lacking = [names[0] for names in unsupported(graph, step.nodes).values() if names[0] in graph.nodes]
+    return (
         any(each.dtype == STRING for each in step.inputs)
         or any(depth[node_name(each.name)] for each in inputs)
         or any(batched or each.op in opsets.PLACEHOLDERS for each in _entries(graph, parsed, step.constants))
-        or unsupported(graph, step.nodes)
+        or any(graph.variables.keys().isdisjoint(x.name for x in graph.needed([name])) for name in lacking)
     )
 
 

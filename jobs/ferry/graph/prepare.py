@@ -14,7 +14,7 @@ from ferry_convert import locate, open_checkpoint
 from ferry_convert.keras import find_model
 from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given, some
-from ferry_graph import Graph, Step, Variable, check_safe, find_step, opsets, read_graph
+from ferry_graph import Graph, Step, Variable, check_runnable, find_step, forbidden, opsets, read_graph
 from ferry_graph.analysis.step import Ask, refuse
 from ferry_graph.graph import node_name, tensor_name
 from ferry_graph.passes import hosting
@@ -85,13 +85,18 @@ def choose_step(
 def with_host_stage(step: Step, batched: Collection[str], emit: events.Emit) -> Step:
     """Leave to the pipeline what JAX cannot take. `batched` are the keys of `--batches`."""
     graph, features = step.graph, {each.feature: each.name for each in step.inputs}
+    if forbidden(graph, step.nodes):  # which is refused on either back end
+        return step
     if hosting.needs_host(step, {features.get(key) or tensor_name(key) for key in batched}):
-        check_safe(graph, step.nodes)
-        with runners.sealed_tf1(emit) as child:
-            described = child.call(
-                child.find("graph.pipeline:describe"), hosting.to_describe(step), graph.path
-            )
-        step = hosting.with_host_stage(step, described)
+        try:
+            with runners.sealed_tf1(emit) as child:
+                describe = child.find("graph.pipeline:describe")
+                step = hosting.with_host_stage(
+                    step, child.call(describe, hosting.to_describe(step), graph.path)
+                )
+        except UserError:
+            check_runnable(graph, step.nodes)  # TensorFlow names only the first op that it lacks
+            raise
     if texts := [each.name for each in step.inputs if each.dtype == STRING]:
         raise UserError(
             f"takes {texts[0]} as text in the middle of its model", graph.path, hint="use `ferry run`"
