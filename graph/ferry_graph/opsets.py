@@ -98,7 +98,7 @@ _WRITES = re.compile(
 )
 
 _RANDOM = re.compile(
-    r"Random(?!.*(Grad|Queue|Dataset)).*|.*(?<!Stateless)TruncatedNormal|Multinomial|(?!All).*CandidateSampler"
+    r"Random(?!.*(Grad|Queue|Dataset)).*|.*(?<!Stateless)(?<!Stateful)TruncatedNormal|Multinomial|(?!All).*CandidateSampler"
     r"|SampleDistortedBoundingBox.*"
 )
 

@@ -66,7 +66,10 @@ def trials():
     def augmented(_):
         return tf.data.Dataset.range(2).map(lambda _: tf.random_uniform([4]))
 
-    data = lambda: tf.data.Dataset.from_tensor_slices(ROWS).shuffle(64).repeat().batch(8)  # noqa: E731
+    def data():
+        rows = tf.data.Dataset.from_tensor_slices(ROWS).shuffle(64)
+        return rows.map(lambda x: x + tf.random_normal([4])).repeat().batch(8)
+
     trained = [
         tf.estimator.Estimator(model_fn, f"trial{os.getpid()}-{n}").train(data, steps=2) for n in range(2)
     ]
@@ -74,6 +77,25 @@ def trials():
     drawn = tf.data.Dataset.range(2).flat_map(augmented).batch(4).make_one_shot_iterator().get_next()
     inner = len(np.unique(tf.Session().run(drawn)))
     return [[each.get_variable_value("dense/kernel")[0, 0] for each in trained], samples, inner]
+
+
+def epochs():
+    """How many different draws there are, where all should differ."""
+
+    def noisy(x):
+        return x + tf.random_uniform([])
+
+    with tf.Graph().as_default(), tf.Session() as session:
+        orders = tf.data.Dataset.range(20).shuffle(20).batch(20)
+        noise = tf.data.Dataset.from_tensors(0.0).map(noisy)
+        iterators = [tf.data.make_initializable_iterator(each) for each in (orders, noise)]
+        batches, seen = [each.get_next() for each in iterators], []
+        for _ in range(3):
+            session.run([each.initializer for each in iterators])
+            seen += map(str, session.run(batches))
+        twice = tf.function(noisy)
+        seen += map(str, session.run([twice(tf.zeros([])), twice(tf.zeros([]))]))
+    return len(set(seen))
 
 
 def sweep():

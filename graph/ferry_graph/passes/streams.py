@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ferry_graph import blocks, live, opsets
-from ferry_graph.editing import INT64, RESOURCE, constant, make, with_nodes
+from ferry_graph.editing import INT32, INT64, RESOURCE, constant, make, with_nodes
 from ferry_graph.graph import Graph, Node, node_name
 from ferry_graph.passes.seeding import number_for
 
@@ -77,32 +77,41 @@ def with_streams(graph: Graph, nodes: Iterable[Node], seed: int) -> tuple[Graph,
     return replace(graph, variables={**graph.variables, **variables}), states
 
 
-def fill_seeds(definition: Any, seed: int) -> None:
-    """Seed whatever in a GraphDef would draw from the system's entropy.
+def fill_seeds(definition: Any, seed: int, graph: Graph, starts_once: bool) -> None:
+    """Seed what would draw from the system's entropy, in a GraphDef that is cut from `graph`.
 
-    Not the ops of a function that a dataset's function calls: TensorFlow makes those anew for each inner dataset, so
-    with seeds each would repeat the first one's draws.
+    TensorFlow makes a function's kernels anew for each caller, and for each start of an iterator. With seeds, each of
+    those would repeat the first one's draws. So of all functions only a dataset's own get seeds, and only if the
+    program `starts_once` each of its iterators, or has a single one that cannot start again.
     """
-    functions = {each.signature.name: each for each in definition.library.function}
-    mapped = {name for name in _called_by_datasets(definition.node, functions.values()) if name in functions}
-    inner = _called_by_datasets((), [functions[name] for name in mapped])
     _fill(definition.node, seed)
-    for name in functions.keys() - inner:
-        _fill(functions[name].node_def, number_for(seed, name.rpartition("_")[0]))
+    iterators = [x.op for x in graph.of_type("OneShotIterator", "MakeIterator", "MultiDeviceIteratorInit")]
+    if not starts_once and iterators != ["OneShotIterator"]:
+        return
+    factories = [node.attrs["dataset_factory"] for node in graph.of_type("OneShotIterator")]
+    outer = [*graph.nodes.values(), *(x for name in factories for x in graph.functions[name].nodes.values())]
+    own = {*factories, *(name for node in outer if "Dataset" in node.op for name in node.attrs.functions())}
+    for function in (each for each in definition.library.function if each.signature.name in own):
+        _fill(function.node_def, number_for(seed, function.signature.name), output=":output:0")
 
 
-def _called_by_datasets(nodes: Iterable[Any], functions: Iterable[Any]) -> set[str]:
-    nodes = itertools.chain(nodes, *(function.node_def for function in functions))
-    return {attr.func.name for node in nodes if "Dataset" in node.op for attr in node.attr.values()}
-
-
-def _fill(nodes: Any, seed: int) -> None:
+def _fill(nodes: Any, seed: int, output: str = "") -> None:
     named = {node.name: node for node in nodes}
-    for node in nodes:
+    for node in list(nodes):
         if "seed2" in node.attr and not (node.attr["seed"].i or node.attr["seed2"].i):
             node.attr["seed"].i = number_for(seed, node.name)
         elif (at := _DATASET_SEEDS.get(node.op.removeprefix("Experimental"))) is not None:
             given = [named.get(node_name(name)) for name in node.input[at : at + 2]]
-            values = [x.attr["value"].tensor.int64_val for x in given if x is not None and x.op == "Const"]
-            if len(values) == 2 and all(list(each) == [0] for each in values):
-                values[0][0] = number_for(seed, given[0].name)  # type: ignore[union-attr]
+            if all(x and x.op == "Const" and list(x.attr["value"].tensor.int64_val) == [0] for x in given):
+                node.input[at] = _drawn_seed(nodes, f"{node.name}/ferry_seed", seed, output)
+
+
+def _drawn_seed(nodes: Any, name: str, seed: int, output: str) -> str:
+    """A dataset's seed is itself drawn, or it would shuffle alike each time that its iterator starts."""
+    values = {"shape": np.zeros(0, INT32), "low": np.array(1, INT64), "high": np.array(1 << 62, INT64)}
+    made = [constant(f"{name}/{key}", value) for key, value in values.items()]
+    inputs = [each.name + output for each in made]
+    made.append(make(name, "RandomUniformInt", inputs, T=INT32, Tout=INT64, seed=number_for(seed, name)))
+    for node in made:
+        nodes.add(name=node.name, op=node.op, input=node.inputs, attr=node.attrs.protos)
+    return name + output

@@ -45,6 +45,7 @@ class Planner:
         """`seed` is for the host's draws. `fall_back` hears of each piece of the model that stays on the host."""
         self.graph = live.empty(script)
         self.parts: list[Part] = []
+        self.starts_once = False  # whether the program starts each iterator only once, as an Estimator does
         self._backend, self._seed, self._fall_back = backend, seed, fall_back
         self._drawn_on_host: set[str] = set()  # seeded nodes whose kernels there have begun their streams
         self._slices: set[str] = set()  # per-core variables
@@ -161,7 +162,7 @@ class Planner:
     def _described(self, graph: Graph, stage: Stage, edited: Sequence[str]) -> HostStage:
         changed = (name for name in stage.nodes if graph.nodes[name] is not self.graph.nodes.get(name))
         built = stages.for_host(graph, stage, {*edited, *changed})
-        streams.fill_seeds(built.definition, self._seed)
+        streams.fill_seeds(built.definition, self._seed, graph, self.starts_once)
         waits = any(word in graph.nodes[name].op for name in stage.nodes for word in _WAITING)
         definition, variables = built.definition.SerializeToString(), stages.variables_of(graph, stage)
         return HostStage(definition, built.feeds, built.fetches, built.targets, *variables, waits)

@@ -152,6 +152,7 @@ class Server(contextlib.ExitStack):
         # Training draws on the device by its step alone, so that a resume goes on as the run would have.
         seed = number_for(settings.seed, settings.trial, "train" if start is not None else number)
         self.create(number, settings.backend, settings.precision, number_for(seed, start, number), seed)
+        self.devices[number].planner.starts_once = model_dir is not None
         return number
 
     def create(self, number: int, backend: str, precision: str, host_seed: int, seed: int) -> None:

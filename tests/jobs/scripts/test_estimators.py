@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.tf1, pytest.mark.servers]
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    names = "trials", "open_predict", "python_input", "draw_on_both_sides", "sweep", "wide_and_deep"
+    names = "trials", "epochs", "open_predict", "python_input", "draw_on_both_sides", "sweep", "wide_and_deep"
     return scripts.under_ferry(tmp_path_factory.mktemp("estimators"), "estimators", *names)
 
 
@@ -34,6 +34,10 @@ def test_a_draw_that_both_sides_use_is_made_once(run):
 def test_trials_calls_and_inner_datasets_draw_anew(run):
     weights, samples, inner = run[0]["trials"]
     assert len(set(weights)) == len(set(samples)) == 2 and inner == 16
+
+
+def test_an_iterator_that_starts_again_and_a_function_that_is_called_again_draw_anew(run):
+    assert run[0]["epochs"] == 8
 
 
 def test_the_printed_seed_repeats_a_run_and_another_run_has_another(run, tmp_path):
