@@ -20,7 +20,7 @@ def test_two_hosts_resume_a_run_in_a_bucket_and_end_where_one_does(cli, spawn, o
         old, batches = bucket.put(old_run("plain") / "run", "old"), bucket.put("batches.npz", "batches.npz")
         words = ("graph", "train", old, f"--batches={batches}", "--save_every=1", "--max_to_keep=2")
         cli(*words, "--out=gs://runs/r", "--steps=4")
-        hosts = pods.start(spawn, *words, "--out=gs://runs/r")
+        hosts = pods.start(spawn, *words, "--out=gs://runs/r", "--steps=7", "--fsdp")
         for host in hosts:
             said = host.communicate(timeout=240)[1]
             assert host.returncode == 0 and "4 x cpu on 2 hosts, products in float32" in said, said
