@@ -91,10 +91,13 @@ TEXTS ?= docs
 	$(@D)/bin/pip install --quiet -r $<
 	touch $@
 
-bench: setup .venv/peers-models/installed .venv/peers-tokenizer/installed
+bench: setup .venv/peers-models/installed .venv/peers-tokenizer/installed .venv/peers-sessions/installed
 	FERRY_PEERS_PYTHON=.venv/peers-models/bin/python $(BIN)/python benchmarks/models.py $(if $(SWAG),--swag "$(SWAG)")
 	FERRY_PEERS_PYTHON=.venv/peers-tokenizer/bin/python $(BIN)/python benchmarks/tokenizer.py --texts "$(TEXTS)"
+	FERRY_PEERS_PYTHON=.venv/peers-sessions/bin/python $(BIN)/python benchmarks/sessions.py
+	$(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/graphs.py
+	$(BIN)/python benchmarks/eject.py
 	$(BIN)/python benchmarks/port.py
 	$(BIN)/python benchmarks/start_up.py
 

@@ -88,6 +88,8 @@ def is_scattered(value: np.ndarray) -> bool:
 
 
 def _feed(value: np.ndarray, sharding: Any) -> Any:
+    if sharding.num_devices == 1:
+        return value  # the compiled call takes it sooner than `device_put` would
     return (
         pod.scatter(value, sharding)
         if not sharding.is_fully_addressable and is_scattered(value)
