@@ -23,7 +23,7 @@ from ferry_core.errors import JobFailed, UserError
 from ferry_graph import Graph, parse_graph
 from ferry_graph.engine import Session
 from ferry_graph.graph import node_name
-from ferry_graph.passes.seeding import is_random
+from ferry_graph.opsets import is_random
 from ferry_graph.protos import decode_tensor
 
 # Relative to a tensor's largest element.
