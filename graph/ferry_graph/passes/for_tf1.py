@@ -51,7 +51,7 @@ def lowered(step: Computation) -> Graph:
     graph = step.graph
     nodes = [make(node_name(name), "NoOp") for name in step.constants]  # for control edges
     added = (name for name in step.variables if name.startswith(tpu_loops.PREFIX))
-    initializers = graph.needed(str(graph.variables[name].initial_value) for name in added)
+    initializers = graph.needed(filter(None, (graph.variables[name].initial_value for name in added)))
     # Otherwise TensorFlow can prune the later shards down to what they add to the sums.
     whole = bool(per_core(graph.nodes, step.nodes)) or any(
         output_index(name) and graph.node(name).op == "TPUReplicatedOutput"
