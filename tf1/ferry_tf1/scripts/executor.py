@@ -205,7 +205,11 @@ class Executor:
         return handle
 
     def run_part(self, handle: Any, fetches: Sequence[str], feeds: Values) -> list[Any]:
-        stage = self._partial[tf.compat.as_text(handle)]
+        stage = self._partial.get(tf.compat.as_text(handle))
+        if stage is None:
+            raise tf.errors.InvalidArgumentError(
+                None, None, "Must run 'setup' before performing partial runs!"
+            )
         with self.variables.on_host(stage):
             own = {stage.feeds.get(name, name): value for name, value in feeds.items()}
             return self._host.run_part(handle, [stage.fetches.get(name, name) for name in fetches], own)
