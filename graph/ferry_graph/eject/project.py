@@ -60,6 +60,7 @@ class Project:
     has_dropout: bool
     noise: Sequence[str]  # the kinds of random numbers that the model draws, besides dropout's
     reads_records: bool
+    has_fixed_rows: bool = False  # which only running it shows
 
 
 def template(name: str, flags: Collection[str] = (), /, **values: Any) -> str:

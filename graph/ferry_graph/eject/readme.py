@@ -56,6 +56,8 @@ def left_to_do(project: Project) -> Iterator[str]:
         yield "`--tfrecords` shuffles whole files, so its order is not that of the old pipeline."
     else:
         yield "Write a data pipeline that gives batches as the table above describes them: see `Batches` in `data.py`."
+    if project.has_fixed_rows:
+        yield "Free the batch size. A state or a constant in `model.py` still has the old run's number of rows."
     if project.has_dropout or project.noise:
         yield "Random numbers come from JAX, so a run with dropout or noise follows the old one only on average."
     if project.recipe.left_out:

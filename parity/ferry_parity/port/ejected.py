@@ -156,6 +156,23 @@ class Ejected:
             found[name] = np.stack(parts) if self._project.recipe.micro_batches > 1 else parts[0]
         return self._train.data.as_batch(found)
 
+    def takes_any_rows(self, given: Arrays) -> bool:
+        """A size that the graph had as a constant may have stayed one."""
+        first = (0,) if self._project.recipe.micro_batches > 1 else ()
+        batch = {name: x[first] for name, x in self.batch(given).items()}
+        shards = self._step.graph.shards
+        tripled = {
+            name: np.concatenate([x[: len(x) // shards]] * 3)
+            if self._project.shapes[name][:1] == (None,)
+            else x
+            for name, x in batch.items()
+        }
+        try:
+            nnx.eval_shape(self._train.loss_fn, self._model, tripled | {"step": np.int32(0)})
+        except (TypeError, ValueError):
+            return False
+        return True
+
     @contextlib.contextmanager
     def _steady(self) -> Iterator[None]:
         self._test.turn_off_dropout(self._model)

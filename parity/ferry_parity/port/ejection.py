@@ -72,6 +72,13 @@ def write_checked(
         emit(events.Note("Checking the project against the graph"))
         ejected = Ejected(written, folder, steady, state, number)
         ejected.save()
+        if not ejected.takes_any_rows(batches[0]):
+            emit(
+                events.Note(
+                    "the project takes only batches of the graph's size: see its README", warning=True
+                )
+            )
+            written = replace(written, has_fixed_rows=True)
         found = ejected.compare(batches, emit)
         if found.failure:
             raise _mismatch(step, found.failure)
