@@ -75,6 +75,12 @@ class Fields:
         layer, size = term.attrs.get("layer"), term.shape[-1]
         if term.op == "input":
             return (term, 1) if term.dtype.kind == "f" and term.rank > 1 else None
+        if term.op == "carry":
+            return self._widths.get(term.args[0], (term, 1))
+        if term.op == "scan":
+            for pair in zip(term.args[: term["states"]], term.args[term["states"] :], strict=False):
+                self._common(pair, pair[0].shape[-1] if pair[0].shape else 0)
+            return None
         if term.op == "read":
             return (layer, 1) if isinstance(layer, layers.Parameter | layers.Embed) else None
         if "method" in term.attrs:
@@ -88,7 +94,9 @@ class Fields:
             users = [
                 x
                 for user in self._users[term]
-                for x in (self._users[user] if layer_of(user, layers.Activation) else [user])
+                for x in (
+                    self._users[user] if layer_of(user, layers.Activation) or user.op == "add" else [user]
+                )
             ]
             parts = [
                 x["results"]
@@ -156,6 +164,8 @@ class Fields:
             wish(term, 2, "embedding_size")
         elif term.op in ("cross_entropy", "sparse_cross_entropy", "softmax") and term.args[0] in self._widths:
             wish(term.args[0], 4, "num_classes")
+        elif term.op == "input" and not any(layer_of(user) for user in self._users[term]):
+            wish(term, 6, "out_features")
         elif term.op == "input":
             wish(term, 5, "in_channels" if term.rank == 4 else "in_features")
         elif (

@@ -18,7 +18,7 @@ from ferry_core.errors import UserError, some
 from ferry_core.scripts import Computed, Plan, Signature
 from ferry_graph import Graph, Node, Step, find_step, opsets
 from ferry_graph.analysis import recurrence
-from ferry_graph.analysis.model.lifting import is_gradient
+from ferry_graph.analysis.candidates import is_gradient
 from ferry_graph.analysis.model.recipe import find_objective
 from ferry_graph.analysis.model.updates import Unrecognized
 from ferry_graph.analysis.optimizers import written
@@ -129,7 +129,7 @@ class _Plain(Planner):
 
 class _Recording(Device):
     def __init__(self, recorder: _Recorder, planner: _Plain, store: Store, seed: int) -> None:
-        super().__init__(planner, store, seed, recorder.note)
+        super().__init__(planner, store, seed, recorder)
         self._recorder, self.plain = recorder, planner
         self.state: dict[str, np.ndarray] = {}
         self.others: set[str] = set()  # the writes of calls that do not train

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from ferry_graph import blocks, opsets
 from ferry_graph.analysis import dropout
+from ferry_graph.analysis.candidates import is_gradient
 from ferry_graph.analysis.model import rewriting, terms
 from ferry_graph.analysis.model.image_lifts import LIFTS
 from ferry_graph.analysis.model.lifts import NotLifted, ints
@@ -23,7 +23,6 @@ _SAME = {
     *("ReadVariableOp", "Snapshot", "PreventGradient", "CheckNumerics", "Print", "EnsureShape", "LoopCond"),
     *("PlaceholderWithDefault", "NextIteration", "TPUReplicatedOutput", "GuaranteeConst"),
 }
-_GRADIENT = re.compile(r"(^|/)gradients(_\d+)?/|_grad(_\d+)?/")
 _CHANGES = {"Assign": None, "AssignAdd": "add", "AssignSub": "sub", "ScatterAdd": "add", "ScatterSub": "sub"}
 _EXAMPLE_SIZES = (
     6,
@@ -34,11 +33,6 @@ _EXAMPLE_SIZES = (
 )  # for the axes that a graph leaves open, where there is no batch to look at
 
 Branches = Mapping[str, bool]  # for each predicate of the conds around a node, which side it is on
-
-
-def is_gradient(name: str) -> bool:
-    """Whether `tf.gradients` made this node."""
-    return bool(_GRADIENT.search(name))
 
 
 def unknown(node: Node, args: Sequence[Term] = (), why: str = "", at: int = 0) -> Term:

@@ -82,6 +82,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 
 def activation(root: Term) -> tuple[Term, str, float | None] | None:
     """Its input, its name, and the slope of a leaky ReLU."""
+    largest = None
     for x, *others in filter(None, cuts(root, most=14)):
         if others or x is root or x.dtype.kind != "f" or root.dtype != x.dtype:
             continue
@@ -92,8 +93,8 @@ def activation(root: Term) -> tuple[Term, str, float | None] | None:
         found = value(root, {x: GRID})
         for name, function in known.items():
             if np.allclose(found, function(GRID), rtol=2e-5, atol=2e-5):
-                return x, name, slope if name == "leaky relu" else None
-    return None
+                largest = x, name, slope if name == "leaky relu" else None
+    return largest
 
 
 def scaling(root: Term) -> tuple[Term, float]:

@@ -12,8 +12,9 @@ import numpy as np
 
 from ferry_graph import opsets, saving
 from ferry_graph.analysis import model
+from ferry_graph.analysis.candidates import is_gradient
 from ferry_graph.analysis.model import patterns, rewriting, terms, updates
-from ferry_graph.analysis.model.lifting import Lifter, is_gradient
+from ferry_graph.analysis.model.lifting import Lifter
 from ferry_graph.analysis.model.simplify import simplify
 from ferry_graph.analysis.model.terms import INT, Term, elementwise
 from ferry_graph.analysis.model.updates import Stage, Unrecognized, Update
@@ -90,7 +91,9 @@ class Reader:
         given = model.given(step.constants)
         plain = Lifter(self._graph, given, shapes)
         self._counter = terms.leaf("step", "step", (), INT)
-        given |= self._scalars(plain, state, number is None)
+        scalars = self._scalars(plain, state, number is None)
+        self._counted = set(map(node_name, scalars))
+        given |= scalars
         for first in step.carried:  # a state's variable has no shape where the batch's rows are open
             old, held = map(plain, self._graph.node(first).inputs)
             given[f"{held['variable']}:0"] = terms.leaf(
@@ -149,7 +152,6 @@ class Reader:
             )
             count = terms.make("cast", [self._plus(offset + 1)], (), terms.FLOAT)
             found |= {name: elementwise("pow", beta, count) for name, (beta, _) in powers.items()}
-        self._counted = set(found)
         return {f"{name}:0": term for name, term in found.items()}
 
     def _plus(self, offset: int) -> Term:

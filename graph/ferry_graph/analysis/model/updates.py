@@ -180,7 +180,10 @@ class HandWritten:
         formula = tuple((term.op if term is not gradient else "", term.number) for term in inside)
         if formula not in self._known:
             tries = (self._search(weight, slots, new, gradient, rates, offset) for offset in self._offsets)
-            self._known[formula] = next(filter(None, tries), None)
+            # With the wrong count, the bias correction would pass for a part of the rate.
+            self._known[formula] = min(
+                filter(None, tries), key=lambda x: len(terms.walk([rates[x[3]]])), default=None
+            )
         if not (found := self._known[formula]):
             return None
         chain, fields, order, rate, offset = found
