@@ -228,9 +228,11 @@ class Series:
             f"Compared {len(numbers)} of the calls of {label}, from call {numbers[0]}."
             for label, numbers in self._numbers.items()
         ]
-        rows = [*(row for row in search.rows if row.phase == "pinned"), *self._rows] if search else self._rows
+        found = [
+            row for row in (search.rows if search else ()) if row.phase == "pinned" or row.status == DIFFERS
+        ]
         said = [*kinds, *(search.notes if search else ()), *notes]
-        result = Result(self._traces[0], self._traces[1], rows, said)
+        result = Result(self._traces[0], self._traces[1], [*found, *self._rows], said)
         if first := next((row for row in self._rows if row.status == DIFFERS), None):
             label = next(label for label, numbers in self._numbers.items() if first.step in numbers)
             return replace(

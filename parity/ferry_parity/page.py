@@ -90,7 +90,7 @@ def _layer_chart(result: Result, kinds: tuple[str, ...]) -> str:
 
 def _loss_charts(result: Result) -> str:
     rows = _drawable(row for row in result.rows if row.stage == CURVE)
-    if not rows:
+    if not rows or not result.reference.losses():
         return ""
     ours, theirs = result.reference, result.candidate
     curves = charts.losses(ours.losses(), theirs.losses(), "Loss curves")

@@ -1,6 +1,7 @@
 """Calls in lock step: rounding passes, and a wrong value, a stale state or a repeated side effect fails."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -136,6 +137,16 @@ def test_a_reference_that_does_not_repeat_itself_is_no_pass():
         check.add_twin(train(x=-X))
     with pytest.raises(UserError, match="does not repeat"):
         result_of(check)
+
+
+def test_a_search_that_fails_only_in_its_free_run_fails_the_series(tmp_path):
+    passed, series = result_of(checked(train())), Series()
+    series.add("train", CallCheck(1, BEFORE, train(), train()))
+    result = series.result(
+        replace(passed, rows=[Row("free", 3, "loss", "loss", (), 1.0, 0.1, 1e-7, DIFFERS)])
+    )
+    assert str(result.first_divergence) == "loss in free step 3"
+    report.write(tmp_path, result, None)
 
 
 def test_a_reference_that_diverges_is_no_pass():
