@@ -113,9 +113,15 @@ def _widen_lucky_vectors(found: dict[Key, float], reference: Entries) -> None:
 
 
 def _widen_small_gradients(found: dict[Key, float], reference: Entries) -> None:
-    """A gradient of very few numbers is given the noise, per number, of its step's noisiest."""
+    """A gradient of very few numbers is given the noise, per number, of its step's noisiest.
+
+    Its terms may cancel to nothing, as a softmax's do, so it is also allowed one rounding of the loss.
+    """
     gradients = [entry for entry in reference.values() if entry.key.kind == "gradient"]
     noisiest: dict[int, float] = defaultdict(float)
+    for key, entry in reference.items():
+        if (key.phase, key.kind) == ("pinned", "loss"):
+            noisiest[key.step] = ROUNDING * size(entry)
     for entry in gradients:
         noisiest[entry.key.step] = max(noisiest[entry.key.step], _per_number(found, entry))
     for entry in gradients:
