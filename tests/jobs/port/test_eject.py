@@ -196,14 +196,13 @@ sums = [tf.Variable(tf.zeros(each.shape), False) for each in weights]
 reset = tf.group([each.assign(tf.zeros_like(each)) for each in sums])
 add = tf.group([each.assign_add(g) for each, g in zip(sums, tf.gradients(loss, weights))])
 apply = tf.train.AdamOptimizer(0.1).apply_gradients([(each / 3, w) for each, w in zip(sums, weights)])
-batches, seen = np.random.RandomState(0).randn(5, 3, 4, 3), []
+batches, seen = np.random.RandomState(0).randn(5, 3, 4, 3), open("seen.txt", "w", 1)
 np.save("batches.npy", batches)
 with tf.Session() as session:
     session.run(tf.global_variables_initializer())
     for batch in batches:
         session.run(reset)
-        seen.append([session.run([loss, add], {x: rows, keep: 1.0})[0] for rows in batch][-1])
-        np.save("seen.npy", seen)
+        print([session.run([loss, add], {x: rows, keep: 1.0})[0] for rows in batch][-1], file=seen)
         session.run(apply)
 """
 
@@ -214,4 +213,4 @@ def test_a_script_shows_its_feeds_and_the_order_of_its_calls(cli):
     assert "before the script" in cli("eject", "old.py", "--out=mine", status=2).stderr
     cli("eject", "--out=mine", "old.py")
     assert "MICRO_BATCHES = 3" in Path("mine/data.py").read_text()
-    check_project("mine", "batches.npy", np.load("seen.npy"), 0)
+    check_project("mine", "batches.npy", np.loadtxt("seen.txt"), 0)
