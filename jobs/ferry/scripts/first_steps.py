@@ -51,8 +51,10 @@ def first_steps(script: Script, count: int, loss: str | None, emit: events.Emit)
         raise UserError("made no training call that JAX can run", recorder.name)
     planner, first = recorder.recording.plain, recorder.steps[0]
     if odd := [step for step in recorder.steps if [x.writes for x in step] != [x.writes for x in first]]:
-        ops = some([first[-1].writes[0], odd[0][-1].writes[0]])
-        raise UserError(f"trains in turns, at {ops}, and ferry eject writes one training step", recorder.name)
+        named = some([first[-1].writes[0], odd[0][-1].writes[0]])
+        raise UserError(
+            f"trains in turns, at {named}, and ferry eject writes one training step", recorder.name
+        )
     # A TPU's infeed is fed here, and not by the host's nodes.
     graph = with_nodes(planner.graph, [replace(x, inputs=()) for x in planner.graph.of_type(*opsets.INFEEDS)])
     calls = [*planner.resets(first), *(run.writes for run in first)]

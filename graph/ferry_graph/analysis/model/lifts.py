@@ -73,7 +73,7 @@ def _reduction(name: str, node: Node, x: Term, axes: Term) -> Term:
 LIFTS |= {op: functools.partial(_plain, name, None) for op, name in _pairs(_ARITHMETIC)}
 LIFTS |= {op: functools.partial(_plain, name, BOOL) for op, name in _pairs(_TESTS)}
 LIFTS |= {name.title(): functools.partial(_reduction, name) for name in terms.REDUCTIONS}
-_ONE_LINERS: dict[str, Lift] = {
+_ONE_LINERS: dict[str, Any] = {
     "AddN": lambda node, *parts: functools.reduce(functools.partial(elementwise, "add"), parts),
     "Div": lambda node, x, y: elementwise("floordiv" if x.dtype.kind in "iu" else "div", x, y),
     "Reciprocal": lambda node, x: elementwise("div", 1.0, x),
