@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -53,6 +54,9 @@ class JaxStore:
             feed=_feed,
         )
         self.is_cpu = devices[0].platform == "cpu"
+        warnings.filterwarnings(
+            "ignore", "Some donated buffers were not usable"
+        )  # a variable has changed its shape
 
     def expect(self, graph: Graph) -> None:
         self._session.expect(graph)
