@@ -108,7 +108,11 @@ def _fill(nodes: Any, seed: int, output: str = "") -> None:
 
 def _drawn_seed(nodes: Any, name: str, seed: int, output: str) -> str:
     """A dataset's seed is itself drawn, or it would shuffle alike each time that its iterator starts."""
-    values = {"shape": np.zeros(0, INT32), "low": np.array(1, INT64), "high": np.array(1 << 62, INT64)}
+    values: dict[str, np.ndarray] = {
+        "shape": np.zeros(0, INT32),
+        "low": np.array(1, INT64),
+        "high": np.array(1 << 62, INT64),
+    }
     made = [constant(f"{name}/{key}", value) for key, value in values.items()]
     inputs = [each.name + output for each in made]
     made.append(make(name, "RandomUniformInt", inputs, T=INT32, Tout=INT64, seed=number_for(seed, name)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ferry_core.errors import JobFailed, UserError
 from ferry_core.scripts import Computed, Growth, HostStage, Plan, Signature
 from ferry_graph import Computation, opsets
 from ferry_graph.analysis import calls
+from ferry_graph.engine import loops
 from ferry_graph.passes import stages, streams, tpu_feeds
 from ferry_graph.runner import Result
 
@@ -23,6 +25,9 @@ from ferry_graph.runner import Result
 MOST_FIXED_VALUES = 4
 # On a CPU a compilation costs hundreds of steps, so a call gets this many, and one more for each hundred runs.
 FREE_COMPILATIONS, RUNS_FOR_A_COMPILATION = 8, 100
+MOST_UNROLLED = (
+    8  # iterations of a loop that the engine cannot keep as one; TensorFlow runs a longer one sooner
+)
 LARGEST_SHAPE = 8  # elements
 QUIET_NODES = 300  # a smaller computation compiles before anyone wonders
 
@@ -131,9 +136,12 @@ class Device:
         history.compiled.add(variant)
         rest = {name: x for name, x in batch.items() if name not in fixed}
         seed = 0 if history.is_seeded else self._seed
-        execute = functools.partial(self._store.execute, part.computation, rest, fixed, seed, call)
+        execute: Callable[[], Result] = functools.partial(
+            self._store.execute, part.computation, rest, fixed, seed, call
+        )
         if not is_new:
             return execute()
+        execute = _unrolling_little(execute) if self.planner.can_leave(part) else execute
         result, shards = self._user.patiently(execute), part.computation.graph.shards
         self._user.note(
             f"Running on {self._store.describe()}" + (f", as {shards} shards" if shards > 1 else "")
@@ -153,6 +161,12 @@ class Device:
 
 
 class _KeepsChanging(Exception): ...
+
+
+def _unrolling_little(execute: Callable[[], Result]) -> Callable[[], Result]:
+    context = contextvars.copy_context()
+    context.run(loops.MAX_UNROLLED.set, MOST_UNROLLED)
+    return lambda: context.run(execute)
 
 
 def _key(values: Tensors) -> tuple[Any, ...]:

@@ -38,7 +38,7 @@ def install(kernel: Kernel, emit: events.Emit) -> str:
         files.write_json(
             Path(spec, "kernel.json"), {"argv": command, "display_name": shown, "language": "python"}
         )
-        words = [tf1_runtime.ensure(emit), "-I", "-c", _INSTALL, str(folder), spec, kernel.name]
+        words = [str(tf1_runtime.ensure(emit)), "-I", "-c", _INSTALL, str(folder), spec, kernel.name]
         done = subprocess.run(words, capture_output=True, text=True)
     if done.returncode:
         raise UserError(f"Jupyter refused the kernel ({done.stderr.strip().splitlines()[-1]})")
