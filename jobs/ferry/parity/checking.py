@@ -87,7 +87,8 @@ def record(
     side = prepare({**flags, **changes.flags}, emit)
     trace = _trace(side, backend, changes, with_noise=True, emit=emit)
     words = ["parity", "record", side.model, f"--backend={backend}", *_words(flags), *changes.words()]
-    words += ["--keep_dropout"] * keep_dropout
+    if keep_dropout:
+        words.append("--keep_dropout")
     trace.about["recorded by"] = _command(words)
     trace.save(out)
     return trace
@@ -127,7 +128,7 @@ def turned_off(given: Mapping[str, Any], needed: Mapping[str, Any], emit: events
         name: value for name, value in given.items() if value and value != needed.get(name, value)
     }:
         words = " ".join(options.to_words(replaced))
-        hint = "; --keep_dropout keeps dropout and noise" * ("dropout" in needed)
+        hint = "; --keep_dropout keeps dropout and noise" if "dropout" in needed else ""
         emit(
             Replaced(
                 f"Parity runs on this machine, in float32 and with JAX's masks, so not with {words}{hint}"
@@ -138,7 +139,8 @@ def turned_off(given: Mapping[str, Any], needed: Mapping[str, Any], emit: events
 def describe_start(checkpoint: Path | None, step: int, with_optimizer: bool) -> str:
     """Without the rest of the path, since reports get published."""
     weights = f"{checkpoint.absolute().parent.name}/{checkpoint.name}" if checkpoint else "random weights"
-    return f"{weights}, step {step:,}" + ", with optimizer state" * with_optimizer
+    start = f"{weights}, step {step:,}"
+    return f"{start}, with optimizer state" if with_optimizer else start
 
 
 def _verdict(reference: Trace, candidate: Trace, notes: Sequence[str] = ()) -> Result:

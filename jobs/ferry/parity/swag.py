@@ -88,11 +88,12 @@ def _side(flags: Mapping[str, Any], emit: events.Emit, keep_dropout: bool = True
     plan, start, batches = prepare(flags, emit, keep_dropout)
     size, job = plan.config, plan.job
     layers = f"{size.num_hidden_layers} layers of width {size.hidden_size}"
+    shards = f", {job.shards} shards" if job.shards > 1 else ""
     about = {
         "model": f"BERT, {layers}, {size.num_attention_heads} heads",
         "start": checking.describe_start(start.checkpoint, start.step, with_optimizer=start.step > 0),
         "batch": f"{plan.questions_per_step} questions of {job.data.max_seq_length} pieces, seed {job.training.seed}",
-        "optimizer": _OPTIMIZERS[job.training.optimizer] + f", {job.shards} shards" * (job.shards > 1),
+        "optimizer": _OPTIMIZERS[job.training.optimizer] + shards,
         "dropout": checking.ON if plan.has_dropout else "off",
     }
     return Side("swag", about, functools.partial(_trace, plan, start, batches))
