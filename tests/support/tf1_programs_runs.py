@@ -92,9 +92,10 @@ def recurrent(g):
     loss = tf.reduce_sum(tf.foldl(step, g.x), name="folded")
     tf.boolean_mask(g.ids, g.ids > 3, "kept")
     tf.range(tf.reduce_sum(g.lengths) * 2, name="long")
+    (gradient,) = tf.gradients(loss, g.w)  # a second one would race with the update
     return {
-        "fetch": [tf.gradients(loss, g.w)[0]],
-        "train": tf.train.GradientDescentOptimizer(0.1).minimize(loss),
+        "fetch": [gradient],
+        "train": tf.train.GradientDescentOptimizer(0.1).apply_gradients([(gradient, g.w)]),
     }
 
 
