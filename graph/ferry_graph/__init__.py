@@ -2,14 +2,13 @@
 
     graph = read_graph("old/run")
     step = find_step(graph)
-    check_runnable(graph, step.nodes)
+    engine.coverage.check_runnable(graph, step.nodes)
     session = engine.Session(graph, engine.initial_state(graph, step.variables))
     for number, batch in enumerate(batches):
         print(session.train(step, batch, number)[step.loss])
     write_checkpoint(prefix, to_checkpoint(graph, session.variables), "tf1")
 
-The names below load no JAX, but for `unsupported` and `check_runnable`, when they are called.
-`ferry_graph.engine` has the rest.
+The names below load no JAX. `ferry_graph.engine` has the rest.
 """
 
 from ferry_graph.analysis.optimizers import Optimizer
@@ -18,8 +17,8 @@ from ferry_graph.feeding import Call
 from ferry_graph.graph import Graph, Node, Variable
 from ferry_graph.inputs import Input
 from ferry_graph.reading import find_graph, parse_graph, read_graph
+from ferry_graph.safety import check_safe, definition, forbidden
 from ferry_graph.saving import restore, to_checkpoint
-from ferry_graph.support import check_runnable, check_safe, definition, forbidden, unsupported
 
 __all__ = [
     "Call",
@@ -31,7 +30,6 @@ __all__ = [
     "Optimizer",
     "Step",
     "Variable",
-    "check_runnable",
     "check_safe",
     "definition",
     "find_graph",
@@ -41,5 +39,4 @@ __all__ = [
     "read_graph",
     "restore",
     "to_checkpoint",
-    "unsupported",
 ]

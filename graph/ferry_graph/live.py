@@ -11,16 +11,13 @@ from pathlib import Path
 
 import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
-from tensorboard.compat.proto.graph_pb2 import GraphDef
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 from tensorboard.compat.proto.types_pb2 import DT_FLOAT_REF, DT_RESOURCE, DT_STRING
 
 from ferry_convert.bundle.entries import DTYPE_CODES
 from ferry_graph import opsets
 from ferry_graph.graph import Graph, Node, Nodes, Variable, node_name, output_index, sort
-from ferry_graph.passes import collectives
 from ferry_graph.protos import OPAQUE, STRING, decode_dtype
-from ferry_graph.reading import decode_functions
 
 DTYPES, STATEFUL, NO_CPU_KERNEL = "_dtypes", "_stateful", "_no_cpu_kernel"
 ON_HOST = "_on_host"  # a pass's own note
@@ -29,18 +26,6 @@ ON_HOST = "_on_host"  # a pass's own note
 def empty(path: Path) -> Graph:
     """`path` is only for messages."""
     return Graph(path, MetaGraphDef(), {}, {})
-
-
-def grown(graph: Graph, definition: bytes, trainable: Collection[str]) -> Graph:
-    """`graph` with the nodes and functions of a serialized GraphDef."""
-    added, meta = GraphDef.FromString(definition), MetaGraphDef()
-    meta.CopyFrom(graph.meta)
-    meta.graph_def.versions.CopyFrom(added.versions)
-    meta.graph_def.library.MergeFrom(added.library)
-    given = {**graph.nodes, **{proto.name: Node.decode(proto) for proto in added.node}}
-    nodes = noted(collectives.in_one_process(given), given)
-    functions = decode_functions(meta.graph_def.library) if added.library.function else graph.functions
-    return with_variables(Graph(graph.path, meta, nodes, functions), trainable)
 
 
 def with_variables(graph: Graph, trainable: Collection[str]) -> Graph:

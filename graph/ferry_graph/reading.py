@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 from ferry_convert import locate
 from ferry_convert.bundle.single_file import SHARD
 from ferry_core.errors import UserError
-from ferry_graph import opsets, saving
+from ferry_graph import live, opsets, saving
 from ferry_graph.graph import Function, Graph, Node, Nodes, sort
 from ferry_graph.passes import collectives, sync_replicas, tpu_loops
 from ferry_graph.protos import Attributes, decoding
@@ -49,6 +49,18 @@ def parse_graph(meta_graph: bytes, path: Path) -> Graph:
     """A serialized MetaGraphDef. `path` is only for messages."""
     with decoding(path):
         return _decode(MetaGraphDef.FromString(meta_graph), path, None)
+
+
+def grown(graph: Graph, definition: bytes, trainable: Collection[str]) -> Graph:
+    """A running program's `graph`, with the nodes and functions of a serialized GraphDef."""
+    added, meta = GraphDef.FromString(definition), MetaGraphDef()
+    meta.CopyFrom(graph.meta)
+    meta.graph_def.versions.CopyFrom(added.versions)
+    meta.graph_def.library.MergeFrom(added.library)
+    given = {**graph.nodes, **{proto.name: Node.decode(proto) for proto in added.node}}
+    nodes = live.noted(collectives.in_one_process(given), given)
+    functions = _functions(meta.graph_def.library) if added.library.function else graph.functions
+    return live.with_variables(Graph(graph.path, meta, nodes, functions), trainable)
 
 
 def find_graph(run: str | os.PathLike[str]) -> Path | None:
@@ -143,7 +155,7 @@ def _decode(
         raise ValueError("it has no nodes, or one without a name")
     if len(nodes) < len(meta.graph_def.node):
         raise ValueError("two nodes have the same name")
-    functions = decode_functions(meta.graph_def.library)
+    functions = _functions(meta.graph_def.library)
     nodes = sort(rewrite(sort(collectives.in_one_process(nodes))))
     graph = Graph(path, meta, sort(tpu_loops.one_iteration(nodes, functions)), functions)
     graph.variables = saving.find_variables(graph)
@@ -151,7 +163,7 @@ def _decode(
     return graph
 
 
-def decode_functions(library: Any) -> dict[str, Function]:
+def _functions(library: Any) -> dict[str, Function]:
     outputs = {each.signature.name: [x.name for x in each.signature.output_arg] for each in library.function}
     return {each.signature.name: _function(each, outputs) for each in library.function}
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from ferry_core.errors import JobFailed, UserError
-from ferry_graph import Choice, check_runnable, check_safe, definition, find_step, forbidden
+from ferry_graph import Choice, check_safe, definition, find_step, forbidden
 from ferry_graph.engine import Session, initial_state
+from ferry_graph.engine.coverage import check_runnable
 from support import programs
 
 pytestmark = pytest.mark.tf1

@@ -14,10 +14,11 @@ from functools import cached_property
 
 from ferry_convert.checkpoint import Shape
 from ferry_core.errors import some
-from ferry_graph import Graph, Node, Step, opsets
+from ferry_graph import opsets
 from ferry_graph.analysis import dropout
 from ferry_graph.analysis.optimizers import input_names, written
-from ferry_graph.graph import ALIASES, node_name, sort
+from ferry_graph.analysis.step import Step
+from ferry_graph.graph import ALIASES, Graph, Node, node_name, sort
 
 _SAME = {*ALIASES, "ReadVariableOp", "Reshape"}
 _SUMS = ("Add", "AddV2", "BiasAdd")

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ferry_graph import Graph, Node
-from ferry_graph.graph import ALIASES
+from ferry_graph.graph import ALIASES, Graph, Node
 
 _TESTS = {("Cast", "GreaterEqual"), ("Floor", "Add"), ("Floor", "AddV2")}
 

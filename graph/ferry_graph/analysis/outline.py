@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ferry_core.errors import UserError
-from ferry_graph import Graph, opsets
+from ferry_graph import opsets
 from ferry_graph.analysis import model
 from ferry_graph.analysis.model import layers, patterns, terms
 from ferry_graph.analysis.model.lifting import Lifter
@@ -22,7 +22,7 @@ from ferry_graph.analysis.model.recipe import Reader
 from ferry_graph.analysis.model.terms import Size, Term
 from ferry_graph.analysis.model.updates import Unrecognized
 from ferry_graph.analysis.step import some_step
-from ferry_graph.graph import node_name
+from ferry_graph.graph import Graph, node_name
 from ferry_graph.inputs import find_inputs
 from ferry_graph.protos import PartialShape
 

@@ -6,15 +6,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ferry_graph import Input, Step
 from ferry_graph.analysis.model import layers, patterns, rewriting, terms
 from ferry_graph.analysis.model.layers import layer_of
 from ferry_graph.analysis.model.terms import Term
+from ferry_graph.analysis.step import Step
 from ferry_graph.eject import expressions, names
 from ferry_graph.eject.functions import Function, Hints
 from ferry_graph.eject.modules import Modules, Reach
 from ferry_graph.eject.structure import Block, Builder
 from ferry_graph.eject.training import source
+from ferry_graph.inputs import Input
 
 _LOSSES = ("cross_entropy", "sparse_cross_entropy", "sigmoid_cross_entropy")
 PENALTIES = {"l2_loss": "optax.l2_loss(w)", "square": "jnp.square(w)", "abs": "jnp.abs(w)"}

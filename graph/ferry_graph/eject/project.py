@@ -13,21 +13,21 @@ from typing import Any
 import numpy as np
 
 from ferry_core.errors import UserError
-from ferry_graph import Input, Node, Step
 from ferry_graph.analysis import dropout
 from ferry_graph.analysis.model import find_model, layers, terms
 from ferry_graph.analysis.model.layers import layer_of
 from ferry_graph.analysis.model.recipe import Reader, Recipe
 from ferry_graph.analysis.model.terms import Size, Term
 from ferry_graph.analysis.model.updates import Unrecognized
+from ferry_graph.analysis.step import Step
 from ferry_graph.eject import expressions, losses, names
 from ferry_graph.eject.expressions import Unwritable
 from ferry_graph.eject.modules import Modules, Reach
 from ferry_graph.eject.settings import Fields
 from ferry_graph.eject.structure import Builder
 from ferry_graph.eject.training import Training, source
-from ferry_graph.graph import tensor_name
-from ferry_graph.inputs import find_inputs
+from ferry_graph.graph import Node, tensor_name
+from ferry_graph.inputs import Input, find_inputs
 from ferry_graph.runner import Batch
 
 # The ops of a pipeline that only reads, parses, shuffles and batches tf.Examples.

@@ -13,9 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferry_core.errors import JobFailed, UserError
-from ferry_graph import Call, Computation, Graph, Step, check_runnable, engine, feeding, find_step, read_graph
-from ferry_graph.graph import tensor_name
+from ferry_graph import engine, feeding
+from ferry_graph.analysis.step import Computation, Step, find_step
+from ferry_graph.engine.coverage import check_runnable
+from ferry_graph.feeding import Call
+from ferry_graph.graph import Graph, tensor_name
 from ferry_graph.inputs import find_inputs
+from ferry_graph.reading import read_graph
 
 STEPS = "_steps"  # no TensorFlow name starts with an underscore
 

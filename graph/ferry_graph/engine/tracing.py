@@ -16,6 +16,7 @@ from ferry_graph.analysis.shards import Dataflow, per_core
 from ferry_graph.engine import interpreter
 from ferry_graph.engine.bounds import plain
 from ferry_graph.engine.context import FAILURE, NO_FAILURE, OVERFLOW, Context, Memory, Trace
+from ferry_graph.engine.coverage import check_runnable
 from ferry_graph.engine.dynamic.masking import masked
 from ferry_graph.engine.shards import Shard, Spread, first, on_each_shard
 from ferry_graph.feeding import Call
@@ -23,7 +24,6 @@ from ferry_graph.graph import Graph, Node, node_name
 from ferry_graph.inputs import find_inputs
 from ferry_graph.passes import recomputing, tpu_loops
 from ferry_graph.protos import STRING
-from ferry_graph.support import check_runnable
 from ferry_graph.values import Padded, Tensor, Unsupported, is_static
 
 _LEAST_GUESS = 16

@@ -9,10 +9,12 @@ import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from ferry_core.errors import UserError
-from ferry_graph import Call, Computation, Graph, Node, blocks, opsets
+from ferry_graph import blocks, opsets
 from ferry_graph.analysis.shards import COLLECTIVES, per_core
+from ferry_graph.analysis.step import Computation
 from ferry_graph.editing import INT32, INT64, RESOURCE, constant, make, with_nodes
-from ferry_graph.graph import ALIASES, node_name, output_index
+from ferry_graph.feeding import Call
+from ferry_graph.graph import ALIASES, Graph, Node, node_name, output_index
 from ferry_graph.inputs import describe
 from ferry_graph.passes import tpu_loops
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ferry_graph import Graph
 from ferry_graph.analysis import dropout
 from ferry_graph.editing import constant, make, with_nodes
+from ferry_graph.graph import Graph
 
 STEADY = 0.5
 

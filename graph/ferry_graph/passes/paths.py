@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ferry_core.errors import UserError
-from ferry_graph import Graph, Node
 from ferry_graph.analysis.queues import is_queue
 from ferry_graph.editing import attribute
-from ferry_graph.graph import Nodes, node_name
+from ferry_graph.graph import Graph, Node, Nodes, node_name
 from ferry_graph.protos import STRING
 
 # The ops that take paths, by the input that has them.

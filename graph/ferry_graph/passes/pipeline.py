@@ -12,13 +12,15 @@ import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from ferry_core.errors import UserError, some
-from ferry_graph import Choice, Graph, Input, Node, Step, blocks, check_safe, definition, opsets, saving
+from ferry_graph import blocks, opsets, saving
 from ferry_graph.analysis import queues
-from ferry_graph.analysis.step import Ask, refuse, unknown_settings
+from ferry_graph.analysis.step import Ask, Choice, Step, refuse, unknown_settings
 from ferry_graph.editing import attribute, constant, make, with_nodes
-from ferry_graph.graph import needed, node_name, output_index
+from ferry_graph.graph import Graph, Node, needed, node_name, output_index
+from ferry_graph.inputs import Input
 from ferry_graph.passes import paths, seeding
 from ferry_graph.protos import STRING, Attributes, decode_tensor
+from ferry_graph.safety import check_safe, definition
 
 CHECKPOINT = "ferry/checkpoint:0"  # the prefix, which the set-up is fed
 OTHER_SOURCES = "give the data with --batches, or tokens with --dataset"

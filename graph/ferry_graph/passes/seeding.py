@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ferry_graph import Computation, Input, Node, blocks, opsets
+from ferry_graph import blocks, opsets
+from ferry_graph.analysis.step import Computation
 from ferry_graph.editing import INT32, INT64, constant, make, with_nodes
-from ferry_graph.graph import node_name
-from ferry_graph.inputs import find_inputs
+from ferry_graph.graph import Node, node_name
+from ferry_graph.inputs import Input, find_inputs
 
 SEED = "ferry/seed:0"
 

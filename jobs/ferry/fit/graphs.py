@@ -19,7 +19,8 @@ from ferry_core import events, options
 from ferry_core.accelerators import Accelerator, Memory
 from ferry_core.errors import UserError
 from ferry_core.hardware import precision_for
-from ferry_graph import Computation, Input, check_runnable
+from ferry_graph import Computation, Input
+from ferry_graph.engine.coverage import check_runnable
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from ferry_convert import locate, open_checkpoint
 from ferry_convert.keras import find_model
 from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given, some
-from ferry_graph import Graph, Step, Variable, check_runnable, find_step, forbidden, opsets, read_graph
+from ferry_graph import Graph, Step, Variable, find_step, forbidden, opsets, read_graph
 from ferry_graph.analysis.step import Ask, refuse
+from ferry_graph.engine.coverage import check_runnable
 from ferry_graph.graph import node_name, tensor_name
-from ferry_graph.passes import hosting
 from ferry_graph.protos import STRING
+from ferry_graph.staging import hosting
 
 
 def open_graph(run: str, emit: events.Emit) -> Graph:

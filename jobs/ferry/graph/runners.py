@@ -17,8 +17,9 @@ from ferry_core import events, network
 from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError
 from ferry_core.hardware import precision_for
-from ferry_graph import Call, Computation, Graph, Step, check_runnable, check_safe, definition, forbidden
+from ferry_graph import Call, Computation, Graph, Step, check_safe, definition, forbidden
 from ferry_graph.analysis import candidates
+from ferry_graph.engine.coverage import check_runnable
 from ferry_graph.graph import node_name
 from ferry_graph.passes import for_tf1, nhwc, paths, seeding
 from ferry_graph.runner import Batch, Result, Runner

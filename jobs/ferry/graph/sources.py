@@ -25,9 +25,9 @@ from ferry_core.gpt2.batches import Corpus, RandomBatches, Shape
 from ferry_graph import Graph, Input, Step, opsets
 from ferry_graph.feeding import as_constants
 from ferry_graph.graph import ALIASES, node_name, tensor_name
-from ferry_graph.passes import hosting
 from ferry_graph.passes.pipeline import find_pipeline
 from ferry_graph.runner import Batch
+from ferry_graph.staging import hosting
 
 _ANY_TOKEN = 1 << 31
 

@@ -14,12 +14,14 @@ from typing import Any
 from ferry.graph import prepare, runners, sources
 from ferry_core import events
 from ferry_core.errors import UserError, as_given, some
-from ferry_graph import Choice, Graph, Input, Step, opsets, read_graph, restore, unsupported
+from ferry_graph import Choice, Graph, Input, Step, opsets, read_graph, restore
 from ferry_graph.analysis.step import some_step
+from ferry_graph.engine.coverage import unsupported
 from ferry_graph.inputs import find_inputs
-from ferry_graph.passes import hosting, paths
+from ferry_graph.passes import paths
 from ferry_graph.passes.pipeline import CHECKPOINT, find_pipeline
 from ferry_graph.protos import STRING
+from ferry_graph.staging import hosting
 
 
 @dataclass(frozen=True)

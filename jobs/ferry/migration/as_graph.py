@@ -23,8 +23,9 @@ from ferry_core.accelerators import Accelerator
 from ferry_core.errors import UserError, as_given, some
 from ferry_core.gpt2.hparams import Hparams
 from ferry_core.gpt2.job import Model
-from ferry_graph import Choice, Graph, Step, check_runnable, restore
+from ferry_graph import Choice, Graph, Step, restore
 from ferry_graph.analysis.anatomy import Anatomy
+from ferry_graph.engine.coverage import check_runnable
 from ferry_graph.graph import node_name
 from ferry_graph.passes import paths
 from ferry_graph.passes.pipeline import find_pipeline

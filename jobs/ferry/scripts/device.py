@@ -18,8 +18,9 @@ from ferry_core.scripts import Computed, Growth, HostStage, Plan, Signature
 from ferry_graph import Computation, opsets
 from ferry_graph.analysis import calls
 from ferry_graph.engine import loops
-from ferry_graph.passes import stages, streams, tpu_feeds
+from ferry_graph.passes import streams, tpu_feeds
 from ferry_graph.runner import Result
+from ferry_graph.staging import stages
 
 # An input that decides a shape is compiled in. Past this many values, the engine pads for it if it can.
 MOST_FIXED_VALUES = 4

@@ -24,7 +24,7 @@ from ferry_graph.analysis.model.updates import Unrecognized
 from ferry_graph.analysis.optimizers import written
 from ferry_graph.editing import make, with_nodes
 from ferry_graph.graph import node_name
-from ferry_graph.passes.partition import Request
+from ferry_graph.staging.partition import Request
 
 _MOST_CALLS = 10_000  # that train, in all the steps that are watched
 

@@ -9,11 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from ferry_core.scripts import DeviceStage, Growth, HostStage, Plan, Signature
-from ferry_graph import Computation, Graph, Node, live, opsets, unsupported
+from ferry_graph import Computation, Graph, Node, live, opsets
 from ferry_graph.analysis import calls
 from ferry_graph.analysis.shards import per_core
-from ferry_graph.passes import prefetching, stages, streams, tpu_feeds
-from ferry_graph.passes.partition import Request, Stage, is_on_tpu, partition
+from ferry_graph.engine.coverage import unsupported
+from ferry_graph.passes import prefetching, streams, tpu_feeds
+from ferry_graph.reading import grown
+from ferry_graph.staging import stages
+from ferry_graph.staging.partition import Request, Stage, is_on_tpu, partition
 
 # A compiled call also serves one that asks for less, unless that would waste more than this share of its nodes.
 MOST_WASTE = 0.3
@@ -53,7 +56,7 @@ class Planner:
 
     def grow(self, growth: Growth) -> list[str]:
         """Returns the variables that only the host can hold from now on."""
-        before, graph = self.graph.variables, live.grown(self.graph, growth.definition, growth.trainable)
+        before, graph = self.graph.variables, grown(self.graph, growth.definition, growth.trainable)
         self.graph = prefetching.prefetched(tpu_feeds.wired(graph), growth.stateful_ops)
         self._slices.update(*per_core(self.graph.nodes, self.graph.nodes.values()).values())
         self._streams |= tpu_feeds.added_variables(self.graph)

@@ -21,9 +21,10 @@ from ferry_graph import Computation, Graph, Node, Step, opsets
 from ferry_graph.analysis import calls
 from ferry_graph.analysis.optimizers import find_optimizers
 from ferry_graph.graph import node_name
-from ferry_graph.passes import for_tf1, stages, streams
-from ferry_graph.passes.partition import Request, Stage, is_on_tpu
-from ferry_graph.passes.tapping import Taps
+from ferry_graph.passes import for_tf1, streams
+from ferry_graph.staging import stages
+from ferry_graph.staging.partition import Request, Stage, is_on_tpu
+from ferry_graph.staging.tapping import Taps
 
 
 @dataclass

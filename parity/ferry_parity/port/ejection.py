@@ -16,9 +16,10 @@ import numpy as np
 
 from ferry_core import events, files
 from ferry_core.errors import JobFailed, UserError
-from ferry_graph import Node, Step, check_runnable
+from ferry_graph import Node, Step
 from ferry_graph.eject import names, project, readme
 from ferry_graph.eject.project import Project
+from ferry_graph.engine.coverage import check_runnable
 from ferry_graph.passes import noise
 from ferry_graph.runner import Batch, Runner
 from ferry_parity.port.ejected import Ejected

@@ -13,9 +13,10 @@ from ferry_convert import open_checkpoint
 from ferry_core.errors import JobFailed, UserError, as_given
 from ferry_core.traces import Entry
 from ferry_core.tracing import Tensors
-from ferry_graph import Step, check_runnable, engine
+from ferry_graph import Step, engine
 from ferry_graph.analysis.anatomy import Anatomy, Differs
 from ferry_graph.analysis.step import as_constants
+from ferry_graph.engine.coverage import check_runnable
 from ferry_jax.devices import explaining_exhaustion
 from ferry_parity.comparison import Result, compare
 from ferry_parity.trace import Trace

@@ -1,6 +1,6 @@
 """`ferry parity run`: each call runs as under `ferry run`, and then whole on a second TensorFlow session.
 
-Both start from the same variables. Batches and other side effects come from the first run, by `passes/tapping.py`.
+Both start from the same variables. Batches and other side effects come from the first run, by `staging/tapping.py`.
 """
 
 from __future__ import annotations

@@ -16,8 +16,8 @@ from ferry_core.scripts import RECORD, REPLAY
 from ferry_graph import live
 from ferry_graph.editing import constant, make, with_nodes
 from ferry_graph.graph import Graph, Node, node_name
-from ferry_graph.passes.partition import Request
 from ferry_graph.protos import OPAQUE, STRING, decode_dtype
+from ferry_graph.staging.partition import Request
 
 _BOOL, _FLOAT, _BFLOAT = (live.code_of(np.dtype(x)) for x in (bool, np.float32, ml_dtypes.bfloat16))
 _ALIASES = {"Identity", "Switch", "Merge", "Enter", "Exit", "NextIteration"}

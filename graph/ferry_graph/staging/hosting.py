@@ -8,13 +8,18 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from ferry_graph import Call, Graph, Input, Step, definition, live, opsets, unsupported
+from ferry_graph import live, opsets
 from ferry_graph.analysis import candidates
+from ferry_graph.analysis.step import Step
 from ferry_graph.editing import attribute, make, with_nodes
-from ferry_graph.graph import needed, node_name, output_index
-from ferry_graph.inputs import HOST_TENSOR, describe, find_inputs
-from ferry_graph.passes.partition import Request, partition
+from ferry_graph.engine.coverage import unsupported
+from ferry_graph.feeding import Call
+from ferry_graph.graph import Graph, needed, node_name, output_index
+from ferry_graph.inputs import HOST_TENSOR, Input, describe, find_inputs
 from ferry_graph.protos import STRING
+from ferry_graph.reading import grown
+from ferry_graph.safety import definition
+from ferry_graph.staging.partition import Request, partition
 
 # The sources that take data in. The others parse it or look it up.
 _ENTRIES = {op for op in opsets.SOURCES if op in opsets.PLACEHOLDERS or "GetNext" in op or "Dequeue" in op}
@@ -45,7 +50,7 @@ def to_describe(step: Step) -> bytes:
 def with_host_stage(step: Step, described: bytes) -> Step:
     """A placeholder stands for each tensor that the first stage hands on. `Input.enqueued` has that tensor."""
     graph = step.graph
-    noted = live.grown(live.empty(graph.path), described, ())
+    noted = grown(live.empty(graph.path), described, ())
     fed = {*step.constants, *(f"{node.name}:0" for node in noted.of_type(*opsets.PLACEHOLDERS))}
     request = Request(noted, _wanted(step.calls), fed)
     first, *rest = partition(request, lambda node: False).stages

@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
-from ferry_graph import Call, Computation, live, opsets
+from ferry_graph import live, opsets
 from ferry_graph.analysis.shards import per_core
-from ferry_graph.analysis.step import may_write
+from ferry_graph.analysis.step import Computation, may_write
 from ferry_graph.editing import make, with_nodes
+from ferry_graph.feeding import Call
 from ferry_graph.graph import Graph, Node, node_name, output_index
 from ferry_graph.inputs import find_inputs
 from ferry_graph.passes import nhwc
-from ferry_graph.passes.partition import Stage
+from ferry_graph.staging.partition import Stage
 
 # The places of the inputs that must be known while tracing, since they decide a shape.
 _SIZES = {

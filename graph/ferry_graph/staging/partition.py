@@ -18,9 +18,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from ferry_graph import blocks, live, opsets
+from ferry_graph.engine.coverage import unsupported
 from ferry_graph.graph import Graph, Node, in_order, is_merge, node_name
 from ferry_graph.protos import OPAQUE, STRING, decode_dtype
-from ferry_graph.support import unsupported
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Which of a graph's nodes may run, on either back end, and which the engine can run."""
+"""Which of a graph's nodes may run, on either back end."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Found = dict[str, list[str]]  # ops, each with the names of its nodes
 
 def forbidden(graph: Graph, nodes: Iterable[Node]) -> Found:
     """The ops among `nodes`, and in the functions that they call, that call Python, write files or open connections."""
-    found = _by_op(graph.with_functions(nodes))
+    found = by_op(graph.with_functions(nodes))
     return {
         op: names
         for op, listed in found.items()
@@ -24,25 +24,11 @@ def forbidden(graph: Graph, nodes: Iterable[Node]) -> Found:
     }
 
 
-def unsupported(graph: Graph, nodes: Iterable[Node]) -> Found:
-    """The ops that the engine lacks, the forbidden ones included."""
-    from ferry_graph.engine.coverage import OP_NAMES
-
-    nodes = [node for node in nodes if node.op not in opsets.SOURCES]
-    found = _by_op(graph.with_functions(nodes))
-    known = {*OP_NAMES, *graph.functions, "_Arg"}
-    return {op: [node.name for node in listed] for op, listed in found.items() if op not in known}
-
-
 def check_safe(graph: Graph, nodes: Iterable[Node]) -> None:
-    _refuse(graph, forbidden(graph, nodes))
+    refuse(graph, forbidden(graph, nodes))
 
 
-def check_runnable(graph: Graph, nodes: Iterable[Node]) -> None:
-    _refuse(graph, unsupported(graph, nodes))
-
-
-def _refuse(graph: Graph, found: Found) -> None:
+def refuse(graph: Graph, found: Found) -> None:
     if not found:
         return
     listed = []
@@ -53,7 +39,7 @@ def _refuse(graph: Graph, found: Found) -> None:
     raise UserError(f"needs ops that ferry does not run: {', '.join(listed)}", graph.path)
 
 
-def _by_op(nodes: Iterable[Node]) -> dict[str, list[Node]]:
+def by_op(nodes: Iterable[Node]) -> dict[str, list[Node]]:
     found: dict[str, list[Node]] = {}
     for node in nodes:
         found.setdefault(node.op, []).append(node)
