@@ -156,6 +156,13 @@ def sums_in_short_loops():
     return _weights_after("short", [4], iterations=2)
 
 
+def trained_and_evaluated():
+    config = tpu.RunConfig(cluster=tf.contrib.cluster_resolver.TPUClusterResolver("old"), model_dir="both")
+    estimator = tpu.TPUEstimator(_summing, config=config, train_batch_size=8, eval_batch_size=8)
+    specs = tf.estimator.TrainSpec(_counting, max_steps=1), tf.estimator.EvalSpec(_counting, steps=1)
+    return sorted(tf.estimator.train_and_evaluate(estimator, *specs)[0])
+
+
 def own_estimator():
     with open(tpu_estimator.__file__) as file:
         lines = [line for line in file if not line.startswith("@estimator_export")]

@@ -25,6 +25,7 @@ QUICK = {
 SLOW = {
     "loop_v2": LOOP,
     "sums_in_short_loops": -2 * 28,  # a TPU dropped the other shards' sums after the second step
+    "trained_and_evaluated": ["global_step", "loss"],
     "own_estimator": -8 * 28,
     "two_hosts": [[0] * 8 + [1] * 8] * 2,
     "wide_shards": [-(1 + 3 + 5 + 7), [4, 2, 3]],

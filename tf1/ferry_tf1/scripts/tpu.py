@@ -92,15 +92,13 @@ def _ask_no_cloud(system: System) -> None:
         self._tpu, self._job_name, self._environment = tpu or "", job_name, ""
         self.task_type, self.task_id, self.rpc_layer = job_name, 0, "grpc"
 
-    def addresses() -> list[str]:
-        return [f"tpu{host}.invalid:8470" for host in range(system.hosts)]
-
     def master(self: Any, *_: Any, **__: Any) -> str:
-        return self._tpu if str(self._tpu).startswith("grpc://") else f"grpc://{addresses()[0]}"
+        return self._tpu if str(self._tpu).startswith("grpc://") else "grpc://tpu.invalid:8470"
 
     resolver = tpu_cluster_resolver.TPUClusterResolver
     resolver.__init__, resolver.master = construct, master
-    resolver.cluster_spec = lambda self: tf.train.ClusterSpec({self._job_name: addresses()})
+    # With workers in it, `train_and_evaluate` would start a server, which opens a port, and would not evaluate.
+    resolver.cluster_spec = lambda _: tf.train.ClusterSpec({})
     resolver.num_accelerators = lambda *_, **__: {"TPU": system.cores // system.hosts}
     tpu_cluster_resolver.is_running_in_gce = lambda: False
     tpu_system_metadata._query_tpu_system_metadata = lambda *_, **__: system.metadata()
