@@ -106,7 +106,7 @@ def _in_saved_graph(checkpoint: Checkpoint, emit: events.Emit) -> Activation | N
     forward = [
         node for node in graph.nodes.values() if not re.search(r"gradients|Initializer|update_", node.name)
     ]
-    mlp = [node for node in forward if _FIRST_MLP.search(node.name)]
+    mlp = [node for node in forward if _FIRST_MLP.search(node.name) and node.inputs]
     ops = " ".join(sorted({node.op for node in mlp if _NONLINEAR.fullmatch(node.op)}))
     if not ops:
         return None

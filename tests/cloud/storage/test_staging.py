@@ -136,7 +136,8 @@ def test_a_conversion_finds_the_graph_and_the_own_vocabulary_in_a_bucket(bucket,
     write_checkpoint("run/model-1", open_checkpoint(gpt2.MODEL), "tf1")
     Path("run/sp.model").write_bytes(b"\n\x0e\n\x05<unk>")
     graph = MetaGraphDef()
-    graph.graph_def.node.add(name="model/h0/mlp/Relu", op="Relu")
+    graph.graph_def.node.add(name="x", op="Placeholder").attr["dtype"].type = "DT_FLOAT"
+    graph.graph_def.node.add(name="model/h0/mlp/Relu", op="Relu", input=["x"]).attr["T"].type = "DT_FLOAT"
     Path("run/model-1.meta").write_bytes(graph.SerializeToString())
     said = cli("convert", bucket.put("run", "run"), "out", "--to=hf", "--model_name", gpt2.MODEL).stdout
     assert "the activation is relu, from gs://runs/run/model-1.meta" in said
