@@ -135,7 +135,10 @@ class _Reporter(tf.train.SessionRunHook):
 
     def check_weights(self, session: Any) -> None:
         """A save of a run that has diverged would push the good ones out."""
-        weights = (session.run(each) for each in self.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES))
+        # Mesh TensorFlow's slices are trainable but not saved, and have no value before its hook has run.
+        saved = {each.name for each in self.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
+        trainable = self.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+        weights = (session.run(each) for each in trainable if each.name in saved)
         if not math.isfinite(self._loss) or not all(np.isfinite(portable(each)).all() for each in weights):
             self._ferry.note(f"Training has diverged by step {self.step}, so it is not saved", True)
             raise tf.train.NanLossDuringTrainingError
