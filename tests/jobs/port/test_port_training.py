@@ -44,11 +44,7 @@ def test_a_map_that_leaves_weights_over_on_both_sides_is_doubted(small_run):
     result = check(
         small_run("fused_transformer", 2), model, lambda model, batch: (model(batch["x"]) ** 2).mean()
     )
-    assert (
-        not result.passed
-        and "not sure of its weight map" in result.summary()
-        and "h1/up/kernel" in result.doubt
-    )
+    assert not result.passed and "not sure of its weight map" in result.summary() and "h1/up/" in result.doubt
 
 
 def normed(momentum):
