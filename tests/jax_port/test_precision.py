@@ -57,7 +57,8 @@ def test_precision_is_printed_and_stored_and_a_change_is_named(cli, workdir, mon
     scored = cli("gpt2", "eval", "--run_name=run1", "--dataset", gpt2.DATASET, "--limit=9", "--json")
     assert json.loads(scored.stdout)["precision"] == "highest" and "--precision=highest" in scored.stderr
     monkeypatch.setenv(PRECISION_VARIABLE, "default")
-    assert "--precision highest -> default" in cli(*train, "--steps=2").stderr
+    assert "Kept from the run: --precision=highest" in cli(*train, "--steps=2").stderr
+    assert "--precision highest -> default" in cli(*train, "--steps=3", "--precision=default").stderr
     assert devices.describe_products(V4, "float32", "default").startswith("products in bfloat16")
 
 
