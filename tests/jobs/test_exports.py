@@ -52,6 +52,7 @@ def save_graph(path, scope, formula):
             rest = f'op: "{part[0]}" ' + " ".join(f'input: "{add(each)}"' for each in part[1:])
         else:
             rest = f'op: "Const" attr {{ key: "value" value {{ tensor {{ dtype: DT_FLOAT float_val: {part} }} }} }}'
+            rest += ' attr { key: "dtype" value { type: DT_FLOAT } }'
         return nodes.setdefault(rest, f"{scope}/n{len(nodes)}")
 
     add(formula)
@@ -99,6 +100,7 @@ def test_a_head_that_needs_the_pooler_misses_it(cli):
     [
         (("Mul", X, ("Mul", 0.5, ("Add", 1, ("Erf", ("RealDiv", X, ("Sqrt", 2)))))), "gelu"),
         (("Mul", ("Mul", 0.5, X), ("Add", 1, ("Tanh", CUBIC))), "gelu_new"),
+        (("Mul", X, ("Mul", 0.5, ("Add", 1, ("Erf", ("RealDiv", X, 1.4142135))))), "gelu"),
         (("Relu", X), "relu"),
         (("Mul", X, ("Sigmoid", ("Mul", 1.702, X))), "quick_gelu"),
     ],
@@ -134,7 +136,11 @@ def test_an_activation_that_transformers_lacks_is_not_exported_as_another(cli):
 def test_ferrys_own_job_knows_better_than_an_older_graph(cli, stated, activation):
     save_bert({})
     configs.write(Path("run"), dataclasses.replace(CONFIG, hidden_act=stated))
-    save_graph("run/model.ckpt-0.meta", "bert/encoder/layer_0/intermediate/dense", ["Erf"])
+    save_graph(
+        "run/model.ckpt-0.meta",
+        "bert/encoder/layer_0/intermediate/dense",
+        ("Mul", X, ("Mul", 0.5, ("Add", 1, ("Erf", ("RealDiv", X, ("Sqrt", 2)))))),
+    )
     Path("run/job.json").write_text("another program's")
     assert exported(cli, "run", to="before")[0]["hidden_act"] == "gelu"
     folders.save_job(Path("run"), folders.SavedJob("swag", "jax", {"gelu": "tanh"}))

@@ -174,7 +174,7 @@ class _Recorder(Watcher):
     def _device(self, backend: str, host_seed: int, store: Store, seed: int) -> Device:
         return _Recording(self, _Plain(self.name, backend, host_seed, self.fall_back), store, seed)
 
-    def trained(self, loss: str | None) -> None:
-        super().trained(loss)
+    def trained(self, session: int, loss: str | None) -> None:
+        super().trained(session, loss)
         if len(self.steps) >= self._count:
             raise Enough

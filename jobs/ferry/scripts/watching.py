@@ -102,7 +102,11 @@ class Watcher(Server):
     def report(self, step: int, last_step: int | None, loss: float, rate: float, waited: float) -> bool:
         return False
 
-    def trained(self, loss: str | None) -> None:
+    def trained(self, session: int, loss: str | None) -> None:
+        graph = self.devices[session].planner.graph
+        given = self.training.computation.calls[0].fetches if self.training else ()
+        while loss and loss not in given and graph.node(loss).op == "Identity":  # the host may hand it on
+            loss = graph.node(loss).inputs[0]
         self._trained, self.loss = self._trained + 1, self.loss or loss
         if self._trained >= self._wanted:
             raise Enough

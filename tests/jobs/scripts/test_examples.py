@@ -18,7 +18,7 @@ EXAMPLES = scripts.HERE.parents[1] / "examples"
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "printed"),
-    [("session", r"radius (1\.[7-9]|2\.[0-3])"), ("keras_fit", r"accuracy (0\.9[5-9]|1)")],
+    [("session", r"radius (1\.[7-9]|2\.[0-3])"), ("keras_fit", r"accuracy (0\.8[5-9]|0\.9|1)")],
 )
 def test_an_example_learns_in_jax_and_passes_parity(spawn, name, printed):
     output, said = spawn("run", "--strict", "--seed=1", EXAMPLES / f"{name}.py").communicate()

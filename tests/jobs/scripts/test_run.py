@@ -199,8 +199,13 @@ def test_a_script_keeps_its_exit_status(ferry):
 
 @pytest.mark.slow
 def test_what_is_not_covered_is_refused_even_if_the_script_catches_errors(ferry):
-    line = "tpu.TPUEstimator(lambda features: 0, config=tpu.RunConfig(), train_batch_size=8, embedding_config_spec=1)"
-    Path("s.py").write_text(f"import tensorflow as tf\ntpu = tf.estimator.tpu\ntry: {line}\nexcept: pass\n")
+    Path("s.py").write_text("""
+import types, tensorflow as tf
+tpu, spec = tf.estimator.tpu, types.SimpleNamespace(feature_columns=None)
+config = tpu.RunConfig(tpu.TPUConfig(per_host_input_for_training=tpu.InputPipelineConfig.PER_HOST_V2))
+try: tpu.TPUEstimator(lambda features: 0, config=config, train_batch_size=8, embedding_config_spec=spec)
+except: pass
+""")
     assert "embedding_config_spec" in ferry("run", "s.py", status=2).stderr
 
 

@@ -87,7 +87,7 @@ class Comparing(Executor):
             else:
                 values = self._compare(signature, plan, whole, values, buffers)
         if plan.trains:
-            self._shared.ferry.trained(getattr(self._graph, "ferry_loss", None))
+            self._shared.ferry.trained(self._number, getattr(self._graph, "ferry_loss", None))
         return values
 
     def _compare(
