@@ -89,7 +89,12 @@ class Program:
         changes = [(each, self.pick()) for each in self.variables if self.random.random() < 0.4]
         if self.texts and self.random.random() < 0.5:
             fetches.append(self.random.choice(self.texts))
-        with tf.control_dependencies([*fetches, *(change for _, change in changes)]):
+        # A Merge does not wait for what only its other branch needs, so the writes name all of that.
+        needed = tf.graph_util.extract_sub_graph(
+            tf.get_default_graph().as_graph_def(), [x.op.name for x in (*fetches, *(y for _, y in changes))]
+        )
+        names = {node.name for node in needed.node}
+        with tf.control_dependencies([x for x in (*self.pool, *self.texts) if x.op.name in names]):
             writes = [each.assign_add(0.1 * change) for each, change in changes]
             return fetches, tf.group(*writes, self.counter.assign_add(1)) if writes else []
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import ferry
+from ferry.runs.recording import read_metrics
 from ferry_graph import find_step, read_graph
 from ferry_graph.eject import project
 
@@ -169,9 +170,11 @@ def test_a_forks_project_trains_and_resumes(workdir, graphs, name):
     old = graphs / name
     ferry.eject_graph(old / "checkpoint" / "run1", "mine", batches=old / "batches.npy")
     first = int(next(Path("mine/start").iterdir()).name)
-    check_project(
-        "mine", old / "batches.npy", json.loads((old / "expected.json").read_text())["losses"], first
+    # Not the losses that were recorded with the run: those of one fork hold a race of TensorFlow's, of 2e-4.
+    theirs = ferry.train_graph(
+        old / "checkpoint" / "run1", out="tf1", batches=old / "batches.npy", backend="tf1"
     )
+    check_project("mine", old / "batches.npy", [line["loss"] for line in read_metrics(theirs)], first)
 
 
 @pytest.mark.slow
