@@ -1,6 +1,6 @@
 """Random programs of variables, draws, Python, iterators, strings and conds: `FIRST_SEED COUNT`. Prints JSON.
 
-It also runs without ferry. No program has a race: its writes wait for all that it computes.
+It also runs without ferry. A call's writes wait for its fetches.
 """
 
 import collections
@@ -89,12 +89,7 @@ class Program:
         changes = [(each, self.pick()) for each in self.variables if self.random.random() < 0.4]
         if self.texts and self.random.random() < 0.5:
             fetches.append(self.random.choice(self.texts))
-        # A Merge does not wait for what only its other branch needs, so the writes name all of that.
-        needed = tf.graph_util.extract_sub_graph(
-            tf.get_default_graph().as_graph_def(), [x.op.name for x in (*fetches, *(y for _, y in changes))]
-        )
-        names = {node.name for node in needed.node}
-        with tf.control_dependencies([x for x in (*self.pool, *self.texts) if x.op.name in names]):
+        with tf.control_dependencies([*fetches, *(change for _, change in changes)]):
             writes = [each.assign_add(0.1 * change) for each, change in changes]
             return fetches, tf.group(*writes, self.counter.assign_add(1)) if writes else []
 
