@@ -92,16 +92,21 @@ def tf1():
 
 
 @pytest.fixture(scope="session")
-def old_run(tf1, tmp_path_factory):
-    """The folder that a program of `support/tf1_runs.py` has filled, once for all tests. Never write there."""
+def filled_by(tf1, tmp_path_factory):
+    """The folder that a program of a module in `support` has filled, once for all tests. Never write there."""
 
     @functools.cache
-    def build(program, *arguments):
+    def build(module, program, *arguments):
         folder = tmp_path_factory.mktemp(program)
-        tf1.call("tf1_runs.build", program, str(folder), *arguments)
+        tf1.call(f"{module}.build", program, str(folder), *arguments)
         return folder
 
     return build
+
+
+@pytest.fixture(scope="session")
+def old_run(filled_by):
+    return functools.partial(filled_by, "tf1_runs")
 
 
 @pytest.fixture

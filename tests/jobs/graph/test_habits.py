@@ -19,14 +19,8 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
-def habit(tf1, tmp_path_factory):
-    @functools.cache
-    def build(program, *arguments):
-        folder = tmp_path_factory.mktemp(program)
-        tf1.call("tf1_habits.build", program, str(folder), *arguments)
-        return folder
-
-    return build
+def habit(filled_by):
+    return functools.partial(filled_by, "tf1_habits")
 
 
 @pytest.fixture
