@@ -26,9 +26,8 @@ from ferry_graph.staging import stages
 MOST_FIXED_VALUES = 4
 # On a CPU a compilation costs hundreds of steps, so a call gets this many, and one more for each hundred runs.
 FREE_COMPILATIONS, RUNS_FOR_A_COMPILATION = 8, 100
-MOST_UNROLLED = (
-    8  # iterations of a loop that the engine cannot keep as one; TensorFlow runs a longer one sooner
-)
+# Iterations of a loop that the engine cannot keep as one. TensorFlow runs a longer one sooner.
+MOST_UNROLLED = 8
 LARGEST_SHAPE = 8  # elements
 QUIET_NODES = 300  # a smaller computation compiles before anyone wonders
 
