@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import tensorflow as tf
 from tensorflow.contrib import tpu
+from tensorflow.python.eager import context
 from tensorflow.python.tpu.ops import tpu_ops
 from tensorflow_estimator.python.estimator.tpu import tpu_estimator
 
@@ -161,6 +162,27 @@ def trained_and_evaluated():
     estimator = tpu.TPUEstimator(_summing, config=config, train_batch_size=8, eval_batch_size=8)
     specs = tf.estimator.TrainSpec(_counting, max_steps=1), tf.estimator.EvalSpec(_counting, steps=1)
     return sorted(tf.estimator.train_and_evaluate(estimator, *specs)[0])
+
+
+def too_few_examples():
+    def input_fn(params):
+        return tf.data.Dataset.from_tensor_slices(tf.range(7.0)).batch(params["batch_size"], True)
+
+    estimator, raised = _estimator("few", _summing), []
+    for method in (estimator.train, estimator.evaluate):
+        try:
+            method(input_fn, steps=1)
+        except tf.errors.OutOfRangeError as error:
+            raised.append("no whole batch" in error.message)
+    return raised
+
+
+def reset_and_connected():
+    resolver = tf.contrib.cluster_resolver.TPUClusterResolver("old")
+    tf.Session.reset(resolver.get_master())
+    tf.config.experimental_connect_to_cluster(resolver)
+    tf.config.experimental_connect_to_host(resolver.get_master())
+    return context.context()._server_def is None
 
 
 def own_estimator():

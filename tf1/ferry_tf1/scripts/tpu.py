@@ -13,6 +13,7 @@ from tensorflow.core.protobuf import tpu as tpu_protos
 from tensorflow.python.client.session import BaseSession, _DeviceAttributes
 from tensorflow.python.distribute import tpu_strategy
 from tensorflow.python.distribute.cluster_resolver import tpu_cluster_resolver
+from tensorflow.python.eager import context
 from tensorflow.python.tpu import session_support, tpu_system_metadata
 from tensorflow.python.tpu.ops import tpu_ops
 from tensorflow.python.tpu.topology import Topology
@@ -68,6 +69,7 @@ class System:
 
 def install(system: System) -> None:
     _ask_no_cloud(system)
+    _contact_no_worker()
     _answer_system_ops(system)
     _restore_contrib()
 
@@ -102,6 +104,26 @@ def _ask_no_cloud(system: System) -> None:
     resolver.num_accelerators = lambda *_, **__: {"TPU": system.cores // system.hosts}
     tpu_cluster_resolver.is_running_in_gce = lambda: False
     tpu_system_metadata._query_tpu_system_metadata = lambda *_, **__: system.metadata()
+
+
+def _contact_no_worker() -> None:
+    """The ways to reach a TPU Node without a session."""
+
+    def is_gone(target: Any) -> bool:
+        with tf.Session(target, tf.Graph()) as session:
+            return getattr(session, "ferry_stands_in", False)
+
+    reset = tf.Session.reset
+    tf.Session.reset = staticmethod(
+        lambda target, *args, **kwargs: None if is_gone(target) else reset(target, *args, **kwargs)
+    )
+
+    @around(context.Context, "set_server_def")
+    def connect(original: Any, self: Any, server: Any, *args: Any, **kwargs: Any) -> None:
+        """Beneath `experimental_connect_to_cluster`. It would also open a port."""
+        others = (x for job in server.cluster.job if job.name != server.job_name for x in job.tasks.values())
+        if not all(is_gone(f"grpc://{address}") for address in others):
+            original(self, server, *args, **kwargs)
 
 
 def _answer_system_ops(system: System) -> None:

@@ -146,7 +146,7 @@ class _Loop(tf.train.SessionRunHook):
         length = util.parse_iterations_per_loop(ctx.config.tpu_config.iterations_per_loop)
         self._trains = ctx.mode == tf.estimator.ModeKeys.TRAIN
         self._length = length.value if self._trains and length.unit == "count" else None
-        self._folder = ctx.config.model_dir
+        self._folder, self._needs_batch = ctx.config.model_dir, ctx.mode != tf.estimator.ModeKeys.PREDICT
         self._copies: list[str] = []
         graph.ferry_loop = self if self._trains and not leaves_no_trace else None
 
@@ -177,8 +177,16 @@ class _Loop(tf.train.SessionRunHook):
         self._taken += 1
         return tf.train.SessionRunArgs([each for each in tf.nest.flatten(ops) if each is not None])
 
+    def after_run(self, context: Any, values: Any) -> None:
+        self._needs_batch = False
+
     def end(self, session: Any) -> None:
         self._writers.end(session)
+        if self._needs_batch and self._taken:  # a TPU failed too, where an Estimator reports a loss of 0
+            cause = (
+                "End of sequence: input_fn gave no whole batch. Has it fewer examples than the batch size?"
+            )
+            raise tf.errors.OutOfRangeError(None, None, cause)
 
     def save(self, session: Any) -> None:
         if not self._copies:
