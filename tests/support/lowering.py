@@ -18,12 +18,10 @@ def blank_feeds(step):
     return step.feeds({each.name: np.zeros((*shards, *each.shape), each.dtype) for each in step.inputs})
 
 
-def assert_native(step, feeds):
+def assert_native(step, feeds, variables=None):
     """No call back to the host, and no arithmetic on 64-bit arrays of a kind that the graph has none of."""
-    session, variables = (
-        Session(step.graph, {}, devices=jax.devices()),
-        initial_state(step.graph, step.variables),
-    )
+    session = Session(step.graph, {}, devices=jax.devices())
+    variables = variables or initial_state(step.graph, step.variables)
     asked = {
         value.kind.replace("u", "i")
         for node in step.graph.with_functions(step.nodes)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import shutil
+import socket
+import tempfile
+import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from typing import NamedTuple
 
 from ferry_cloud.storage.store import Bucket, Entry
-from ferry_core import files
-from ferry_core.errors import COPY_OF_BUCKETS, STREAMED, UserError
+from ferry_core import faults, files
+from ferry_core.errors import COPY_OF_BUCKETS, STREAMED, JobFailed, UserError
 
 BOUND_VARIABLE = "FERRY_DATASET_CACHE_GB"
 OPENING_SECONDS = (
@@ -61,7 +67,7 @@ class Stream:
             self._make_room(entry.size)
             copy = self._folder / f"copy-{next(self._numbers)}" / COPY_OF_BUCKETS / bucket.name / entry.key
             with files.replacing(copy) as scratch:
-                bucket.download(entry.key, scratch)
+                faults.retrying(lambda: bucket.download(entry.key, scratch))
         self._copies[path] = _Copy(copy, entry.size, time.monotonic())
         return copy
 
@@ -72,3 +78,48 @@ class Stream:
                 return
             files.remove(self._folder / copy.path.relative_to(self._folder).parts[0])
             held -= self._copies.pop(path).size
+
+
+class Served(contextlib.ExitStack):
+    """Paths for a reader in another process. If they are a stream's, it asks for each copy at `address`.
+
+    That is a Unix socket in a private folder, which a process without a network can reach.
+    """
+
+    def __init__(self, paths: Sequence[str], copy_of: Callable[[str], str]) -> None:
+        super().__init__()
+        self.paths, self._copy_of, self.address = paths, copy_of, ""
+        self._failure: Exception | None = None
+        self._has_ended = False
+        if any(f"/{STREAMED}/{COPY_OF_BUCKETS}/" in path for path in paths):
+            folder = self.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # an address must be short
+            self.address = f"{folder}/socket"
+            listener = self.enter_context(Listener(self.address, "AF_UNIX", backlog=socket.SOMAXCONN))
+            thread = threading.Thread(target=self._answer, args=(listener,), daemon=True)
+            thread.start()
+            self.callback(thread.join)
+            self.callback(self._end)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Where a copy has failed, that is the cause of the reader's error."""
+        try:
+            yield
+        except UserError as error:
+            raise self._failure or error from None
+        if self._failure:  # which a pipeline that ignores errors has swallowed
+            raise self._failure
+
+    def _answer(self, listener: Listener) -> None:
+        while not self._has_ended:
+            with contextlib.suppress(EOFError, ConnectionError), listener.accept() as reader:
+                path = os.fsdecode(reader.recv_bytes())
+                try:
+                    path = self._copy_of(path)
+                except (UserError, JobFailed, OSError) as error:
+                    self._failure = error
+                reader.send_bytes(os.fsencode(path))
+
+    def _end(self) -> None:
+        self._has_ended = True
+        Client(self.address, "AF_UNIX").close()  # which wakes the thread

@@ -49,6 +49,18 @@ def computes_any(graph: Graph) -> bool:
     return any(node.op != "Const" for node in _reaching_readers(graph, graph.nodes, ()))
 
 
+def opened_together(graph: Graph) -> list[str]:
+    """The paths that some reader is handed at once. The others reach theirs one by one, as a dataset's elements."""
+    found = (
+        source
+        for scope in (graph.nodes, *(function.nodes for function in graph.functions.values()))
+        for node in scope.values()
+        if node.op != "ReadFile" and "MatchingFiles" not in node.op
+        for source in _sources(scope, [node.inputs[index] for index in _path_inputs(graph, node)])
+    )
+    return named_by(node for node in found if node.op == "Const" and node.attrs["dtype"] == STRING)
+
+
 def named_by(nodes: Iterable[Node]) -> list[str]:
     return list(dict.fromkeys(os.fsdecode(path) for node in nodes for path in node.attrs["value"].flat))
 
@@ -63,12 +75,16 @@ def _reaching_readers(graph: Graph, scope: Nodes, callers: tuple[str, ...]) -> I
                     tensors += node.inputs[:1]
                 else:
                     yield source
-        for tensor in tensors:
-            source = scope[node_name(tensor)]
-            if _KEEPS_TEXT.fullmatch(source.op):
-                tensors += source.inputs if source.op in ("Pack", "ConcatV2") else source.inputs[:1]
-            else:
-                yield source
+        yield from _sources(scope, tensors)
+
+
+def _sources(scope: Nodes, tensors: list[str]) -> Iterator[Node]:
+    for tensor in tensors:
+        source = scope[node_name(tensor)]
+        if _KEEPS_TEXT.fullmatch(source.op):
+            tensors += source.inputs if source.op in ("Pack", "ConcatV2") else source.inputs[:1]
+        else:
+            yield source
 
 
 def moved(path: str, moves: Mapping[str, str]) -> str:

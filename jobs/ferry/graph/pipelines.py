@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections import deque
@@ -29,12 +30,13 @@ AHEAD = 2  # steps for which the pipeline's batches are ready
 _REPLAYED_AT_ONCE = 256
 
 
-class Reader:
+class Reader(contextlib.ExitStack):
     """Making one finds the pipeline's files, and refuses what it lacks. `arrays` are fed to its initializers."""
 
     def __init__(
         self, pipeline: Pipeline, arrays: Mapping[str, np.ndarray], data: Data, run: str, emit: events.Emit
     ) -> None:
+        super().__init__()
         self._pipeline, self._data, self._emit, graph = pipeline, data, emit, pipeline.graph
         given: dict[str, Any] = {**arrays, CHECKPOINT: os.path.abspath(graph.checkpoint or "")}
         if unfed := [name.removesuffix(":0") for name in pipeline.placeholders if name not in given]:
@@ -52,7 +54,17 @@ class Reader:
         if idle and not paths.computes_any(graph):
             hint = f"OLD in --data=OLD=NEW is the start of a path that it names: {some(named) or 'there is none'}"
             raise UserError(f"reads no file at {idle[0]}", graph.path, hint=hint)
-        self._local = {path: _local(graph, path, moves, run, emit) for path in named}
+        places = {path: _place(graph, path, moves, run) for path in named}
+        together = set(paths.opened_together(graph))
+        in_turn = {path: url for path, url in places.items() if buckets.is_url(url) and path not in together}
+        with contextlib.ExitStack() as stack:
+            self._stream = stack.enter_context(buckets.streamed(list(in_turn.values()), emit))
+            self._local = dict(zip(in_turn, self._stream.paths, strict=True))
+            for path, place in places.items():
+                if path not in in_turn:
+                    self._local[path] = buckets.local_dataset(place, emit) if buckets.is_url(place) else place
+                paths.check_exists(graph, path, self._local[path])
+            self.push(stack.pop_all())
         self._moves = {old: new for old, new in moves.items() if not paths.is_remote(new)}
 
     def batches(self, child: backends.Backend, step: Step, first: int, done: int) -> Iterator[Batch]:
@@ -61,7 +73,10 @@ class Reader:
         readers = {each.name: sum(each in call.inputs for call in step.calls) for each in step.inputs}
         count, tensors = max(readers.values()), self._pipeline.tensors
         draws = self._draws(child, first, done * count)
-        while len(drawn := list(itertools.islice(draws, count))) == count:
+        while True:
+            with self._stream.explaining():
+                if len(drawn := list(itertools.islice(draws, count))) < count:
+                    return
             yield {
                 name: _stacked([_stacked([draw[x] for x in tensors[name]]) for draw in drawn[:calls]])
                 for name, calls in readers.items()
@@ -96,6 +111,8 @@ class Reader:
         pipeline, graph, data = self._pipeline, self._pipeline.graph, self._data
         seed = seeding.number_for(data.seed, first, epoch) if epoch else seeding.number_for(data.seed, first)
         definition, slowed = to_definition(pipeline, self._local, self._moves, None if data.sloppy else seed)
+        if self._stream.address:
+            definition = child.call(child.find("graph.streaming:asking"), definition, self._stream.address)
         if not epoch and not data.sloppy and (slowed or pipeline.runners):
             cause = f"{slowed[0]} draws random numbers, so it runs" if slowed else "Its queue runners run"
             self._emit(events.Note(f"{cause} in one thread, for exact resumes; see --sloppy"))
@@ -133,18 +150,14 @@ def _folder(path: str) -> str:
     return path.rstrip("/\\") or path
 
 
-def _local(graph: Graph, given: str, moves: Mapping[str, str], run: str, emit: events.Emit) -> str:
+def _place(graph: Graph, given: str, moves: Mapping[str, str], run: str) -> str:
     """A bucket is contacted only if the user has named it: in `moves`, or as the place of the run."""
     path = paths.moved(given, moves).removeprefix("file://")
     if not paths.is_remote(path):
-        path = path if os.path.exists(path) else paths.slashed(path)
-        paths.check_exists(graph, given, path)
-        return path
+        return path if os.path.exists(path) else paths.slashed(path)
     bucket = "/".join(path.split("/")[:3])
     if buckets.is_url(path) and any(f"{each}/".startswith(f"{bucket}/") for each in (*moves.values(), run)):
-        copy = buckets.local_dataset(path, emit)
-        paths.check_exists(graph, given, copy)
-        return copy
+        return path
     hint = f"say where the files are now with --data={bucket}=NEW"
     if buckets.is_url(path):
         hint += f"; --data={bucket}={bucket} reads them from there"

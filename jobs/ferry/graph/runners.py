@@ -89,12 +89,20 @@ class JaxRunner:
         fsdp: bool = False,
     ) -> None:
         from ferry_graph import engine
+        from ferry_graph.engine.store import put
+        from ferry_jax import pod
         from ferry_jax.devices import describe, describe_products
         from ferry_jax.layout import Layout
 
         self._step, self._is_spread = step, len({each.process_index for each in devices}) > 1
         self._session = engine.Session(
-            step.graph, restored, seed, devices, precision, layout=partial(Layout, fsdp=fsdp)
+            step.graph,
+            restored,
+            seed,
+            devices,
+            precision,
+            layout=partial(Layout, fsdp=fsdp),
+            feed=pod.scatter if self._is_spread else put,
         )
         hosts, used = ({each.process_index for each in some} for some in (devices, self._session.devices))
         if used != hosts:

@@ -145,7 +145,7 @@ def _through_host(
     """Batches that TensorFlow must still parse or look up, as a program's own text."""
     fed = hosting.before_host(step)
     reader = pipelines.Reader(find_pipeline(step, feeds, batched=fed.inputs), {}, data, "", emit)
-    with _from_file(fed, path, at, emit) as source, runners.sealed_tf1(emit) as child:
+    with reader, _from_file(fed, path, at, emit) as source, runners.sealed_tf1(emit) as child:
         transform = reader.transformer(child)
         yield replace(
             source, items=((transform(fed.feeds(batch)[0]), place) for batch, place in source.items)
@@ -239,7 +239,7 @@ def _from_pipeline(
     step: Step, reader: pipelines.Reader, data: Data, at: Positions, number: int, emit: events.Emit
 ) -> Iterator[Source]:
     done = 0 if data.sloppy else int(at.get("pipeline", np.zeros(1, int))[0])
-    with runners.sealed_tf1(emit) as child:
+    with reader, runners.sealed_tf1(emit) as child:
         batches = reader.batches(child, step, number - done, done)
         if (first := next(batches, None)) is None and not done:
             hint = "are its files empty? --data=OLD=NEW moves their paths"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ferry.graph import prepare, runners, saves
+from ferry.graph import pod, prepare, runners, saves
 from ferry.graph.options import Job, TrainingDevices, as_words
 from ferry.graph.saves import Position, Writer
 from ferry.graph.sources import Source, open_source
@@ -51,8 +51,7 @@ def _train_in(folder: Path, flags: Mapping[str, Any], emit: events.Emit) -> None
     if backend == "tf1" and (idle := options.changed(options.split(TrainingDevices, flags)[0])):
         emit(events.Note("Without effect on tf1: " + " ".join(f"--{name}" for name in idle)))
     host = hosts.join(backend, job.devices.placement, job.devices.max_cores)
-    if host.count > 1 and job.data.sloppy:
-        raise UserError("--sloppy would give each host of a pod other batches", hint="leave it out")
+    voting = functools.partial(host.voting, job.devices.placement, job.devices.max_cores)
 
     with contextlib.ExitStack() as stack:
         claim = functools.cache(lambda: host.is_first and stack.enter_context(folders.claim(folder)))
@@ -74,8 +73,9 @@ def _train_in(folder: Path, flags: Mapping[str, Any], emit: events.Emit) -> None
                 )
             emit(events.Note(f"{as_given(folder)} is already at step {start.step}; raise --steps to go on"))
             return
+        opening = functools.partial(open_source, step, job.data, feeds, start.data, start.step, emit, job.run)
         source = stack.enter_context(
-            open_source(step, job.data, feeds, start.data, start.step, emit, job.run)
+            pod.from_first_host(opening, step, host, voting()) if host.count > 1 else opening()
         )
         if source.remaining == 0:
             emit(events.Note(f"{as_given(folder)} is at step {start.step}, where its data ends"))
@@ -108,7 +108,7 @@ def _train_in(folder: Path, flags: Mapping[str, Any], emit: events.Emit) -> None
             reporter=training.StepReporter(relay, last),
             saves=training.CheckpointManager(folder, "tf1", policy, relay, start.step, host.is_first),
             open_folder=functools.cache(open_folder),
-            vote=host.voting(job.devices.placement, job.devices.max_cores),
+            vote=voting(),
             emit=relay,
         )
         reached, was_stopped = training.train(trainer, last)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from filelock import FileLock
 
 from ferry.backends.cache import cache_folder
 from ferry.runs.hosts import Host
-from ferry_cloud.storage import mirror, staging
+from ferry_cloud.storage import mirror, staging, streaming
 from ferry_cloud.storage.overlay import Overlay
 from ferry_cloud.storage.store import is_url as is_url
 from ferry_convert import archives
@@ -28,6 +29,19 @@ def local_dataset(name: str, emit: events.Emit) -> str:
     if not any(map(is_url, parts)):
         return name
     return ",".join(staging.dataset(part, _cache(), emit) if is_url(part) else part for part in parts)
+
+
+@contextlib.contextmanager
+def streamed(urls: Sequence[str], emit: events.Emit) -> Iterator[streaming.Served]:
+    """Files or globs for a reader in another process. If they would overfill the cache, it must ask for each."""
+    if not urls:
+        yield streaming.Served([], str)
+        return
+    with (
+        contextlib.closing(overlay(emit)) as tree,
+        streaming.Served(tree.local(urls, "stream"), tree.open) as served,
+    ):
+        yield served
 
 
 def local_checkpoint(name: Name, emit: events.Emit, step: int | None = None) -> Name | str:

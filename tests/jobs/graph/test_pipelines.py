@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ferry_cloud.storage import store, streaming
+from ferry_core.errors import JobFailed
 from support import bucket as buckets
 from support.graph_runs import assert_same_run, losses, metrics
 
@@ -100,3 +102,28 @@ def test_the_run_its_data_and_the_output_may_be_in_a_bucket(cli, old_run, monkey
         copy = bucket.get("new", workdir / "copy")
         cli("graph", "train", old / "run", f"--data=gs://runs={old}", "--out=local")
     assert_same_run(copy, "local")
+
+
+@pytest.mark.slow
+@pytest.mark.servers
+def test_a_dataset_that_is_larger_than_the_cache_is_streamed(cli, old_run, monkeypatch, workdir):
+    old, download, copies = old_run("word_vectors"), store.Bucket.download, []
+    words = ("graph", "train", old / "run", "--steps=6")
+    cli(*words, f"--data=data={old}/data", "--out=local")
+
+    def noting(bucket, key, path):
+        copies.append((key, any(folder.name.startswith("copy-") for folder in path.parents)))
+        download(bucket, key, path)
+
+    def failing(bucket, key, path):
+        raise JobFailed(f"{key} is gone")
+
+    with buckets.emulated(monkeypatch, workdir) as bucket:
+        words += (f"--data=data={bucket.put(old / 'data', 'data')}",)
+        monkeypatch.setenv(streaming.BOUND_VARIABLE, "1e-8")
+        monkeypatch.setattr(store.Bucket, "download", noting)
+        cli(*words, "--out=streamed")
+        monkeypatch.setattr(store.Bucket, "download", failing)
+        assert ".txt is gone" in cli(*words, "--out=failed", status=1).stderr
+    assert sorted(copies) == [("data/part-0.txt", True), ("data/part-1.txt", True), ("data/vocab.txt", False)]
+    assert_same_run("streamed", "local")

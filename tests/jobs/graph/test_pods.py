@@ -1,5 +1,6 @@
 """`ferry graph train` on two hosts."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -40,3 +41,17 @@ def test_sigterm_to_the_second_host_makes_the_first_save(spawn, old_run, workdir
     hosts[1].terminate()
     assert [host.wait(120) for host in hosts] == [1, 1]
     assert open_checkpoint("new").path.name == f"model.ckpt-{metrics('new')[-1]['step']}"
+
+
+@pytest.mark.slow
+def test_only_the_first_host_reads_a_pipeline_to_its_end(cli, spawn, old_run, workdir):
+    old = old_run("with_pipeline", "plain")
+    shutil.copytree(old / "data", "first/data")
+    Path("second").mkdir()
+    words = ("graph", "train", old / "run")
+    hosts = pods.start(spawn, *words, f"--out={workdir}/pod", "--sloppy", folders=["first", "second"])
+    for host in hosts:
+        said = host.communicate(timeout=400)[1]
+        assert host.returncode == 0 and "The data ends after step 6" in said, said
+    cli(*words, f"--data=data={old}/data", "--out=alone", "--sloppy")
+    assert_same_run("pod", "alone", 1e-5)
