@@ -27,6 +27,7 @@ class Setup:
     devices: int  # how many JAX has, and 0 on the tf1 back end
     packages: str | None  # a folder of further packages
     compared_steps: int = 0  # for parity, which ends the script after that many training calls
+    needs_only_shapes: bool = False  # for `ferry tpu fit`, which can do without weights and data
 
 
 @dataclass(frozen=True)

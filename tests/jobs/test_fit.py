@@ -101,6 +101,15 @@ def test_a_script_is_measured_at_its_first_training_call(cli, workdir):
     assert not list(workdir.iterdir())
 
 
+@pytest.mark.slow
+@pytest.mark.tf1
+@pytest.mark.servers
+def test_a_tpu_estimator_is_measured_without_its_weights_or_its_data(cli, workdir):
+    script = Path(__file__).parents[1] / "support" / "tf1_script_tpu_system.py"
+    shown = cli("tpu", "fit", script, "--accelerator_type=v3-8", "--json", "--", "terabyte", status=1).stdout
+    assert json.loads(shown)["state"] == pytest.approx(4 << 38, abs=64)
+
+
 def stand_in(trainer, arguments):
     """1558M on a v2-8, roughly."""
     job = arguments[1]

@@ -226,6 +226,19 @@ def wide_shards():
     return estimator.train(_counting, steps=1).get_variable_value("w"), shape
 
 
+def terabyte():
+    def model_fn(features, mode, params):
+        w = tf.get_variable("w", [1 << 19, 1 << 19])
+        loss = tf.reduce_sum(w) * features[0]
+        return tpu.TPUEstimatorSpec(mode, loss=loss, train_op=_descend(tf.gradients(loss, w)[0], w))
+
+    def input_fn(params):
+        rows = tf.data.TextLineDataset("absent.txt").map(tf.strings.to_number)
+        return rows.batch(params["batch_size"], True)
+
+    _estimator("terabyte", model_fn).train(input_fn, steps=1)
+
+
 def streamed():
     files = tf.data.Dataset.list_files("gs://runs/data/*.txt", shuffle=False)
     lines = files.interleave(tf.data.TextLineDataset, 1).repeat(2).batch(99)

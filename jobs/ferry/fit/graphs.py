@@ -36,7 +36,7 @@ class GraphStep:
             packages.ensure(job.program.with_, job.program.as_of, emit)
             return cls(accelerator, job)
         graph = prepare.open_graph(job.run, emit)
-        _batch(prepare.choose_step(graph, job.choices, emit)[0], job)
+        blank_batch(prepare.choose_step(graph, job.choices, emit)[0], job.batch_size, job.sample_ctx)
         return cls(accelerator, dataclasses.replace(job, run=str(graph.path)))
 
     def request(self) -> tuple[str, tuple[Any, ...]]:
@@ -60,7 +60,8 @@ def measure_saved(accelerator: Accelerator, job: GraphJob) -> Memory:
     variables: dict[str, Any] = {name: step.graph.variables[name] for name in step.variables}
     if open_shapes := [name for name, each in variables.items() if each.shape is None or None in each.shape]:
         variables |= engine.initial_state(step.graph, open_shapes)
-    return measure(accelerator, step, variables, step.feeds(_batch(step, job)), job.devices)
+    feeds = step.feeds(blank_batch(step, job.batch_size, job.sample_ctx))
+    return measure(accelerator, step, variables, feeds, job.devices)
 
 
 def measure(
@@ -92,11 +93,10 @@ def measure(
     return fit.measure(accelerator, layout, state, lambda: session.lower(step, variables, feeds))
 
 
-def _batch(step: Computation, job: GraphJob) -> dict[str, np.ndarray]:
-    """Arrays that take no memory."""
+def blank_batch(step: Computation, *given: int | None) -> dict[str, np.ndarray]:
+    """Arrays that take no memory. The `given` sizes stand in for the first that are open."""
 
     def shape_of(wanted: Input) -> tuple[int, ...]:
-        given = (job.batch_size, job.sample_ctx)
         sizes = [
             given[axis] if size is None and axis < len(given) else size
             for axis, size in enumerate(wanted.shape or ())

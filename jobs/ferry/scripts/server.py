@@ -45,6 +45,8 @@ class _Abandoned(Exception):
 class Server(contextlib.ExitStack):
     """The script's process calls the public methods but `run`. Each of its sessions has a number."""
 
+    needs_only_shapes = False
+
     def __init__(self, job: Job, emit: events.Emit) -> None:
         super().__init__()
         self._job, self._emit, self.name = job, emit, name_of(job.program)
@@ -75,7 +77,7 @@ class Server(contextlib.ExitStack):
         if settings.backend == "jax":
             self._choose_devices()
         sizes = script.shards, self._job.steps, settings.seed, len(self._jax_devices)
-        setup = Setup(script.script, settings.backend, *sizes, folder, compared_steps)
+        setup = Setup(script.script, settings.backend, *sizes, folder, compared_steps, self.needs_only_shapes)
         # Parity's standard output is its result.
         with backends.tf1_child(self._emit, stdout=2 if compared_steps else 1) as self._child:
             try:

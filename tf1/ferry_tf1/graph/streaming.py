@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
 _OPENS_FILES = re.compile(r"ReadFile|(Experimental)?(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset(V2)?")
-_kept = []  # TensorFlow refers only weakly to a Python function
+_kept: list[Any] = []  # TensorFlow refers only weakly to a Python function
 
 
 def asking(serialized: bytes, address: str) -> bytes:

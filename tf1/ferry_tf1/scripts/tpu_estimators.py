@@ -33,6 +33,8 @@ def install(ferry: Link, setup: Setup, system: System) -> None:
     _size_the_system(ferry, setup, system)
     _run_one_step_a_call(leaves_no_trace=bool(setup.compared_steps))
     _evaluate_every_shard()
+    if setup.needs_only_shapes:
+        _plan_the_step_first()
 
     @around(tf.train.Saver, "save")
     def save(original: Any, self: Any, sess: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,6 +115,20 @@ def _evaluate_every_shard() -> None:
         if shards and self._ctx.mode == tf.estimator.ModeKeys.EVAL:
             return spec._replace(loss=tpu_ops.cross_replica_sum(spec.loss) / shards)
         return spec
+
+
+def _plan_the_step_first() -> None:
+    """Before any variable has a value. If the plan tells ferry every shape, it ends the script there."""
+
+    @around(tf.estimator.Estimator, "_train_with_estimator_spec")
+    def train(original: Any, self: Any, spec: Any, *args: Any) -> Any:
+        train_op = getattr(spec.train_op, "op", spec.train_op)
+        with tf.Session() as session:
+            executor = executor_of(session)
+            assert executor
+            for loop in executor.plan(Signature((train_op.name, spec.loss.name), ())).loops:
+                executor.plan(Signature((loop.step,), ()))
+        return original(self, spec, *args)
 
 
 class _Loop(tf.train.SessionRunHook):
