@@ -18,6 +18,8 @@ SOURCES = {
     *("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong"),
     *("LookupTableFind", "LookupTableFindV2"),
 }
+# What those ops are called where they take a tensor of the model, and so are no input.
+INNER_SOURCES = {f"{op} in the model": op for op in SOURCES}
 
 # Ops that only report. They are passed over, and so are all their inputs but the first so many.
 REPORTERS = {
@@ -110,6 +112,10 @@ def is_random(op: str) -> bool:
 def writes(op: str) -> bool:
     """Whether the op changes the variable that is its first input."""
     return bool(_WRITES.fullmatch(op))
+
+
+def fills_table(op: str) -> bool:
+    return op.startswith(("InitializeTable", "LookupTableImport"))
 
 
 def why_forbidden(op: str) -> str | None:

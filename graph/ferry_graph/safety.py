@@ -63,7 +63,7 @@ def definition(graph: Graph, nodes: Iterable[Node]) -> GraphDef:
     """
     result = GraphDef(library=graph.meta.graph_def.library, versions=graph.meta.graph_def.versions)
     for node in nodes:
-        proto = result.node.add(name=node.name, op=node.op)
+        proto = result.node.add(name=node.name, op=opsets.INNER_SOURCES.get(node.op, node.op))
         proto.input.extend([*node.inputs, *(f"^{name}" for name in node.controls)])
         for name in node.attrs:
             if name not in ("_class", "_output_shapes", "_tpu_replicate"):

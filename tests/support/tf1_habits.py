@@ -211,6 +211,37 @@ def pipeline_in_a_cond():
     _train(lambda session, rows: session.run(train, {x: rows}))
 
 
+def lacking_ops(kind):
+    """Ops that only TensorFlow has: in the middle of the model, in a loop, or behind it."""
+    with open("words.txt", "w") as file:
+        file.write("1\n2\n0\n")
+    tf.get_variable_scope().set_use_resource(kind == "loop")
+    x, count = _x(), tf.get_variable("count", (), trainable=False, initializer=tf.ones_initializer())
+    image = tf.layers.conv2d(tf.reshape(x - 5, [2, 4, 3, 1]), 2, 1)
+    h, afterwards = tf.layers.conv2d(tf.layers.batch_normalization(image, training=True), 2, 1), []
+
+    def pooled(h):
+        return tf.nn.fractional_avg_pool(h, [1, 2, 1, 1])[0]
+
+    if kind == "loop":
+        h = tf.map_fn(lambda each: pooled(each[None] * count)[0], h)
+    elif kind == "table":
+        table = tf.contrib.lookup.index_table_from_file(os.path.abspath("words.txt"))
+        h = h + tf.cast(table.lookup(tf.as_string(tf.argmax(h, 3))), tf.float32)[..., None]
+    elif kind == "decoder":
+        decoded = tf.nn.ctc_beam_search_decoder(tf.reshape(h, [4, 2, 6]), [4, 4])[0][0]
+        afterwards = [count.assign_add(tf.cast(tf.reduce_sum(decoded.values), tf.float32))]
+    elif kind == "changed table":
+        table = tf.contrib.lookup.MutableHashTable(tf.string, tf.float32, 0, name="seen")
+        afterwards = [table.insert("last", tf.reduce_sum(h))]
+    else:
+        h = pooled(h) * count
+    with tf.control_dependencies([*tf.get_collection(tf.GraphKeys.UPDATE_OPS), *afterwards]):
+        train = _minimize(h)
+    _train(lambda session, rows: session.run(train, {x: rows}), tf.tables_initializer())
+    os.rename("words.txt", "moved.txt")
+
+
 def one_of_several(kind):
     """The run is one worker's of four, and `unbroken` is that of the same model alone."""
 
@@ -260,7 +291,7 @@ def hard_to_tell(kind):
     x, w = tf.placeholder(tf.float32, [None, 3], "x"), tf.get_variable("w", [3, 1])
     h = {
         "seven rows": lambda: tf.reshape(x, [21])[None, :3],
-        "lacking": lambda: x + tf.cast(tf.strings.length(tf.as_string(w[0, 0])), tf.float32),
+        "refused": lambda: x + tf.reduce_sum(tf.transpose(w, tf.argsort(w[:2, 0]))),
         "penalty": lambda: x,
     }[kind]()
     gradient = tf.gradients(tf.reduce_mean((h @ w) ** 2) + tf.reduce_sum(1e-4 * tf.square(w)), w)[0]

@@ -13,6 +13,9 @@ from ferry_graph.analysis.optimizers import is_moving_average, written
 from ferry_graph.graph import ALIASES, Graph, Node, is_merge, node_name, tensor_name
 
 _GRADIENTS = re.compile(r"(.*/)?gradients(_\d+)?/")
+_ONES = re.compile(
+    _GRADIENTS.pattern + r"(Fill|grad_ys)(_\d+)?"
+)  # as TF 1 and TF 2 name a loss's own gradient
 _ASSIGNS = ("Assign", "AssignVariableOp")
 _LAYERS = re.compile(r".*MatMul.*|.*Conv\dD.*|DepthwiseConv.*|FusedBatchNorm.*")
 _STEP_NAME = re.compile(r"global_?step|iter(ations)?$", re.IGNORECASE)
@@ -195,9 +198,8 @@ def _inside_tpu(graph: Graph, tensor: str) -> str:
 def _differentiated(graph: Graph, step: Collection[str]) -> list[str]:
     """What `tf.gradients` was called on. No edge leads there, but the first gradient ops are named after it."""
     losses = []
-    for seed in (
-        graph.nodes[name] for name in step if re.fullmatch(_GRADIENTS.pattern + r"Fill(_\d+)?", name)
-    ):
+    seeds = (graph.nodes[name] for name in step if _ONES.fullmatch(name))
+    for seed in (node for node in seeds if node.op in ("Fill", "Const")):
         scope = seed.name.rpartition("/")[0]
         users = [node.name.removeprefix(f"{scope}/") for node in graph.consumers[seed.name]]
         terms = {match[1] for name in users if (match := re.fullmatch(r"(.+?)_grad(_\d+)?/.*", name))}

@@ -1,4 +1,4 @@
-"""Whether the engine can run a step, found by tracing it on shapes alone."""
+"""Whether the engine can run a step, found by tracing it on shapes alone or, if it has stages, by taking it."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ferry_core.errors import UserError
+from ferry_core.errors import JobFailed, UserError, as_given
 from ferry_graph.analysis import modes
 from ferry_graph.analysis.step import Step
 from ferry_graph.engine.tracing import run_calls
 from ferry_graph.graph import Graph, node_name, tensor_name
 from ferry_graph.inputs import Input
+from ferry_graph.protos import STRING
+from ferry_graph.runner import Batch, Runner
 
 Shape = tuple[int, ...]
 
@@ -24,28 +26,34 @@ _ROWS = 2  # unless the graph has a number of its own
 _ATTEMPTS = 12
 
 
-def try_step(step: Step, stored: Mapping[str, Shape], batch: Mapping[str, np.ndarray]) -> UserError | None:
-    """Raises what training would. Sizes that `batch` leaves open are guessed; if none fits, the error is returned."""
+def try_step(
+    step: Step, stored: Mapping[str, Shape], batch: Batch, runner: Runner | None = None
+) -> str | None:
+    """Raises what training would. What `batch` leaves open is guessed; if no guess fits, the cause is returned.
+
+    With a `runner` the step is taken, since only TensorFlow can tell the sizes of what its stages give.
+    """
     variables = {name: step.graph.variables[name] for name in step.variables}
     state = {
         name: jax.ShapeDtypeStruct(stored.get(name, each.shape or ()), each.dtype)
         for name, each in variables.items()
     }
+    attempt = partial(runner.train, number=0) if runner else partial(_trace, step, state)
     given = {*batch, *map(tensor_name, batch)}
-    if all(
-        x.name in given or x.feature in given or (x.shape is not None and None not in x.shape)
-        for x in step.inputs
-    ):
-        _trace(step, state, {**next(_guesses(step)), **batch})
-        return None
-    errors = []
+    guessed = [x for x in step.inputs if x.name not in given and x.feature not in given]
+    is_sure = not guessed if runner else all(x.shape is not None and None not in x.shape for x in guessed)
+    causes = []
     for guess in itertools.islice(_guesses(step), _ATTEMPTS):
         try:
-            _trace(step, state, {**guess, **batch})
+            attempt({**guess, **batch})
             return None
         except UserError as error:
-            errors.append(error)
-    return errors[0]
+            if is_sure:
+                raise
+            causes.append(error.cause)
+        except JobFailed as error:  # which may be the data's fault
+            causes.append(f"fails: {str(error).removeprefix(f'{as_given(step.graph.path)}: ')}")
+    return causes[0]
 
 
 def _trace(step: Step, state: Mapping[str, Any], batch: Mapping[str, np.ndarray]) -> None:
@@ -71,7 +79,9 @@ def _guesses(step: Step) -> Iterator[dict[str, np.ndarray]]:
             shards = (graph.shards,) if graph.shards > 1 and graph.node(each.name).replicated else ()
             whole = (*shards, *(size if axis is None else axis for axis in shape))
             value = size if not whole and each.dtype and each.dtype.kind in "iu" else 1
-            batch[each.name] = np.broadcast_to(np.array(value, each.dtype or np.int64), whole)
+            batch[each.name] = np.broadcast_to(
+                np.array(b"1" if each.dtype == STRING else value, each.dtype or np.int64), whole
+            )
         yield batch
 
 

@@ -26,9 +26,7 @@ CHECKPOINT = "ferry/checkpoint:0"  # the prefix, which the set-up is fed
 OTHER_SOURCES = "give the data with --batches, or tokens with --dataset"
 
 _BATCHED = "ferry/batch/"
-_FILLS_TABLE = re.compile(r"InitializeTable.*|LookupTableImport.*")
 # Datasets, with the places of their inputs, counted from the end.
-_SEEDS = {"ShuffleDataset": -2, "ShuffleAndRepeatDataset": -3, "RandomDataset": -2, "SamplingDataset": -2}
 _SLOPPY = {"ParallelInterleaveDataset": -3}
 _PARALLEL_CALLS = {"ParallelMapDataset": -1, "MapAndBatchDataset": -2, "ParallelInterleaveDatasetV2": -1}
 
@@ -194,7 +192,7 @@ class _Cutter:
 
     def _table_filler(self, table: Node, users: Iterable[Node]) -> str:
         """A table that can change is in the checkpoint."""
-        for node in (node for node in users if _FILLS_TABLE.fullmatch(node.op)):
+        for node in (node for node in users if opsets.fills_table(node.op)):
             return self._from_checkpoint(node)
         raise self._needs_the_program(table)
 
@@ -279,8 +277,10 @@ def to_definition(
                 value = decode_tensor(node.attr["value"].tensor)
                 texts = [os.fsencode(local.get(os.fsdecode(text), text)) for text in value.flat]
                 node.attr["value"].CopyFrom(attribute(np.array(texts, object).reshape(value.shape)))
-            if seed is not None and _make_repeatable(graph, nodes, node, scope, seed):
+            if seed is not None and _keep_order(graph, nodes, node, scope):
                 slowed.append(node.name)
+        if seed is not None:
+            seeding.seed_unseeded(nodes, scope, seed, restarts=False)
     return paths.guarded(graph, result, moves).SerializeToString(), slowed
 
 
@@ -296,9 +296,9 @@ def _as_constant(graph: Graph, name: str, value: Any) -> Node:
         raise UserError(f"cannot take {value!r} for {name}", graph.path) from None
 
 
-def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: int) -> bool:
-    """Seed what has no seed, and keep elements in order. Returns whether that cost the node its threads."""
-    op, own = node.op.removeprefix("Experimental"), seeding.number_for(seed, scope, node.name)
+def _keep_order(graph: Graph, siblings: Any, node: Any, scope: str) -> bool:
+    """Keep the elements in order. Returns whether that cost the node its threads."""
+    op = node.op.removeprefix("Experimental")
     nodes = graph.functions[scope].nodes if scope else graph.nodes
 
     def give(place: int, value: np.ndarray) -> None:
@@ -308,15 +308,8 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
         added.attr["value"].CopyFrom(attribute(value))
         node.input[at] = f"{added.name}:output:0" if scope else added.name
 
-    draws = opsets.is_random(op) or op.startswith("RandomShuffleQueue")
-    if draws and not any(Attributes(node.attr).get(key) for key in ("seed", "seed2")):
-        node.attr["seed"].i = own
     if queues.is_queue(node):  # one thread fills it and empties it, so it must never be full
         node.attr["capacity"].i = -1
-    if op in _SEEDS:
-        inputs = nodes[node.name].inputs[_SEEDS[op] :][:2]
-        if not any(_is_set(nodes, name) for name in inputs):
-            give(_SEEDS[op], np.array(own, np.int64))
     if op in _SLOPPY:
         give(_SLOPPY[op], np.array(False))
     if "sloppy" in node.attr:
@@ -331,10 +324,3 @@ def _make_repeatable(graph: Graph, siblings: Any, node: Any, scope: str, seed: i
         give(_PARALLEL_CALLS[op], np.array(1, np.int32 if op == "ParallelMapDataset" else np.int64))
         return True
     return False
-
-
-def _is_set(nodes: Mapping[str, Node], seed: str) -> bool:
-    """Without a seed both inputs are 0, the second behind a Select."""
-    node = nodes[node_name(seed)]
-    node = nodes[node_name(node.inputs[2])] if node.op == "Select" else node
-    return node.op != "Const" or bool(node.attrs["value"].any())

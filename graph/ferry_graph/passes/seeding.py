@@ -17,6 +17,7 @@ from ferry_graph.analysis.step import Computation
 from ferry_graph.editing import INT32, INT64, constant, make, with_nodes
 from ferry_graph.graph import Node, node_name
 from ferry_graph.inputs import Input, find_inputs
+from ferry_graph.protos import Attributes
 
 SEED = "ferry/seed:0"
 
@@ -30,6 +31,8 @@ _STATELESS = {
     "RandomUniformInt": ("StatelessRandomUniformInt", "Tout T"),
     "Multinomial": ("StatelessMultinomial", "output_dtype T"),
 }
+# Where a dataset takes its two seeds.
+_DATASET_SEEDS = {"ShuffleDataset": 2, "ShuffleAndRepeatDataset": 2, "RandomDataset": 0, "SamplingDataset": 2}
 
 
 def number_for(*parts: object) -> int:
@@ -115,3 +118,34 @@ def seed_feed(step: Computation, seed: int, number: int) -> dict[str, np.ndarray
     shards = step.graph.shards if step.graph.node(SEED).replicated else 1
     shape = [size for size in (calls, shards) if size > 1]
     return {SEED: np.random.RandomState([seed, number]).randint(1 << 62, size=(*shape, 2), dtype=np.int64)}
+
+
+def seed_unseeded(nodes: Any, function: str, seed: int, restarts: bool) -> None:
+    """Seed the NodeDefs, of a graph or of that `function`, that would draw from the system's entropy.
+
+    If an iterator `restarts`, its dataset's seed is itself drawn, or it would shuffle alike each time.
+    """
+    named, output = {node.name: node for node in nodes}, ":output:0" if function else ""
+    for node in list(nodes):
+        own, attrs = number_for(seed, function, node.name), Attributes(node.attr)
+        draws = opsets.is_random(node.op) or node.op.startswith("RandomShuffleQueue")
+        if (at := _DATASET_SEEDS.get(node.op.removeprefix("Experimental"))) is not None:
+            given = [named.get(node_name(name)) for name in node.input[at : at + 2]]
+            if all(x and x.op == "Const" and not Attributes(x.attr)["value"].any() for x in given):
+                name = f"{node.name}/ferry_seed"
+                for each in _drawn(name, own, output) if restarts else [constant(name, np.array(own, INT64))]:
+                    nodes.add(name=each.name, op=each.op, input=each.inputs, attr=each.attrs.protos)
+                node.input[at] = name + output
+        elif draws and not (attrs.get("seed") or attrs.get("seed2")):
+            node.attr["seed"].i = own
+
+
+def _drawn(name: str, seed: int, output: str) -> list[Node]:
+    values: dict[str, np.ndarray] = {
+        "shape": np.zeros(0, INT32),
+        "low": np.array(1, INT64),
+        "high": np.array(1 << 62, INT64),
+    }
+    made = [constant(f"{name}/{key}", value) for key, value in values.items()]
+    inputs = [each.name + output for each in made]
+    return [*made, make(name, "RandomUniformInt", inputs, T=INT32, Tout=INT64, seed=seed)]

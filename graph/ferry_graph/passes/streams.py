@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ferry_graph import blocks, live, opsets
-from ferry_graph.editing import INT32, INT64, RESOURCE, constant, make, with_nodes
+from ferry_graph.editing import INT64, RESOURCE, constant, make, with_nodes
 from ferry_graph.graph import Graph, Node, node_name
-from ferry_graph.passes.seeding import number_for
+from ferry_graph.passes.seeding import number_for, seed_unseeded
 
 _TWINS = {
     "RandomUniform": "StatefulUniform",
@@ -25,8 +25,6 @@ _TWINS = {
     "TruncatedNormal": "StatefulTruncatedNormal",
 }
 _PHILOX = np.array(1, INT64)
-# Where a dataset takes its two seeds.
-_DATASET_SEEDS = {"ShuffleDataset": 2, "ShuffleAndRepeatDataset": 2, "RandomDataset": 0, "SamplingDataset": 2}
 
 
 def seeds_of(node: Node) -> tuple[int, int] | None:
@@ -84,7 +82,7 @@ def fill_seeds(definition: Any, seed: int, graph: Graph, starts_once: bool) -> N
     those would repeat the first one's draws. So of all functions only a dataset's own get seeds, and only if the
     program `starts_once` each of its iterators, or has a single one that cannot start again.
     """
-    _fill(definition.node, seed)
+    seed_unseeded(definition.node, "", seed, restarts=True)
     iterators = [x.op for x in graph.of_type("OneShotIterator", "MakeIterator", "MultiDeviceIteratorInit")]
     if not starts_once and iterators != ["OneShotIterator"]:
         return
@@ -92,30 +90,4 @@ def fill_seeds(definition: Any, seed: int, graph: Graph, starts_once: bool) -> N
     outer = [*graph.nodes.values(), *(x for name in factories for x in graph.functions[name].nodes.values())]
     own = {*factories, *(name for node in outer if "Dataset" in node.op for name in node.attrs.functions())}
     for function in (each for each in definition.library.function if each.signature.name in own):
-        _fill(function.node_def, number_for(seed, function.signature.name), output=":output:0")
-
-
-def _fill(nodes: Any, seed: int, output: str = "") -> None:
-    named = {node.name: node for node in nodes}
-    for node in list(nodes):
-        if "seed2" in node.attr and not (node.attr["seed"].i or node.attr["seed2"].i):
-            node.attr["seed"].i = number_for(seed, node.name)
-        elif (at := _DATASET_SEEDS.get(node.op.removeprefix("Experimental"))) is not None:
-            given = [named.get(node_name(name)) for name in node.input[at : at + 2]]
-            if all(x and x.op == "Const" and list(x.attr["value"].tensor.int64_val) == [0] for x in given):
-                node.input[at] = _drawn_seed(nodes, f"{node.name}/ferry_seed", seed, output)
-
-
-def _drawn_seed(nodes: Any, name: str, seed: int, output: str) -> str:
-    """A dataset's seed is itself drawn, or it would shuffle alike each time that its iterator starts."""
-    values: dict[str, np.ndarray] = {
-        "shape": np.zeros(0, INT32),
-        "low": np.array(1, INT64),
-        "high": np.array(1 << 62, INT64),
-    }
-    made = [constant(f"{name}/{key}", value) for key, value in values.items()]
-    inputs = [each.name + output for each in made]
-    made.append(make(name, "RandomUniformInt", inputs, T=INT32, Tout=INT64, seed=number_for(seed, name)))
-    for node in made:
-        nodes.add(name=node.name, op=node.op, input=node.inputs, attr=node.attrs.protos)
-    return name + output
+        seed_unseeded(function.node_def, function.signature.name, seed, restarts=True)

@@ -18,6 +18,8 @@ from ferry_graph.inputs import find_inputs
 from ferry_graph.passes import nhwc
 from ferry_graph.staging.partition import Stage
 
+_SHAPES = ("Shape", "ShapeN", "Size", "Rank")
+_IS_SHAPE = "_is_shape"  # of a stand-in
 # The places of the inputs that must be known while tracing, since they decide a shape.
 _SIZES = {
     **dict.fromkeys(
@@ -85,9 +87,24 @@ def for_device(graph: Graph, stage: Stage) -> tuple[Computation, dict[str, str]]
     sources = {stand_in: tensor for tensor, stand_in in fed.items()}
     infeeds = alone.of_type(*opsets.INFEEDS)
     sources |= {f"{x.name}:{at}": sources[each] for x in infeeds for at, each in enumerate(x.inputs)}
-    alone = with_nodes(alone, [replace(node, inputs=()) for node in infeeds])
+    shapes = [alone.node(fed[tensor]) for tensor in stage.inputs if _is_shape(graph, tensor)]
+    marked = [make(node.name, node.op, **node.attrs.protos, **{_IS_SHAPE: True}) for node in shapes]
+    alone = with_nodes(alone, [*marked, *(replace(node, inputs=()) for node in infeeds)])
     call = Call(stage.targets, stage.outputs, find_inputs(alone, [*stage.targets, *stage.outputs]))
     return Computation(alone, (call,)), {each.name: sources[each.name] for each in call.inputs}
+
+
+def _is_shape(graph: Graph, tensor: str) -> bool:
+    """Whether it is whole numbers that follow from shapes and constants alone."""
+    todo, seen = [tensor], set()
+    while todo:
+        node = graph.node(name := todo.pop())
+        if live.dtype_of(graph, name).kind != "i" or live.STATEFUL in node.attrs or node.op in opsets.SOURCES:
+            return False
+        if name not in seen and node.op not in _SHAPES:
+            seen.add(name)
+            todo += node.inputs
+    return True
 
 
 def deciding_shapes(computation: Computation) -> set[str]:
@@ -99,8 +116,8 @@ def deciding_shapes(computation: Computation) -> set[str]:
         kind, is_scalar = live.dtype_of(graph, tensor).kind, node.output_shape(output_index(tensor)) == ()
         if tensor not in seen and (kind == "i" or (kind == "f" and is_scalar)):
             seen.add(tensor)
-            todo += () if node.op in ("Shape", "ShapeN", "Size", "Rank") else node.inputs
-    return seen & {each.name for each in computation.inputs}
+            todo += () if node.op in _SHAPES else node.inputs
+    return {x.name for x in computation.inputs if x.name in seen or _IS_SHAPE in graph.node(x.name).attrs}
 
 
 @dataclass(frozen=True)

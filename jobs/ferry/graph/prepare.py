@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ferry.graph import keras, runners, saves, sources
 from ferry.graph.options import Choices, Data, Job
@@ -14,10 +17,12 @@ from ferry_convert import locate, open_checkpoint
 from ferry_convert.keras import find_model
 from ferry_core import checkpoints, events
 from ferry_core.errors import UserError, as_given, some
-from ferry_graph import Graph, Step, Variable, find_step, forbidden, opsets, read_graph
+from ferry_graph import Graph, Step, Variable, find_step, forbidden, opsets, read_graph, safety
 from ferry_graph.analysis.step import Ask, refuse
-from ferry_graph.engine.coverage import check_runnable
+from ferry_graph.editing import constant, with_nodes
+from ferry_graph.engine.coverage import unsupported
 from ferry_graph.graph import node_name, tensor_name
+from ferry_graph.passes import paths
 from ferry_graph.protos import STRING
 from ferry_graph.staging import hosting
 
@@ -70,7 +75,7 @@ def choose_step(
         batched=[key for key in batch if node_name(key) in graph.nodes],
         ask=ask,
     )
-    step = with_host_stage(step, batch, emit)
+    step = _with_moved_tables(with_host_stage(step, batch, emit), data.moves() if data else {})
     shards = f", on {graph.shards} shards" if graph.shards > 1 else ""
     emit(events.Note(f"A step runs {', '.join(step.train_ops)} and reports {step.loss}{shards}"))
     for label, names in (
@@ -84,25 +89,36 @@ def choose_step(
 
 
 def with_host_stage(step: Step, batched: Collection[str], emit: events.Emit) -> Step:
-    """Leave to the pipeline what JAX cannot take. `batched` are the keys of `--batches`."""
+    """Leave to the pipeline what JAX cannot take, as far as it comes first. `batched` are the keys of `--batches`."""
     graph, features = step.graph, {each.feature: each.name for each in step.inputs}
+    given = {features.get(key) or tensor_name(key) for key in batched}
+    step = hosting.with_inner_sources(step, given)
     if forbidden(graph, step.nodes):  # which is refused on either back end
         return step
-    if hosting.needs_host(step, {features.get(key) or tensor_name(key) for key in batched}):
+    if hosting.needs_host(step, given):
         try:
             with runners.sealed_tf1(emit) as child:
-                describe = child.find("graph.pipeline:describe")
-                step = hosting.with_host_stage(
-                    step, child.call(describe, hosting.to_describe(step), graph.path)
-                )
-        except UserError:
-            check_runnable(graph, step.nodes)  # TensorFlow names only the first op that it lacks
+                step = hosting.with_host_stage(step, runners.annotator(child, graph))
+        except UserError as error:
+            lacking = unsupported(graph, step.nodes)
+            safety.refuse(graph, {op: x for op, x in lacking.items() if f"'{op}'" in error.cause} or lacking)
             raise
-    if texts := [each.name for each in step.inputs if each.dtype == STRING]:
+    hosting.check_stateless(step)
+    if not hosting.lacking(step) and (texts := [each.name for each in step.inputs if each.dtype == STRING]):
         raise UserError(
             f"takes {texts[0]} as text in the middle of its model", graph.path, hint="use `ferry run`"
         )
     return step
+
+
+def _with_moved_tables(step: Step, moves: Mapping[str, str]) -> Step:
+    """The pipeline finds its own files. These are those of the tables in the middle of the model."""
+    graph, nodes = step.graph, []
+    filling = graph.needed(hosting.table_fillers(graph, step.nodes))
+    for node in paths.constants(replace(graph, nodes={each.name: each for each in filling})):
+        moved = [os.fsencode(paths.moved(path, moves)) for path in paths.named_by([node])]
+        nodes.append(constant(node.name, np.array(moved, object).reshape(node.attrs["value"].shape)))
+    return replace(step, graph=with_nodes(graph, nodes)) if nodes else step
 
 
 def lost_weights(step: Step, restored: Collection[str]) -> list[str]:

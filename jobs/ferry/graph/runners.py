@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,26 +15,38 @@ from ferry.graph.options import TrainingDevices
 from ferry_convert.checkpoint import Checkpoint, Tensors, without_bfloat16
 from ferry_core import events, network
 from ferry_core.checkpoints import in_parts
-from ferry_core.errors import UserError
+from ferry_core.errors import UserError, some
 from ferry_core.hardware import precision_for
-from ferry_graph import Call, Computation, Graph, Step, check_safe, definition, forbidden
+from ferry_graph import Call, Computation, Graph, Step, check_safe, definition
 from ferry_graph.analysis import candidates
 from ferry_graph.engine.coverage import check_runnable
 from ferry_graph.graph import node_name
 from ferry_graph.passes import for_tf1, nhwc, paths, seeding
-from ferry_graph.runner import Batch, Result, Runner
+from ferry_graph.runner import Batch, Fetched, Result, Runner
+from ferry_graph.staging import hosting
+from ferry_graph.values import Unsupported
+
+_ON_TF1 = "`ferry graph train --backend=tf1` runs it on TF 1.15's CPU"
 
 
 def check(backend: str, step: Computation) -> None:
+    check_safe(step.graph, step.nodes)
+    if backend == "jax" and not hosting.lacking(step):
+        try:
+            check_runnable(step.graph, step.nodes)
+        except UserError as error:
+            raise UserError(error.cause, step.graph.path, hint=_ON_TF1) from None
+
+
+@contextlib.contextmanager
+def suggesting_tf1() -> Iterator[None]:
+    """For what the engine refuses only as it traces."""
     try:
-        (check_runnable if backend == "jax" else check_safe)(step.graph, step.nodes)
+        yield
     except UserError as error:
-        hint = (
-            None
-            if forbidden(step.graph, step.nodes)
-            else "`ferry graph train --backend=tf1` runs it on TF 1.15's CPU"
-        )
-        raise UserError(error.cause, step.graph.path, hint=error.hint or hint) from None
+        if isinstance(error.__cause__, Unsupported):
+            raise UserError(error.cause, error.path, hint=_ON_TF1) from error
+        raise
 
 
 @contextlib.contextmanager
@@ -57,9 +69,34 @@ def start(
         return
     from ferry_jax import devices as jax_devices
 
-    with backends.start("jax", emit), jax_devices.explaining_exhaustion():
+    with backends.start("jax", emit), jax_devices.explaining_exhaustion(), suggesting_tf1():
         chosen = jax_devices.choose(devices.max_cores, devices.platform)
-        yield JaxRunner(step, restored, seed, chosen, precision_for(devices.precision), devices.fsdp)
+        device = JaxRunner(step, restored, seed, chosen, precision_for(devices.precision), devices.fsdp)
+        if not (lacking := hosting.lacking(step)):
+            yield device
+            return
+        for op, names in lacking.items():
+            emit(
+                events.Note(f"TF 1.15 runs {some(names, limit=1)} ({op}), since ferry's engine lacks this op")
+            )
+        with sealed_tf1(emit) as child:
+            yield staged(step, device, child, seed)
+
+
+def staged(step: Computation, device: JaxRunner, child: backends.Backend, seed: int) -> Runner:
+    """`device`, with TensorFlow for the ops that it lacks, if there are any."""
+    from ferry_graph.staging.running import StagedRunner
+
+    if not hosting.lacking(step):
+        return device
+    host = partial(Tf1Runner, child, seed=seed)
+    return StagedRunner(
+        _without_conditional_rate(step), device, device._session, annotator(child, step.graph), host
+    )
+
+
+def annotator(child: backends.Backend, graph: Graph) -> hosting.Annotate:
+    return partial(child.call, child.find("graph.pipeline:describe"), path=graph.path)
 
 
 def _without_conditional_rate(step: Computation) -> Computation:
@@ -148,7 +185,8 @@ class Tf1Runner:
         wanted = [*watched, *(name for call in step.calls for name in call.fetches)]
         wanted = [each for name in wanted for each in self._on_each_shard(name)]
         targets = [name for call in step.calls for name in call.targets]
-        nodes = graph.needed([*wanted, *targets, *restored, *fresh, *fresh.values()])
+        fillers = hosting.table_fillers(step.graph, step.nodes)
+        nodes = graph.needed([*wanted, *targets, *fillers, *restored, *fresh, *fresh.values()])
         check_safe(graph, nodes)
         serialized = paths.guarded(graph, definition(graph, nodes)).SerializeToString()
         self.session = child.create(
@@ -161,6 +199,8 @@ class Tf1Runner:
         )
         self._shapes = dict(shapes)
         self.assign(restored)
+        if fillers:
+            self.session.run([], fillers, {})
         while fresh:  # those that read none of the others go together
             ready = [
                 name for name in fresh if all(node.name not in fresh for node in graph.needed([fresh[name]]))
@@ -189,26 +229,10 @@ class Tf1Runner:
                 values[name] = (
                     np.stack([fetched[x] for x in places]) if len(places) > 1 else fetched[places[0]]
                 )
-        return _Fetched(step.graph, values)
+        return Fetched(step.graph, values)
 
     def variables(self) -> Mapping[str, Any]:
         return {name: x for names in in_parts(self._shapes) for name, x in self.session.read(names).items()}
 
     def _on_each_shard(self, name: str) -> list[str]:
         return [for_tf1.placed(self.step, name, shard) for shard in for_tf1.shards_of(self.step.graph, name)]
-
-
-@dataclass
-class _Fetched:
-    graph: Graph
-    values: Mapping[str, np.ndarray]
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self.values[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.values
-
-    def scalar(self, name: str) -> float:
-        is_sharded = self.graph.shards > 1 and self.graph.node(name).replicated
-        return float(np.mean(self[name][0] if is_sharded else self[name], dtype=np.float64))

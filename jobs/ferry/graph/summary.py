@@ -1,4 +1,4 @@
-"""What `ferry inspect` says of a graph. Its step is traced, and nothing is run."""
+"""What `ferry inspect` says of a graph. Its step is traced, and is taken only if TensorFlow runs a part of it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ferry.graph import prepare, runners, sources
+from ferry_convert import Checkpoint
 from ferry_core import events
 from ferry_core.errors import UserError, as_given, some
 from ferry_graph import Choice, Graph, Input, Step, opsets, read_graph, restore
@@ -21,6 +22,7 @@ from ferry_graph.inputs import find_inputs
 from ferry_graph.passes import paths
 from ferry_graph.passes.pipeline import CHECKPOINT, find_pipeline
 from ferry_graph.protos import STRING
+from ferry_graph.runner import Batch
 from ferry_graph.staging import hosting
 
 
@@ -73,10 +75,8 @@ def summarize(
         restored = restore(step.graph)
         summary = replace(summary, lost_weights=tuple(prepare.lost_weights(step, restored)))
         flags += ["--initialize"] if summary.lost_weights else []
-        from ferry_graph.engine import trying
-
-        if doubt := trying.try_step(step, restored.shapes, given):
-            cause = f"it leaves sizes open, and with those that ferry tried it {doubt.cause}; --batches gives them"
+        if doubt := _try(step, restored, given, emit):
+            cause = f"with the batches that ferry tried it {doubt}; --batches gives others"
             summary = replace(summary, runnable=None, why_not=cause)
     except UserError as error:
         return replace(summary, why_not=f"it {error.cause}", instead=error.hint)
@@ -84,6 +84,19 @@ def summarize(
         return replace(summary, why_not=f"ferry cannot make sense of it ({error!r:.200})")
     command = shlex.join(["ferry", "graph", "train", run, "--out=new", *flags])
     return replace(summary, runnable=None if doubt else True, command=command)
+
+
+def _try(step: Step, restored: Checkpoint, batch: Batch, emit: events.Emit) -> str | None:
+    import jax
+
+    from ferry_graph.engine.trying import try_step
+
+    with runners.suggesting_tf1():
+        if not hosting.lacking(step):
+            return try_step(step, restored.shapes, batch)
+        with runners.sealed_tf1(emit) as child:
+            device = runners.JaxRunner(step, restored, 0, jax.local_devices(backend="cpu")[:1])
+            return try_step(step, restored.shapes, batch, runners.staged(step, device, child, 0))
 
 
 def _described(inputs: tuple[Input, ...]) -> tuple[Mapping[str, Any], ...]:

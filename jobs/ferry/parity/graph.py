@@ -89,7 +89,9 @@ def both_backends(
         devices = jax_devices.choose(wanted.max_cores, wanted.platform)
         both = Backends(
             reference=lambda step, state, watched: Tf1Runner(child, step, state, seed, watched),
-            candidate=lambda step, state: JaxRunner(step, state, seed, devices),
+            candidate=lambda step, state: runners.staged(
+                step, JaxRunner(step, state, seed, devices), child, seed
+            ),
         )
         yield both, [each.call(each.find("versions:versions")) for each in (child, ours)]
 

@@ -134,6 +134,8 @@ def _graph(graph: GraphSummary) -> Iterator[tuple[str, str]]:
         yield "" if index else "inputs", " ".join(filter(None, words))
     if graph.train_op or graph.choices:
         yield from _step(graph)
+    if graph.unsupported and graph.command:
+        yield "left to TF 1.15", some(graph.unsupported, _UNKNOWN_SHOWN)
     if graph.runnable:
         yield "can ferry run it", "yes, given its batches" if graph.needs_data else "yes"
     else:

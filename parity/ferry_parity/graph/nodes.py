@@ -13,6 +13,8 @@ import jax
 from ferry_convert.checkpoint import Tensors
 from ferry_graph import Computation, Graph, Node, Step, engine, opsets
 from ferry_graph.graph import ALIASES, is_merge, node_name, output_index
+from ferry_graph.runner import Runner
+from ferry_graph.staging.running import StagedRunner
 from ferry_graph.values import Padded
 from ferry_parity.measuring import rounding
 
@@ -35,8 +37,13 @@ class Watchable:
     is_conditional: bool
 
 
-def find_watchable(step: Computation, state: Tensors, batch: Mapping[str, Any]) -> dict[str, Watchable]:
-    """The computed tensors that the step uses, outside its loops, each after those that it is computed from."""
+def find_watchable(
+    step: Computation, state: Tensors, batch: Mapping[str, Any], runner: Runner | None = None
+) -> dict[str, Watchable]:
+    """The computed tensors that the step uses, outside its loops, each after those that it is computed from.
+
+    Of a stage that the `runner` leaves to TensorFlow, those are the results.
+    """
     graph = step.graph
 
     def trace(variables: Any, feeds: Any) -> engine.Outcome:
@@ -44,12 +51,18 @@ def find_watchable(step: Computation, state: Tensors, batch: Mapping[str, Any]) 
             graph, step.calls, variables, feeds, jax.random.key(0), step.constants, everything=True
         )
 
-    with jax.enable_x64(True):
-        outcome = jax.eval_shape(trace, dict(state), step.feeds(batch))
-    arrays = {
-        name: value.data if isinstance(value, Padded) else value
-        for name, value in zip(outcome.names, outcome.values, strict=True)
+    if isinstance(runner, StagedRunner):
+        outcomes = list(runner.survey(batch))
+    else:
+        with jax.enable_x64(True):
+            outcomes = [jax.eval_shape(trace, dict(state), step.feeds(batch))]
+    traced = {
+        name: (value, taken)
+        for each in outcomes
+        for name, value, taken in zip(each.names, each.values, each.taken, strict=True)
+        if node_name(name) in graph.nodes
     }
+    arrays = {name: value.data if isinstance(value, Padded) else value for name, (value, _) in traced.items()}
     shapes = {f"{name}:0": value.shape for name, value in state.items()}
     shapes |= {
         name: x.shape[graph.shards > 1 and graph.node(name).replicated :] for name, x in arrays.items()
@@ -57,7 +70,7 @@ def find_watchable(step: Computation, state: Tensors, batch: Mapping[str, Any]) 
     used = {name for node in step.nodes for name in node.used_inputs}
     used |= {name for call in step.calls for name in call.fetches}
     kinds, found = _kinds(step), {}
-    for name, value, taken in zip(outcome.names, outcome.values, outcome.taken, strict=True):
+    for name, (value, taken) in traced.items():
         node, array = graph.node(name), arrays[name]
         is_uneven = graph.shards > 1 and (taken is not None or isinstance(value, Padded))
         if name in used and name not in step.constants and _is_computed(graph, name) and not is_uneven:

@@ -47,7 +47,7 @@ def compare(
     unseeded = _unseeded_draws(step)
     candidate = backends.candidate(step, restored)
     state = {name: np.array(value) for name, value in candidate.variables().items()}
-    watchable = find_watchable(step, state, batches[0])
+    watchable = find_watchable(step, state, batches[0], candidate)
     sides = Sides(step, backends.reference(step, state, [*watchable, *unseeded]), candidate, backends)
     if unseeded:
         batches = [{**batch, **_drawn(sides, state, batch, unseeded)} for batch in batches]

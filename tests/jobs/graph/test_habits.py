@@ -171,6 +171,32 @@ def test_text_is_looked_up_by_tensorflow_from_the_pipeline_or_from_batches(cli, 
     assert_unbroken(old, "fed")
 
 
+@pytest.mark.parametrize("kind", ["middle", slow("loop"), slow("table"), slow("decoder")])
+def test_tensorflow_runs_the_ops_that_the_engine_lacks(habit, train, kind):
+    old = habit("lacking_ops", kind)
+    assert "TF 1.15 runs " in train(old, f"--data={old}/words.txt={old}/moved.txt")
+    assert_unbroken(old)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "op"), [("middle", "FractionalAvgPool"), ("decoder", "CTCBeamSearchDecoder")]
+)
+def test_inspect_and_parity_take_a_step_in_stages(cli, habit, kind, op):
+    old = habit("lacking_ops", kind)
+    said = cli("inspect", old / "run").stdout
+    assert f"left to TF 1.15  {op}" in said and "can ferry run it yes" in said
+    cli("parity", "graph", old / "run", f"--batches={old}/batches.npz", "--steps=2")
+    assert (
+        "gradients/conv2d_1/Conv2D_grad/Conv2DBackpropInput" in Path("parity-report/parity.json").read_text()
+    )
+
+
+@pytest.mark.slow
+def test_a_step_that_changes_a_table_is_refused(habit, train):
+    assert "keeps state outside its variables" in train(habit("lacking_ops", "changed table"), status=2)
+
+
 @pytest.mark.slow
 def test_a_cond_between_two_pipelines_takes_the_one_for_training(habit, train):
     train(old := habit("pipeline_in_a_cond"), "--steps=6", fed=False)
@@ -212,8 +238,8 @@ def test_inspect_says_only_what_it_is_sure_of_and_its_command_runs(cli, habit):
         ]
 
     assert graph("penalty")["optimizers"][0]["settings"] == {"learning_rate": 0.01, "epsilon": 1e-7}
-    lacking = graph("lacking")
-    assert lacking["runnable"] is False and "--backend=tf1" in lacking["instead"] and not lacking["command"]
+    refused = graph("refused", f"--batches={habit('hard_to_tell', 'refused')}/batches.npz")
+    assert refused["runnable"] is False and "--backend=tf1" in refused["instead"] and not refused["command"]
     assert graph("seven rows")["runnable"] is None
     settled = graph("seven rows", f"--batches={habit('hard_to_tell', 'seven rows')}/batches.npz")
     assert settled["runnable"] is True
