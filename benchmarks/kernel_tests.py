@@ -20,10 +20,11 @@ import numpy as np
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 from ferry_core.errors import JobFailed, UserError
-from ferry_graph import Graph, parse_graph
+from ferry_graph import Graph, live, parse_graph
 from ferry_graph.engine import Session
 from ferry_graph.graph import node_name
 from ferry_graph.opsets import is_random
+from ferry_graph.passes import streams
 from ferry_graph.protos import decode_tensor
 
 # Relative to a tensor's largest element.
@@ -70,11 +71,21 @@ def is_undefined(graph: Graph) -> bool:
     )
 
 
+def with_tensorflows_draws(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
+    """As under `ferry run`. They are those of the recorded call only if that was their kernels' first."""
+    drawing = [node for node in graph.nodes.values() if streams.has_twin(node) and streams.seeds_of(node)]
+    for node in drawing:
+        dtype = node.attrs.get("Tout") or node.attrs["dtype"]
+        node.attrs.protos[live.DTYPES].CopyFrom(live.giving(dtype)[live.DTYPES])
+    return streams.with_streams(graph, drawing, 0) if drawing else (graph, {})
+
+
 def judge(call: Call) -> tuple[str, str]:
     """The verdict, and what is behind it. `ferry run` hands TensorFlow a call that the engine refuses."""
     try:
         graph = parse_graph(call["graph"], Path("graph"))
-        session = Session(graph, decoded(call["before"]))
+        seeded, states = with_tensorflows_draws(graph)
+        session = Session(seeded, decoded(call["before"]) | states)
         feeds = {
             name: value for name, value in decoded(call["feeds"]).items() if node_name(name) in graph.nodes
         }

@@ -12,9 +12,12 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from ferry_graph import opsets
+from ferry_graph.editing import make
 from ferry_graph.graph import (
     Function,
     Node,
@@ -26,8 +29,10 @@ from ferry_graph.graph import (
     origin,
     output_index,
 )
+from ferry_graph.protos import Attributes
 
 ENTERS, EXITS = ("Enter", "RefEnter"), ("Exit", "RefExit")
+USED = "_used_outputs"
 
 Frame = tuple[str, ...]  # the names of the loops around a node, outermost first
 Sides = tuple[
@@ -101,9 +106,36 @@ def is_loop_switch(nodes: Nodes, node: Node) -> bool:
     return node.op in ("Switch", "RefSwitch") and nodes[node_name(node.inputs[1])].op == "LoopCond"
 
 
-def of_function(function: Function) -> Block:
+def of_function(function: Function, used: tuple[int, ...] | None = None) -> Block:
+    """If only some results are `used`, its writes and checks run only as far as those need them."""
+    if used is not None:
+        function = _pruned(function, used)
     block = schedule(function.nodes, function.results, function.effects, function.parameters)
     return Block(block.nodes, block.items, [[name] for name in function.parameters], block.results)
+
+
+def _pruned(function: Function, used: Collection[int]) -> Function:
+    kept = needed(function.nodes, [*(function.results[at] for at in used), *function.required])
+    idle = set(function.effects) - {node.name for node in kept}
+    nodes = dict(function.nodes)
+    for node in map(nodes.__getitem__, idle):  # an unused result may still take a write's output
+        op, inputs = ("Identity", node.inputs[:1]) if opsets.writes(node.op) else ("NoOp", ())
+        nodes[node.name] = make(node.name, op, inputs, node.controls)
+    return replace(function, nodes=nodes, effects=tuple(x for x in function.effects if x not in idle))
+
+
+def _with_used_outputs(nodes: Nodes, running: Sequence[Node], roots: Sequence[str]) -> Nodes:
+    """TensorFlow turns a v2 cond into Switches and Merges before it prunes a call. So each notes what is `USED`."""
+    conds = [x for x in running if x.op.endswith("If") and x.attrs.get("_lower_using_switch_merge")]
+    taken = (
+        {*roots, *(name for node in running for name in (*node.used_inputs, *node.controls))} if conds else ()
+    )
+    noted = {}
+    for node in (node for node in conds if node.name not in taken):
+        used = [at for at in range(len(node.attrs["Tout"])) if f"{node.name}:{at}" in taken]
+        attrs = {**node.attrs.protos, USED: AttrValue(list={"i": used})}
+        noted[node.name] = replace(node, attrs=Attributes(attrs))
+    return {**nodes, **noted} if noted else nodes
 
 
 def schedule(nodes: Nodes, results: Sequence[str], targets: Iterable[str], fed: Collection[str]) -> Block:
@@ -114,7 +146,9 @@ def schedule(nodes: Nodes, results: Sequence[str], targets: Iterable[str], fed: 
         if frames[name]:
             raise ValueError(f"{name} is inside a while loop, where it has a value for each iteration")
     members: dict[Frame, list[Node]] = {}
-    for node in needed(nodes, roots, fed):
+    running = needed(nodes, roots, fed)
+    noted = _with_used_outputs(nodes, running, roots)
+    for node in running:
         members.setdefault(frames[node_name(node.inputs[0]) if node.op in EXITS else node.name], []).append(
             node
         )
@@ -135,7 +169,7 @@ def schedule(nodes: Nodes, results: Sequence[str], targets: Iterable[str], fed: 
             node = nodes[node_name(todo.pop())]
             if (key := item_of(node.name)) in items:
                 continue
-            items[key] = item = loop((*frame, key[1:])) if node.op in EXITS else node
+            items[key] = item = loop((*frame, key[1:])) if node.op in EXITS else noted[node.name]
             inputs = item.inputs if isinstance(item, Loop) else node.used_inputs
             edges = [] if node.op in opsets.SOURCES else [*inputs, *item.controls]
             edges = [name for name in edges if name not in replaced]

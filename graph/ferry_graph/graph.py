@@ -75,6 +75,7 @@ class Function:
     parameters: tuple[str, ...]
     results: tuple[str, ...]
     effects: tuple[str, ...]  # nodes that run even if no result needs them
+    required: tuple[str, ...] = ()  # those that run even where TensorFlow prunes the function
 
 
 @dataclass(frozen=True)

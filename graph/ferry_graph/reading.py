@@ -191,5 +191,7 @@ def _function(proto: Any, outputs: dict[str, list[str]]) -> Function:
         nodes[node.name] = replace(node, inputs=tuple(map(numbered, node.inputs)))
     results = tuple(numbered(proto.ret[result.name]) for result in proto.signature.output_arg)
     effects = [name for name, node in nodes.items() if opsets.writes(node.op) or node.op == "Assert"]
-    effects += [nodes[name].name for name in sorted(proto.control_ret.values())]
-    return Function(sort(nodes), tuple(f"{name}:0" for name in parameters), results, tuple(effects))
+    required = tuple(nodes[name].name for name in sorted(proto.control_ret.values()))
+    return Function(
+        sort(nodes), tuple(f"{name}:0" for name in parameters), results, (*effects, *required), required
+    )

@@ -1,6 +1,8 @@
 """What conds and loops become in JAX. `test_programs` checks their results."""
 
+import itertools
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,8 +10,8 @@ import pytest
 from jax.extend import core
 
 from ferry_core.errors import UserError
-from ferry_graph import Call, read_graph
-from ferry_graph.editing import constant
+from ferry_graph import Call, live, read_graph
+from ferry_graph.editing import constant, make, with_nodes
 from ferry_graph.engine import Session, initial_state, loops, run_calls
 from support import programs
 
@@ -78,3 +80,20 @@ def test_the_stacks_and_tensor_arrays_of_old_graphs(tf1, tmp_path, version):
     programs.assert_close(session.run(fetches, batch, [train])[fetches[0]], expected[0], 2e-5, "the loss")
     for name, value in after.items():
         programs.assert_close(session.variables[name], value, 2e-5, name)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "said"),
+    [
+        ([make("y", "Reshape", ["x:0", "nine:0"])], "must be a vector"),
+        (
+            [make("z", "InplaceAdd", ["x:0", "rows:0", "x:0"]), make("y", "Identity", ["x:0"], ["z"])],
+            "it overwrites x:0, which y then reads",
+        ),
+    ],
+)
+def test_what_tensorflow_would_do_otherwise_is_left_to_it(nodes, said):
+    values = {"x": np.ones((3, 3), np.float32), "nine": np.array(9, np.int32), "rows": np.int32([0, 1, 2])}
+    graph = with_nodes(live.empty(Path("graph")), [*itertools.starmap(constant, values.items()), *nodes])
+    with pytest.raises(UserError, match=said):
+        Session(graph, {}).run(["y"])

@@ -30,6 +30,12 @@ def writes_in_branches(g):
         return g.w * total.read_value()
 
 
+def write_that_only_an_unused_result_needs(g):
+    used, unused = (tf.get_variable(name, initializer=1.0, trainable=False) for name in ("used", "unused"))
+    both = lambda amount: lambda: (tf.assign_add(used, amount), tf.assign_add(unused, amount))
+    return g.w * tf.cond(g.positive, both(1.0), both(2.0))[0]
+
+
 def loop_with_a_length_from_the_data(g):
     body = lambda i, h: (i + 1, tf.tanh(tf.matmul(h, g.w) + g.x[:, i]))
     return tf.while_loop(lambda i, _: i < tf.reduce_max(g.lengths), body, [0, g.x[:, 0]])

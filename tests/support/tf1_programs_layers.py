@@ -3,6 +3,11 @@
 import tensorflow as tf
 
 
+def inverse_of_a_transform(g):
+    rows = tf.complex(g.w + 3 * tf.eye(int(g.w.shape[0])), g.w)[None, None]
+    return tf.real(tf.linalg.inv(tf.transpose(tf.signal.ifft2d(tf.signal.fft2d(rows) * 2), [1, 0, 3, 2])))
+
+
 def _logits(g):
     return tf.layers.dense(tf.tensordot(g.x, g.w, 1), 7)
 

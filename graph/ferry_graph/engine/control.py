@@ -72,7 +72,8 @@ def _inside(context: Context, function: str) -> tuple[blocks.Block, Context]:
         raise Unsupported(f"functions call each other more than {MAX_CALL_DEPTH} deep")
     outer = context.path or ("TPU:" if context.node.replicated else "")
     path = f"{outer}{context.node.name}:"
-    return _block(context.trace.graph.functions[function]), replace(context, path=path)
+    used = context.attrs.get(blocks.USED)
+    return _block(context.trace.graph.functions[function], used), replace(context, path=path)
 
 
 @special("PartitionedCall", "StatefulPartitionedCall")

@@ -24,6 +24,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # The ops that need more than their inputs' values. Each takes its context and its inputs, and returns a list.
 SPECIAL: dict[str, Callable[..., list[Any]]] = {}
 _PASS_REFS: set[str] = set()
+# The inputs for which TensorFlow takes no scalar in place of a vector.
+_VECTORS = {
+    **dict.fromkeys(
+        ("Fill", "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"), (0,)
+    ),
+    **dict.fromkeys(("Reshape", "SparseToDense", "Tile"), (1,)),
+    "Slice": (1, 2),
+}
 
 
 def special(*names: str, refs: bool = False) -> Callable[[Function], Function]:
@@ -227,6 +235,8 @@ def _evaluate(context: Context, inputs: list[Any]) -> list[Any]:
 
 def compute(context: Context, inputs: list[Any]) -> list[Any]:
     """An op of the registry, on values that may be padded or bounded."""
+    if any(getattr(bounds.plain(inputs[at]), "ndim", 1) != 1 for at in _VECTORS.get(context.node.op, ())):
+        raise Unsupported("its sizes must be a vector")
     if padding.applies(context.node.op, inputs):
         return padding.run(context, inputs)
     results = context.call(inputs)

@@ -38,7 +38,7 @@ from ferry_graph.engine.items import (
 )
 from ferry_graph.engine.merging import TensorList, freeze
 from ferry_graph.protos import OPAQUE
-from ferry_graph.values import Padded, Tensor, is_static
+from ferry_graph.values import Padded, Tensor, Unsupported, is_static
 
 FLOW = np.float32(0)  # TensorFlow orders a TensorArray's ops by passing this along
 
@@ -108,9 +108,10 @@ def _readable(context: Context, handle: Handle) -> TensorList:
     items = with_blank_rows(
         _held(context, handle), context.attrs.get("element_shape"), context.attrs["dtype"]
     )
-    return with_blank_rows(
-        items, *context.trace.blanks.get((handle.gradient_of or handle, "declared"), (None, OPAQUE))
-    )
+    shape, dtype = context.trace.blanks.get((handle.gradient_of or handle, "declared"), (None, OPAQUE))
+    if dtype not in (OPAQUE, context.attrs["dtype"]):
+        raise Unsupported(f"its TensorArray holds {dtype}, and not {context.attrs['dtype']}")
+    return with_blank_rows(items, shape, dtype)
 
 
 def _keep(context: Context, handle: Handle, items: TensorList, guarded: bool = True) -> list[Any]:

@@ -14,6 +14,7 @@ from ferry_graph.engine.bounds import plain
 from ferry_graph.engine.context import Context, Ref
 from ferry_graph.engine.interpreter import compute, special
 from ferry_graph.engine.shards import Shard
+from ferry_graph.graph import Graph, Node, needed, node_name
 from ferry_graph.passes import recomputing
 from ferry_graph.values import Tensor, Unsupported, static
 
@@ -54,6 +55,22 @@ def gather_nd(context: Context, handle: Ref, indices: Tensor) -> list[Any]:
 def _as(context: Context, op: str, handle: Ref, indices: Tensor) -> list[Any]:
     context.node = replace(context.node, op=op)
     return compute(context, [context.value(handle, resources=True), indices])
+
+
+@special("InplaceAdd", "InplaceSub", "InplaceUpdate")
+def in_place(context: Context, *inputs: Any) -> list[Any]:
+    """On a CPU or a GPU these overwrite their first input, which a later reader of that tensor would see."""
+    graph, node = context.trace.graph, context.node
+    others = () if context.path or context.on_tpu else graph.consumers[node_name(node.inputs[0])]
+    for other in (each for each in others if each.name != node.name and node.inputs[0] in each.inputs):
+        if _follows(graph, other, node) and not other.op.startswith("Shape"):
+            raise Unsupported(f"it overwrites {node.inputs[0]}, which {other.name} then reads")
+    return compute(context, list(inputs))
+
+
+def _follows(graph: Graph, later: Node, node: Node) -> bool:
+    """Within one iteration of a loop."""
+    return any(x.name == node.name for x in needed(graph.nodes, [later.name], stop=("NextIteration",)))
 
 
 @special("VariableShape")

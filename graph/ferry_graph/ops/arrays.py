@@ -82,6 +82,8 @@ def reverse(x: Tensor, flags: Tensor, *, xp: ModuleType) -> Tensor:
 
 @op("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, check: Check, seq_dim: int, batch_dim: int = 0) -> Tensor:
+    if seq_dim == batch_dim:
+        raise Unsupported(f"batch_dim == seq_dim == {seq_dim}")
     check(
         ((lengths >= 0) & (lengths <= x.shape[seq_dim])).all(),
         f"seq_lens is not in [0, input.dims({seq_dim})]",

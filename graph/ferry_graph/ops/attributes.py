@@ -27,7 +27,7 @@ _IGNORED = {
     "shape": "AccumulateNV2|ParallelConcat",
     "sorted": "TopK.*",
     "use_cudnn_on_gpu": "Conv.*",
-    "validate_indices": "Gather.*|.*SetOperation|SetSize",
+    "validate_indices": "Gather.*|.*SetOperation",
 }
 
 # These change nothing while they have this value. Most came with TensorFlow 2.

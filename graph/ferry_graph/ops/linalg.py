@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from types import ModuleType
 
+import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
+from ferry_graph import platforms
 from ferry_graph.ops.maths import conjugate
 from ferry_graph.ops.registry import op
 from ferry_graph.values import Check, Tensor, Unsupported, ints
@@ -158,7 +161,18 @@ def eigh(x: Tensor, *, compute_v: bool = True) -> tuple[Tensor, Tensor]:
 
 
 def _fourier(transform: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
-    return lambda x, lengths=None: transform(x, None if lengths is None else ints(lengths), range(-rank, 0))
+    def run(x: Tensor, lengths: Tensor = None) -> Tensor:
+        return _row_major(
+            transform(_row_major(x), None if lengths is None else ints(lengths), range(-rank, 0))
+        )
+
+    return run
+
+
+def _row_major(x: Tensor) -> Tensor:
+    """XLA's CPU back end fails on a transform in another layout, which a neighbouring solve would choose for it."""
+    is_chosen = isinstance(x, jax.core.Tracer) and platforms.current() == "cpu"
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if is_chosen else x
 
 
 for _rank, _suffix in enumerate(("", "2D", "3D"), 1):

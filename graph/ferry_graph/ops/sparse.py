@@ -22,6 +22,13 @@ from ferry_graph.ops.registry import op
 from ferry_graph.values import DROPPED, Check, Padded, Tensor, Unsupported, ints, is_static
 
 
+def _check_order(check: Check, indices: Tensor) -> None:
+    rises = indices[1:, 0] == DROPPED
+    for column in reversed(coordinates(indices)):
+        rises = (column[:-1] < column[1:]) | ((column[:-1] == column[1:]) & rises)
+    check(rises.all(), "an index is out of order, or repeated")
+
+
 @op("SparseToDense")
 def to_dense(
     indices: Tensor,
@@ -35,10 +42,7 @@ def to_dense(
     indices = indices.reshape(-1, len(shape))
     check_coordinates(check, indices, ints(shape))
     if validate_indices:
-        rises = indices[1:, 0] == DROPPED
-        for column in reversed(coordinates(indices)):
-            rises = (column[:-1] < column[1:]) | ((column[:-1] == column[1:]) & rises)
-        check(rises.all(), "an index is out of order, or repeated")
+        _check_order(check, indices)
     return scatter("set", jnp.full(ints(shape), default), coordinates(indices), values)
 
 
@@ -237,8 +241,12 @@ def set_operation(first: Tensor, second: Tensor, *, set_operation: str) -> tuple
 
 
 @op("SetSize")
-def set_size(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
+def set_size(
+    indices: Tensor, values: Tensor, shape: Tensor, *, check: Check, validate_indices: bool = True
+) -> Tensor:
     """The number of different values in each row."""
+    if validate_indices:
+        _check_order(check, indices)
     groups = _groups(jnp.asarray(indices).at[:, -1].set(values.astype(indices.dtype)))
     is_last = jnp.zeros_like(groups).at[groups].max(jnp.arange(len(groups)))[groups] == jnp.arange(
         len(groups)

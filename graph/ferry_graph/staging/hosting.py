@@ -64,7 +64,7 @@ def inner(nodes: Iterable[Node]) -> list[Node]:
 
 def with_inner_sources(step: Step, batched: Collection[str]) -> Step:
     """No pipeline can parse or look up what follows from the weights."""
-    graph, model = step.graph, set()
+    graph, model = step.graph, set[str]()
     nodes = needed(graph.nodes, wanted(step.calls), {*step.constants, *batched}, _ENTRIES)
     weights = {name for optimizer in step.optimizers for name in optimizer.variables}
     for node in nodes:

@@ -70,7 +70,8 @@ class StagedRunner:
 
     def train(self, batch: Batch, number: int, calls: Sequence[Call] = ()) -> Result:
         """`calls` may fetch more than the step's: any tensor of the device, and any that passes between stages."""
-        values, calls = {}, calls or self._step.calls
+        values: Values = {}
+        calls = calls or self._step.calls
         for index, _, known in self._follow(batch, number, calls):
             placed = {name: for_tf1.placed(self._step, name) for name in calls[index].fetches}
             values |= {name: known[place] for name, place in placed.items() if place in known}

@@ -88,7 +88,7 @@ def for_device(graph: Graph, stage: Stage) -> tuple[Computation, dict[str, str]]
     infeeds = alone.of_type(*opsets.INFEEDS)
     sources |= {f"{x.name}:{at}": sources[each] for x in infeeds for at, each in enumerate(x.inputs)}
     shapes = [alone.node(fed[tensor]) for tensor in stage.inputs if _is_shape(graph, tensor)]
-    marked = [make(node.name, node.op, **node.attrs.protos, **{_IS_SHAPE: True}) for node in shapes]
+    marked = [make(node.name, node.op, (), (), **node.attrs.protos, **{_IS_SHAPE: True}) for node in shapes]
     alone = with_nodes(alone, [*marked, *(replace(node, inputs=()) for node in infeeds)])
     call = Call(stage.targets, stage.outputs, find_inputs(alone, [*stage.targets, *stage.outputs]))
     return Computation(alone, (call,)), {each.name: sources[each.name] for each in call.inputs}

@@ -18,6 +18,7 @@ CTC = [np.ones((2, 1, 4), np.float32), np.int64([[0, 0], [0, 1]])]
     [
         ("SpaceToDepth", [X], {"block_size": 2, "data_format": "NCHW_VECT_C"}, "NCHW_VECT_C"),
         ("Relu", [X], {"T": X.dtype, "_mark": 1, "ceiling": 6}, "its attribute ceiling, which is 6"),
+        ("ReverseSequence", [X, IDS], {"seq_dim": 0}, "batch_dim == seq_dim"),
         ("Relu", [X], {"sorted": True}, "its attribute sorted"),
         ("MaxPool", [X], {"explicit_paddings": (0, 1)}, "explicit_paddings"),
         ("MatrixDiagPartV2", [X, np.int32([-1, 1]), X[0, 0]], {}, "several diagonals"),
