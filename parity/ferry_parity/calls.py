@@ -136,8 +136,9 @@ class CallCheck:
                 self._variables[name] = self._pair(key, after[0], after[1], start)
 
     def next_draw(self) -> int | None:
-        """The nudge with which to run the reference again, or None. A call that differs asks for more of them."""
-        is_open = any(not isinstance(each, Row) and each.row().status == DIFFERS for each in self._compared())
+        """The nudge with which to run the reference again, or None. A call near its limit asks for more."""
+        rows = (each.row() for each in self._compared() if not isinstance(each, Row))
+        is_open = any(floors.is_close(row.error, row.floor) for row in rows)
         is_short = self._draws < nudging.NEAR_DRAWS or self._draws % 2
         return self._draws if is_short or (is_open and self._draws < nudging.DRAWS) else None
 

@@ -15,6 +15,7 @@ from ferry_core.swag import config
 from ferry_core.traces import OUTLIERS, ROUNDING, Entry, Key
 
 MARGIN = 10.0  # a tensor fails if it is further from the reference than this many floors
+_CLOSE = 2.5
 FEW = 8  # fewer numbers than this can agree by luck, so that their own noise says little
 _MANY = 512  # of an error in so many numbers, chance puts under a fifth in any one direction
 _SUMS_OVER_TOKENS = ("loss", "gradient", "slot", "update")
@@ -28,6 +29,11 @@ Entries = Mapping[Key, Entry]
 def agrees(error: Any, floor: Any) -> Any:
     """The one verdict, for numbers or arrays of them. An error that is NaN does not agree."""
     return error <= MARGIN * floor
+
+
+def is_close(error: float, floor: float) -> bool:
+    """Whether the error is so near its limit, or past it, that the floor's costlier parts are worth measuring."""
+    return not agrees(error * _CLOSE, floor)
 
 
 def running_sum(terms: float) -> float:

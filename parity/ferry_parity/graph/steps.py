@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -30,9 +31,6 @@ from ferry_parity.graph.sides import Sides, nudged
 from ferry_parity.measuring import FLUSHED, Noise, entry_of, gap, norm, rounding
 
 MAX_RUNS = 8  # of one step, in search of a node
-_CLOSE = (
-    2.5  # a node within this factor of its limit is looked at closer, so that those below it are prepared
-)
 _HANDED_ON = 2.0  # a square doubles its input's error
 
 MAGNIFIES = "it only magnifies its inputs' rounding"
@@ -111,7 +109,8 @@ class PinnedStep:
             watched = self._above(differing, rows)
         # No op was shown to be wrong, so a threshold that is out of sight, as in a loop, may have been crossed.
         for draw in range(NEAR_DRAWS, DRAWS, 2):
-            if differing and differing[0] not in self._wrong:
+            is_open = any(floors.is_close(rows[name].error, rows[name].floor) for name in self._twinned(rows))
+            if differing[0] not in self._wrong if differing else is_open:
                 self._add_noise(range(draw, draw + 2))
                 rows, differing = self._judge()
         targets = [call.targets for call in self._step.calls]
@@ -124,6 +123,10 @@ class PinnedStep:
         if loss in rows:
             rows[loss] = replace(rows[loss], kind="loss")
         return list(rows.values())
+
+    def _twinned(self, names: Iterable[str]) -> list[str]:
+        """Those that further nudges would measure."""
+        return [name for name in names if name in self._values[0] or name in self._writers]
 
     def notes(self) -> list[str]:
         notes, seen = [], len(self._asked)
@@ -247,7 +250,7 @@ class PinnedStep:
         for name in order:
             measured, floor = self._measured[name], self._floor(name)
             ours, error = measured.ours, measured.error
-            is_close = name not in self._excused and not agrees(error * _CLOSE, floor)
+            is_close = name not in self._excused and floors.is_close(error, floor)
             if is_close and not differing and math.isfinite(error) and not self._lacks(name):
                 self._look_closer(name, floor)
             if name in self._excused:
@@ -285,10 +288,21 @@ class PinnedStep:
         """For each node, the rounding of the longest sum or the narrowest dtype above it, which no nudge shows."""
         return self._handed_down(
             {
-                name: max(x.rounding, min(x.rounding, ROUNDING) * floors.running_sum(x.terms))
+                name: max(
+                    x.rounding, min(x.rounding, ROUNDING) * floors.running_sum(x.terms) * self._offset(name)
+                )
                 for name, x in self._watchable.items()
             }
         )
+
+    def _offset(self, name: str) -> float:
+        """A batch norm's sum drifts by a share of the mean, and its output is in units of the spread."""
+        node = self._graph.node(name)
+        mean, variance = (self._values[0].get(f"{node.name}:{at}") for at in (3, 4))
+        if mean is None or variance is None or not re.fullmatch(r"FusedBatchNorm(V.)?", node.op):
+            return 1.0
+        ratios = np.square(mean, dtype=float) / (variance + node.attrs.get("epsilon", 1e-4))
+        return math.sqrt(1 + np.mean(ratios)) if ratios.size and np.isfinite(ratios).all() else 1.0
 
     def _magnified(self) -> dict[str, float]:
         """For each node, the largest excused error above it."""
