@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,6 +20,14 @@ from ferry_core.errors import UserError
 
 _SUFFIXES = (".h5", ".hdf5", ".keras")
 _CONFIGS = ("model_config", "training_config")
+# Settings that came after TF 1.15, each with the value at which it changes nothing.
+_NEUTRAL = {
+    **dict.fromkeys(("keepdims", "ragged", "synchronized", "use_ema", "optional"), False),
+    **dict.fromkeys(("clipnorm", "clipvalue", "global_clipnorm", "ignore_class", "weight_decay"), None),
+    "groups": 1,
+}
+_CLASSES = {"Functional": "Model", "L1": "L1L2", "L2": "L1L2", "BatchNormalization": "tf2.BatchNormalization"}
+_IDLE = ("fn", "ema_momentum", "ema_overwrite_frequency", "is_legacy_optimizer", "jit_compile")
 
 
 def find_model(run: str | os.PathLike[str]) -> Path | None:
@@ -63,8 +72,11 @@ def check_trainable(model: Path) -> None:
     if not stated.keys() >= set(_CONFIGS):
         lacks = "a loss and an optimizer" if "model_config" in stated else "its model"
         raise UserError(f"is a Keras file without {lacks}", model, hint=hint)
+    if _version(stated) >= (3,):
+        hint = "Keras 3 trains it in JAX by itself, with KERAS_BACKEND=jax"
+        raise UserError("is from Keras 3, which TF 1.15 cannot build", model, hint=hint)
     with reading(model, "a Keras model", ValueError, RecursionError):
-        names = list(_class_names([json.loads(stated[key]) for key in _CONFIGS]))
+        names = [each["class_name"] for each in _objects([json.loads(stated[key]) for key in _CONFIGS])]
     if "Lambda" in names:
         raise UserError(
             "has a Lambda layer, which is Python code, and a file never runs code", model, hint=hint
@@ -75,8 +87,60 @@ def check_trainable(model: Path) -> None:
         raise UserError("keeps some of its weights in another file", model)
 
 
-def _class_names(config: Any) -> Iterator[Any]:
-    if isinstance(config, dict):
-        yield config.get("class_name")
+def copy_for_tf1(model: Path, target: Path) -> None:
+    """A file from TF 2 in the words of TF 1.15's Keras. Its datasets keep their names.
+
+    A class that computes otherwise there gets the prefix "tf2.", and `ferry_tf1.graph.keras_files` supplies it.
+    """
+    shutil.copyfile(model, target)
+    stated = _attributes(model)
+    layers, training = (json.loads(stated[key]) for key in _CONFIGS)
+    # TF 1.15 and TF 2.0 state the same version, but only the first gives an initializer a dtype.
+    zeros = (each["config"] for each in _objects(layers) if each["class_name"] == "Zeros")
+    is_tf2 = stated["keras_version"].endswith("-tf") and not any("dtype" in each for each in zeros)
+    if not is_tf2 and _version(stated) < (2, 4):
+        return
+    optimizer = training["optimizer_config"]
+    is_rewritten = optimizer["config"].get("is_legacy_optimizer") is False  # as they were in Keras 2.11
+    if is_rewritten:
+        optimizer["class_name"] = "tf2." + optimizer["class_name"].removeprefix("Custom>")
+    training |= {
+        "metrics": [],
+        "weighted_metrics": None,
+        "sample_weight_mode": training.get("sample_weight_mode"),
+    }
+    for each in list(_objects([layers, training])):
+        name, config = each["class_name"], each["config"]
+        each["class_name"] = _CLASSES.get(name, name)
+        neutral = _NEUTRAL | ({"axis": -1} if name.endswith("Crossentropy") else {})
+        neutral |= {"sparse": False} if name == "Embedding" else {}
+        for key in [key for key in config if key in _IDLE or config[key] == neutral.get(key, ...)]:
+            del config[key]
+    with h5py.File(target, "r+", locking=False) as file:
+        for key, config in zip(_CONFIGS, (layers, training), strict=True):
+            file.attrs[key] = np.bytes_(json.dumps(config))
+        if is_rewritten and "optimizer_weights" in file:
+            file["optimizer_weights"].attrs["weight_names"] = _by_slot(
+                file["optimizer_weights"], optimizer["config"]
+            )
+
+
+def _by_slot(state: h5py.Group, config: Mapping[str, Any]) -> np.ndarray:
+    """The step, and then each slot of all weights before the next slot. The names are as in "Adam/m/dense/bias:0"."""
+    step, *names = map(os.fsdecode, state.attrs["weight_names"])
+    slots = list(dict.fromkeys(name.split("/")[1] for name in names))
+    is_plain_sgd = "nesterov" in config and not config["momentum"]  # whose slots are multiplied by zero
+    ordered = [] if is_plain_sgd else sorted(names, key=lambda name: slots.index(name.split("/")[1]))
+    return np.array([os.fsencode(name) for name in (step, *ordered)])
+
+
+def _version(stated: Mapping[str, str]) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", stated["keras_version"])))
+
+
+def _objects(config: Any) -> Iterator[dict[str, Any]]:
+    """The layers, optimizers and the like in a configuration."""
+    if isinstance(config, dict) and "class_name" in config and isinstance(config.get("config"), dict):
+        yield config
     for part in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
-        yield from _class_names(part)
+        yield from _objects(part)

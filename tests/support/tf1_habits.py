@@ -5,8 +5,10 @@ Each saves `run/model-SAVED` and, having trained on as it would have, `unbroken/
 
 import os
 
+import h5py
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.keras.layers import normalization_v2
 
 SAVED, LAST = 2, 6
 ROWS = np.random.RandomState(0).normal(5, size=(8 * LAST, 3)).astype(np.float32)
@@ -286,6 +288,19 @@ def exported():
     tf.io.write_graph(frozen, ".", "frozen.pb", as_text=False)
 
 
+def saved_by_tf2():
+    """Its first gradient has the name that TF 2 gives it."""
+    loss = tf.reduce_mean(tf.layers.dense(_x(), 1) ** 2, name="loss")
+    tf.train.GradientDescentOptimizer(0.1).minimize(loss)
+    meta = tf.train.export_meta_graph()
+    nodes = {node.name: node for node in meta.graph_def.node}
+    for node in nodes.values():
+        node.input[:] = [name.replace("gradients/Fill", "gradients/grad_ys_0") for name in node.input]
+    meta.graph_def.node.remove(nodes["gradients/Fill"])
+    with open("run/model.meta", "wb") as file:
+        file.write(meta.SerializeToString())
+
+
 def hard_to_tell(kind):
     """Steps that `inspect` must not misjudge."""
     x, w = tf.placeholder(tf.float32, [None, 3], "x"), tf.get_variable("w", [3, 1])
@@ -312,12 +327,47 @@ def keras(with_code=False):
     )
     model.add(layers.Lambda(lambda x: x[:, :1], name="y") if with_code else layers.Dense(1, name="y"))
     model.compile(tf.keras.optimizers.RMSprop(0.01, epsilon=1e-3), "mse")
+    _train_keras(model, "x_input")
+
+
+def _train_keras(model, key):
     batches = ROWS.reshape(LAST, 8, 3)
     for number, rows in enumerate(batches, 1):
         model.train_on_batch(rows, rows[:, :1])
         if number in (SAVED, LAST):
             model.save("model.h5" if number == SAVED else "unbroken.h5")
-    np.savez("batches.npz", x_input=batches[SAVED:], y_target=batches[SAVED:, :, :1])
+    np.savez("batches.npz", y_target=batches[SAVED:, :, :1], **{key: batches[SAVED:]})
+
+
+def keras_of_tf2():
+    """`model.h5` is in the words and the order of Keras 2.12, whose frozen batch norm uses its moving averages."""
+    layers, x = tf.keras.layers, tf.keras.Input([3], name="x")
+    frozen = normalization_v2.BatchNormalization(trainable=False)
+    model = tf.keras.Model(x, layers.Dense(1, kernel_regularizer="l2", name="y")(frozen(x)))
+    model.compile(tf.keras.optimizers.Adam(0.1), "mse")
+    _train_keras(model, "x")
+    for path in ("model.h5", "unbroken.h5"):
+        with h5py.File(path, "r+") as file:
+            state = file["optimizer_weights"]
+            step, *slots = map(tf.compat.as_text, state.attrs["weight_names"])
+            names = [f"Adam/{slot}/y/{weight}" for slot in "mv" for weight in ("kernel", "bias")]
+            for old, new in zip(slots, names):
+                state.move(old, new)
+            state.attrs["weight_names"] = np.array([step, *names[::2], *names[1::2]], bytes)
+            for key, old, new in (
+                ("model_config", '"Model"', '"Functional"'),
+                ("model_config", '"L1L2", "config": {"l1": 0.0,', '"L2", "config": {'),
+                ("model_config", '"center"', '"synchronized": false, "center"'),
+                (
+                    "training_config",
+                    '"Adam", "config": {',
+                    '"Custom>Adam", "config": {"is_legacy_optimizer": false, ',
+                ),
+            ):
+                text = tf.compat.as_text(file.attrs[key])
+                assert old in text
+                file.attrs[key] = text.replace(old, new)
+            file.attrs["keras_version"] = "2.12.0"
 
 
 def wide_numbers():

@@ -13,12 +13,13 @@ from typing import Any
 from ferry.backends.cache import cache_folder
 from ferry.graph import runners
 from ferry_convert import keras
+from ferry_convert.checkpoint import reading
 from ferry_core import events, files
 from ferry_graph import Graph
 
 MODEL = "model.h5"  # beside the checkpoints, with the newest weights
 _DATASETS = "ferry_keras_datasets"  # a collection: for each dataset of the file, its variable
-_VERSION = 1  # of what `as_run` leaves in the cache
+_VERSION = 2  # of what `as_run` leaves in the cache
 
 
 def as_run(model: Path, emit: events.Emit) -> Path:
@@ -30,8 +31,10 @@ def as_run(model: Path, emit: events.Emit) -> Path:
         emit(events.Note(f"Building the graph of {model.name} on TF 1.15"))
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, runners.sealed_tf1(emit) as child:
-            built = Path(scratch, "run")
-            child.call(child.find("graph.keras_files:export"), model, built, _DATASETS)
+            built, copy = Path(scratch, "run"), Path(scratch, MODEL)
+            with reading(model, "a Keras model", LookupError, TypeError, AttributeError):
+                keras.copy_for_tf1(model, copy)
+            child.call(child.find("graph.keras_files:export"), copy, model, built, _DATASETS)
             shutil.copyfile(model, built / MODEL)
             if not folder.exists():  # another host of a pod may have been faster
                 built.rename(folder)

@@ -62,7 +62,9 @@ def summarize(
         graph = replace(graph, checkpoint=checkpoint or graph.checkpoint) if graph.variables else graph
         summary = replace(summary, nodes=len(graph.nodes), shards=graph.shards)
         if graph.meta.HasField("object_graph_def"):
-            return replace(summary, why_not="it is an export of TensorFlow 2, which has no training step")
+            instead = "if it is a Keras model, have Keras save it as an .h5 file, which ferry trains"
+            cause = "it is an export of TensorFlow 2, which has no training step"
+            return replace(summary, why_not=cause, instead=instead)
         try:
             step, choices = some_step(graph)
         except Choice as error:

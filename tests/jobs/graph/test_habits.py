@@ -220,6 +220,17 @@ def test_a_compiled_keras_file_trains_and_comes_back_as_one(cli, habit):
     assert "has a Lambda layer" in cli("graph", "train", with_code, "--out=other", status=2).stderr
 
 
+@pytest.mark.slow
+def test_a_keras_file_from_tf_2_trains_as_it_did_there(cli, habit):
+    old = habit("keras_of_tf2")
+    cli("graph", "train", old / "model.h5", f"--batches={old}/batches.npz", "--out=new")
+    assert_unbroken(old, "new/model.h5", "unbroken.h5")
+
+
+def test_the_loss_of_a_graph_from_tf_2_is_found(habit):
+    assert find_step(read_graph(habit("saved_by_tf2") / "run")).loss == "loss:0"
+
+
 @pytest.mark.parametrize(
     ("file", "named"),
     [("saved", "a SavedModel"), ("saved/saved_model.pb", "a SavedModel"), ("frozen.pb", "frozen")],

@@ -9,15 +9,40 @@ from typing import Any, Iterator, Sequence
 import h5py
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.keras.layers import normalization_v2
 from tensorflow.python.keras.saving import hdf5_format
 
 from ferry_core.errors import UserError
 
 
-def export(path: Path, folder: Path, collection: str) -> None:
-    """`collection` gets the variable of each of the file's datasets, unless Keras had to rearrange them."""
+class _RMSprop(tf.keras.optimizers.RMSprop):
+    """Since Keras 2.11, epsilon is under the root. Before, it was so only with a momentum."""
+
+    def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> Any:
+        if self._momentum:
+            return super()._resource_apply_dense(grad, var)
+        if self.centered:
+            raise ValueError("a centered RMSprop of Keras 2.11 or later")
+        rms, rho = self.get_slot(var, "rms"), self._get_hyper("rho", var.dtype)
+        square = rms.assign(rho * rms + (1 - rho) * tf.square(grad))
+        return var.assign_sub(self._decayed_lr(var.dtype) * grad * tf.rsqrt(square + self.epsilon)).op
+
+    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any, apply_state: Any = None) -> Any:
+        return self._resource_apply_dense(tf.unsorted_segment_sum(grad, indices, tf.shape(var)[0]), var)
+
+
+# TF 2's classes, as `ferry_convert.keras.copy_for_tf1` names them. Its frozen batch norm uses the moving averages.
+_OF_TF2 = {
+    "tf2.BatchNormalization": normalization_v2.BatchNormalization,
+    "tf2.RMSprop": _RMSprop,
+    **{f"tf2.{name}": getattr(tf.keras.optimizers, name) for name in ("Adam", "Adamax", "SGD")},
+}
+
+
+def export(copy: Path, path: Path, folder: Path, collection: str) -> None:
+    """From a `copy` of `path`. `collection` gets each dataset's variable, unless Keras had to rearrange them."""
     try:
-        model = tf.keras.models.load_model(str(path))
+        model = tf.keras.models.load_model(str(copy), _OF_TF2)
         model._make_train_function()
     except (ValueError, TypeError, KeyError, AttributeError, OSError) as error:
         cause = f"is a Keras model that TF 1.15 cannot build ({' '.join(str(error).split())[:200]})"
@@ -25,7 +50,12 @@ def export(path: Path, folder: Path, collection: str) -> None:
             cause, path, hint="if it has code of its own, run its program with `ferry run`"
         ) from None
     session, slots = tf.keras.backend.get_session(), model.optimizer.weights
-    with h5py.File(str(path), "r") as file:
+    with h5py.File(str(copy), "r") as file:
+        is_masked = any(getattr(each, "_keras_mask", None) is not None for each in model.outputs)
+        if is_masked and '"tf2.' in tf.compat.as_text(file.attrs["training_config"]):
+            raise UserError(
+                "has a masked loss, which Keras 2.11 and later average otherwise than TF 1.15", path
+            )
         groups = [file["model_weights"][name] for name in _listed(file["model_weights"], "layer_names")]
         stored = [each for group in groups for each in _datasets(group)]
         pairs = list(zip(stored, (x for layer in model.layers for x in hdf5_format._legacy_weights(layer))))
