@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from ferry_core import xla
 from ferry_graph import platforms
 from ferry_graph.ops.maths import conjugate
 from ferry_graph.ops.registry import op
@@ -182,8 +183,18 @@ for _rank, _suffix in enumerate(("", "2D", "3D"), 1):
 
 @op("MatMul")
 def matmul(a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """A transposed operand is a choice of axes, so that XLA need not copy it."""
+    """A transposed operand is a choice of axes, so that XLA need not copy it, unless the copy pays."""
+    if transpose_a and not transpose_b and _prefers_a_copy(a, b):
+        if b.size + a.shape[1] * b.shape[1] < a.size:
+            return lax.optimization_barrier(lax.optimization_barrier(b.T) @ a).T
+        return lax.optimization_barrier(a.T) @ b
     return lax.dot_general(a, b, (([0 if transpose_a else 1], [1 if transpose_b else 0]), ([], [])))
+
+
+def _prefers_a_copy(a: Tensor, b: Tensor) -> bool:
+    """XLA's fastest CPU kernel refuses a transposed left operand. Without AVX-512, the other is a third slower."""
+    is_large = a.dtype == np.float32 and min(*a.shape, *b.shape) >= 128
+    return is_large and platforms.current() == "cpu" and not xla.has_avx512()
 
 
 @op("SparseMatMul")

@@ -29,10 +29,13 @@ def stored(x: jax.Array) -> jax.Array:
     """`x` itself. On a CPU, XLA must store it and its gradient, where it would rather compute them again.
 
     Otherwise each block sums the residual gradient anew from all later blocks, at a cost quadratic in depth.
-    XLA drops a barrier before it fuses, but never repeats a division.
+    XLA drops a barrier before it fuses, but it never repeats a division by an array.
     """
-    one = jax.lax.optimization_barrier(jnp.ones((), x.dtype))
-    return jax.lax.platform_dependent(x, cpu=lambda x: x / one, default=lambda x: x)
+
+    def divided(x: jax.Array) -> jax.Array:
+        return x / jax.lax.optimization_barrier(jnp.ones(x.shape, x.dtype))
+
+    return jax.lax.platform_dependent(x, cpu=divided, default=lambda x: x)
 
 
 def speed_up(model: nnx.Module, dropout_sites: Mapping[str, str]) -> None:
