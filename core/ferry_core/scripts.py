@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 from typing import Any, Mapping, NamedTuple, Sequence
 
 KERNEL = ("-m", "ipykernel_launcher")  # the script that runs a notebook's cells
@@ -39,8 +40,7 @@ class Growth:
     stateful_ops: frozenset[str]  # among those in its functions
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
     """A kind of call."""
 
     fetches: tuple[str, ...]  # tensors and ops
@@ -71,12 +71,20 @@ class DeviceStage:
 
 
 class TpuLoop(NamedTuple):
-    """The calls that take the place of a loop on a TPU: `settle`, `begin`, and `step` while `condition` holds."""
+    """The calls that take the place of a loop on a TPU: `settle`, `begin`, and `step` while any are `remaining`."""
 
     settle: str
     begin: str
-    condition: str
+    remaining: str  # the steps that are sure to follow
     step: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An iterator's next batch, where the program cannot notice that it was read early."""
+
+    iterator: str
+    stage: HostStage
 
 
 @dataclass(frozen=True)
@@ -94,17 +102,28 @@ class Plan:
     trains: bool
     label: str
     loops: Sequence[TpuLoop] = ()  # which run first
+    readings: Sequence[Reading] = ()  # and then these, before the stages
+    restarted: Sequence[str] = ()  # iterators
+    may_overlap: bool = True  # whether the host may go on while the device works
     reference: HostStage | None = None  # for parity: the program's whole call
     racing: frozenset[str] = frozenset()  # and the nodes whose values TensorFlow leaves to chance
 
 
-@dataclass(frozen=True)
-class Computed:
-    """The device's answer to a stage."""
+class Computed(NamedTuple):
+    """The device's answer to a stage. Times are those of `time.monotonic`, which all processes share."""
 
-    values: Mapping[str, Any] = field(default_factory=dict)
-    counters: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # the scalar integers that it wrote, such as the step
+    values: Mapping[str, Any] = {}
+    counters: Mapping[str, Any] = {}  # the scalar integers that it wrote, such as the step
+    began: float = math.nan  # when its inputs were on the device
+    ended: float = math.nan
     failure: str | None = None  # why it changed nothing, and left the stage to the host
     is_final: bool = False  # whether that holds for all later calls
+    inputs: Sequence[Any] = ()  # with a late failure, since the program may have changed its arrays by then
+
+
+class Started(NamedTuple):
+    """The device's answer to a stage that the host does not wait for."""
+
+    earlier: Computed | None  # of the stage that was under way
+    failure: Computed | None = None  # if this one has failed at once
+    must_repeat: bool = False  # nothing was done, since the host must first take over the earlier stage

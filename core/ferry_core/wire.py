@@ -6,10 +6,13 @@ load in each other, so those travel as plain values.
 
 from __future__ import annotations
 
+import functools
 import io
 import mmap
+import operator
 import os
 import pickle
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Sequence
@@ -44,32 +47,64 @@ class Parent:
 
 
 class Arena:
-    """Shared memory, through which large arrays pass while two processes take turns. Each message reuses it."""
+    """Shared memory, through which large arrays pass while two processes take turns. Each message reuses it.
+
+    The side that `borrows` uses what it receives in place. With each message, it says which ranges it still holds.
+    """
 
     SMALLEST = 1 << 16  # bytes; a pipe holds so many
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._memory, self.used = descriptor, np.empty(0, np.uint8), 0
+    def __init__(self, descriptor: int, borrows: bool = False) -> None:
+        self._descriptor, self.borrows = descriptor, borrows
+        self._memory: Any = b""
+        self._borrowed: dict[tuple[int, int], weakref.ref[np.ndarray]] = {}
+        self.held: Sequence[tuple[int, int]] = ()  # in order
+        self._used = 0
+
+    def begin_message(self) -> None:
+        self._used = 0
+        if self.borrows and (self._borrowed or self.held):
+            self._borrowed = {span: array for span, array in self._borrowed.items() if array() is not None}
+            self.held = sorted(self._borrowed)
 
     def put(self, array: np.ndarray) -> int:
         """Returns its offset."""
-        offset, self.used = self.used, self.used + -(-array.nbytes // 64) * 64
-        if self.used > len(self._memory) and self.used > os.fstat(self._descriptor).st_size:
-            os.ftruncate(self._descriptor, self.used)
-        self.view(offset, array.dtype, array.shape)[...] = array
+        offset, size = self._used, _aligned(array.nbytes)
+        for start, end in self.held:
+            if offset < end and start < offset + size:
+                offset = end
+        self._used = offset + size
+        if self._used > len(self._memory) and self._used > os.fstat(self._descriptor).st_size:
+            os.ftruncate(self._descriptor, self._used)
+        self._bytes(offset, array.nbytes).view(array.dtype).reshape(array.shape)[...] = array
         return offset
 
-    def view(self, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        end = offset + dtype.itemsize * int(np.prod(shape))
-        if end > len(self._memory):
-            self._memory = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
-        return self._memory[offset:end].view(dtype).reshape(shape)
+    def take(self, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        data = self._bytes(offset, dtype.itemsize * functools.reduce(operator.mul, shape))
+        if self.borrows:  # every view of `data` keeps it alive
+            self._borrowed[offset, offset + _aligned(data.size)] = weakref.ref(data)
+        return (data if self.borrows else data.copy()).view(dtype).reshape(shape)
+
+    def _bytes(self, offset: int, size: int) -> np.ndarray:
+        if offset + size > len(self._memory):
+            self._memory = mmap.mmap(self._descriptor, 0)
+        return np.frombuffer(self._memory, np.uint8, size, offset)
+
+
+def _aligned(size: int) -> int:
+    """As XLA needs an array to be, to use it without a copy."""
+    return -(-size // 64) * 64
+
+
+_PLAIN = frozenset([tuple, list, dict, str, bytes, int, float, bool, type(None)])
 
 
 class _Pickler(pickle.Pickler):
     arena: Arena | None = None
 
     def persistent_id(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return None
         if not isinstance(value, (np.ndarray, np.generic)):
             return str(value) if isinstance(value, Path) else None
         if value.dtype == object:
@@ -95,7 +130,7 @@ class _Unpickler(pickle.Unpickler):
             return Path(plain)
         dtype, shape, data = plain
         if self.arena and isinstance(data, int):
-            return self.arena.view(data, np.dtype(dtype), shape).copy()
+            return self.arena.take(data, np.dtype(dtype), shape)
         return (np.array(data, object) if dtype == "O" else np.frombuffer(data, dtype).copy()).reshape(shape)
 
 
@@ -103,8 +138,9 @@ def send(pipe: IO[bytes], message: Any, arena: Arena | None = None) -> None:
     buffer = io.BytesIO()
     writer = _Pickler(buffer, protocol=4)
     if arena:
-        writer.arena, arena.used = arena, 0
-    writer.dump(message)
+        writer.arena = arena
+        arena.begin_message()
+    writer.dump((arena.held if arena and arena.borrows else (), message))
     pipe.write(buffer.tell().to_bytes(8, "little"))
     pipe.write(buffer.getbuffer())
     pipe.flush()
@@ -121,4 +157,7 @@ def receive(pipe: IO[bytes], only: Sequence[type] | None = None, arena: Arena | 
         raise EOFError
     reader = _Unpickler(io.BytesIO(data))
     reader.only, reader.arena = only, arena
-    return reader.load()
+    held, message = reader.load()
+    if arena and not arena.borrows:
+        arena.held = held
+    return message

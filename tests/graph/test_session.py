@@ -1,11 +1,13 @@
 """Random draws, fetching and feeding any tensor, several devices, and a TPU's shards."""
 
+import gc
+
 import jax
 import numpy as np
 import pytest
 
 from ferry_graph import find_step, read_graph
-from ferry_graph.engine import Session, initial_state
+from ferry_graph.engine import Session, initial_state, running
 from support import programs
 
 pytestmark = pytest.mark.tf1
@@ -32,6 +34,22 @@ def test_any_tensor_is_fed_and_every_tensor_fetched_in_order(tf1, tmp_path):
     order = list(values)
     for node in graph.needed(["loss"], {"dropout/random_uniform/RandomUniform:0", "keep:0"}):
         assert all(order.index(name) < order.index(f"{node.name}:0") for name in node.inputs)
+
+
+def test_the_compiled_call_that_was_used_longest_ago_is_freed(tf1, tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "MOST_COMPILED", 2)
+    graph, x = programs.save(tf1, tmp_path, "runs", "noisy"), programs.batch(tf1)["x:0"]
+    session, client = Session(graph, initial_state(graph)), jax.devices()[0].client
+
+    def alive_after(*sizes):
+        for rows in sizes:
+            session.run(["loss"], {"x": x[:rows]}, constants={"keep": 1.0})["loss"]
+        gc.collect()
+        return sum(each.hlo_modules()[0].name == "jit_step" for each in client.live_executables())
+
+    before = alive_after()
+    assert alive_after(1, 2, 1, 3, 1, 4) <= before + 2
+    assert [key[-1] for key in session._compiled] == [(x[:1].shape,), (x[:4].shape,)]
 
 
 def test_dropout_is_the_same_on_one_device_and_on_four(tf1, tmp_path):

@@ -204,6 +204,16 @@ def towers_that_are_pinned_to_gpus():
 
 
 @program
+def a_wide_residual_stream():
+    x = tf.constant(np.resize(ROWS, (256, 128)))
+    for _ in range(2):
+        x += tf.layers.dense(tf.tanh(x) * x, 128)
+    loss = tf.reduce_mean(x**2)
+    train, session = tf.train.GradientDescentOptimizer(0.1).minimize(loss), initialized()
+    return [session.run([loss, train])[0] for _ in range(3)]
+
+
+@program
 def keras_fits_from_arrays_and_from_a_dataset():
     layers = tf.keras.layers
     model = tf.keras.Sequential(

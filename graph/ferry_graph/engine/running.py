@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ from ferry_graph.graph import Graph, tensor_name
 from ferry_graph.values import Padded, Tensor
 
 MAX_ROOM = 1 << 10
+MOST_COMPILED = 64  # calls, counted for each shape; the one that was used longest ago makes way
 
 
 def initial_state(
@@ -82,13 +82,22 @@ class Result(Mapping[str, np.ndarray]):
     It then raises `CheckFailed` if a check failed. A tensor in a branch that was not taken is left out.
     """
 
-    def __init__(self, graph: Graph, outcome: Outcome) -> None:
-        self._graph, self._outcome = graph, replace(outcome, variables={})
+    def __init__(self, graph: Graph, outcome: Outcome, end: jax.Array | None = None) -> None:
+        """`end` is ready when the whole call is."""
+        self._graph, self._outcome, self._end = graph, outcome, end
+
+    def check(self) -> None:
+        """Raises `CheckFailed`, but waits only for a call that has checks."""
+        self._outcome.raise_failure(self._graph)
+
+    def wait(self) -> None:
+        if self._end is not None:
+            self._end.block_until_ready()
 
     @functools.cached_property
     def _values(self) -> dict[str, Any]:
         outcome = self._outcome
-        outcome.raise_failure(self._graph)
+        self.check()
         fetched = zip(outcome.names, outcome.values, outcome.taken, strict=True)
         return {name: value for name, value, taken in fetched if taken is None or np.any(taken)}
 
@@ -101,6 +110,9 @@ class Result(Mapping[str, np.ndarray]):
                 value.data, (None, *(None if size is None else np.max(size) for size in value.sizes))
             )
         return value.trimmed()
+
+    def __contains__(self, name: object) -> bool:
+        return tensor_name(str(name)) in self._values
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
@@ -199,19 +211,30 @@ class Session:
         everything: bool = False,
     ) -> Result:
         """Calls of any graph over this session's variables, such as a rewrite of its own or one that has grown."""
-        with self._prepared(graph) as mesh:
-            placed = jax.tree.map(lambda value: self._feed(value, rows(mesh, value.shape)), feeds)
+        mesh = self._mesh_for(graph)
+        with jax.enable_x64(True):
+            placed = [self._placed(mesh, each) for each in feeds]
+            shapes = tuple(value.shape for each in feeds for value in each.values())
             while self._room <= MAX_ROOM:
-                function, names, groups = self._compile(graph, calls, constants, everything)
+                function, names, groups = self._recall(graph, calls, constants, everything, shapes)
                 used = self.variables.take(names, groups)
-                after, outcome = function(used, placed, np.uint64(self.seed), np.uint32(number))
+                after, (outcome, end) = function(used, placed, np.array([self.seed, number], np.uint64))
                 self.variables.keep(after, groups)
                 if outcome.overflow is None or not outcome.overflow:
-                    return Result(graph, outcome)
+                    return Result(graph, outcome, end)
                 self._room *= 2
         raise JobFailed(
             f"{self.graph.path}: a size that depends on the data is over {MAX_ROOM} times ferry's guess"
         )
+
+    def place(self, graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Send a call's feeds to the devices ahead of it, which need not wait for the call before."""
+        mesh = self._mesh_for(graph)
+        with jax.enable_x64(True):
+            return self._placed(mesh, feeds)
+
+    def _placed(self, mesh: Mesh, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._feed(value, rows(mesh, value.shape)) for name, value in feeds.items()}
 
     def lower(
         self,
@@ -221,7 +244,8 @@ class Session:
         platform: str | None = None,
     ) -> jax.stages.Lowered:
         """What `execute` would compile. Of `variables` and `feeds`, only the shapes and dtypes are looked at."""
-        with self._prepared(step.graph) as mesh, platforms.targeting(platform or self.devices[0].platform):
+        mesh = self._mesh_for(step.graph)
+        with jax.enable_x64(True), platforms.targeting(platform or self.devices[0].platform):
             function, names, groups = self._compile(step.graph, step.calls, step.constants, False)
 
             def like(value: Any, place: Callable[..., Any], *leading: int) -> jax.ShapeDtypeStruct:
@@ -232,7 +256,7 @@ class Session:
             used = {name: like(variables[name], self.variables.layout.state) for name in names}
             used |= {group[0]: like(variables[group[0]], split, len(group)) for group in groups}
             traced = function.trace(
-                used, jax.tree.map(lambda x: like(x, split), feeds), np.uint64(0), np.uint32(0)
+                used, jax.tree.map(lambda x: like(x, split), feeds), np.zeros(2, np.uint64)
             )
             return traced.lower(lowering_platforms=(platform,) if platform else None)
 
@@ -241,21 +265,32 @@ class Session:
         count = len(self._offered)
         return self._offered[:: count // math.gcd(count, graph.shards)] if graph.shards > 1 else self.devices
 
-    @contextlib.contextmanager
-    def _prepared(self, graph: Graph) -> Iterator[Mesh]:
+    def _mesh_for(self, graph: Graph) -> Mesh:
         if (devices := self._devices_for(graph)) != self.devices:
             self.devices = devices
             self.variables.move(self._layout_for(devices))
-        with jax.enable_x64(True), jax.default_matmul_precision(self._precision):
-            yield self.variables.layout.mesh
+        return self.variables.layout.mesh
+
+    def _recall(
+        self,
+        graph: Graph,
+        calls: tuple[Call, ...],
+        constants: Mapping[str, np.ndarray],
+        everything: bool,
+        shapes: Hashable,
+    ) -> _Compiled:
+        fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
+        known = graph, calls, fixed, everything, self._room, shapes
+        compiled = self._compiled.pop(known, None) or self._compile(graph, calls, constants, everything)
+        self._compiled[known] = compiled
+        if len(self._compiled) > MOST_COMPILED:
+            self._compiled.pop(next(iter(self._compiled))).function.clear_cache()
+        return compiled
 
     def _compile(
         self, graph: Graph, calls: tuple[Call, ...], constants: Mapping[str, np.ndarray], everything: bool
     ) -> _Compiled:
         room, layout = self._room, self.variables.layout
-        fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
-        if (known := (graph, calls, fixed, everything, room)) in self._compiled:
-            return self._compiled[known]
         nodes = graph.needed([name for call in calls for name in (*call.targets, *call.fetches)], constants)
         writes, groups = any(may_write(graph, node) for node in nodes), per_core(graph.nodes, nodes)
         members = {name for group in groups.values() for name in group}
@@ -264,9 +299,9 @@ class Session:
         def place(name: str, value: Tensor) -> NamedSharding:
             return rows(layout.mesh, value.shape) if name in groups else layout.state(value.shape)
 
-        def step(
-            variables: dict[str, Tensor], feeds: list[Any], seed: Tensor, number: Tensor
-        ) -> tuple[Any, Outcome]:
+        @jax.default_matmul_precision(self._precision)
+        def step(variables: dict[str, Tensor], feeds: list[Any], seed_and_number: Tensor) -> tuple[Any, Any]:
+            seed, number = seed_and_number[0], seed_and_number[1].astype(np.uint32)
             key = jax.random.fold_in(jax.random.key(seed), number)
             is_split = any(not place(*x).is_fully_replicated for x in variables.items() if x[0] not in groups)
             spread = Spread(layout.mesh, automatic=is_split)
@@ -285,7 +320,7 @@ class Session:
             only_if = None if heeded.failure is None and heeded.overflow is None else heeded.ok
             after = outcome.updated(variables, only_if) if writes else {}
             placed = {name: jax.lax.with_sharding_constraint(x, place(name, x)) for name, x in after.items()}
-            return placed, replace(outcome, variables={})
+            return placed, (replace(outcome, variables={}), number)
 
         function = jax.jit(
             step,
@@ -294,8 +329,7 @@ class Session:
             compiler_options=xla.step_options(self.devices[0].platform),
         )
         names = [node.name for node in nodes if node.op in opsets.VARIABLES and node.name not in members]
-        self._compiled[known] = _Compiled(function, names, list(groups.values()))
-        return self._compiled[known]
+        return _Compiled(function, names, list(groups.values()))
 
 
 class _Compiled(NamedTuple):

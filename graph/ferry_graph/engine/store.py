@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -35,7 +36,8 @@ class Replicated:
         return NamedSharding(self.mesh, PartitionSpec())
 
 
-def rows(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
+@functools.lru_cache(1024)
+def rows(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
     """Split along the first axis, if the devices divide it."""
     divides = bool(shape) and shape[0] > 0 and shape[0] % mesh.size == 0
     return NamedSharding(mesh, PartitionSpec(*mesh.axis_names) if divides else PartitionSpec())
@@ -95,6 +97,12 @@ class Store(Mapping[str, Tensor]):
             for name in names
         }
 
+    def read_later(self, names: Iterable[str]) -> Callable[[], dict[str, np.ndarray]]:
+        """Their present values, without waiting for the call that is computing them."""
+        with jax.enable_x64(True):
+            copies = {name: self[name].copy() for name in names}
+        return lambda: {name: self._fetch(value) for name, value in copies.items()}
+
     def take(self, names: Sequence[str], groups: Iterable[Group]) -> dict[str, jax.Array]:
         """Those that have a value, on the devices. A group goes by its first member's name."""
         taken = {}
@@ -106,10 +114,11 @@ class Store(Mapping[str, Tensor]):
             if group in self._stacks:
                 taken[group[0]] = self._stacks[group]
         self._unstack(names)
-        for name in filter(self._single.__contains__, names):
-            if isinstance(self._single[name], np.ndarray):
-                self._single[name] = self._placed(self._single[name])
-            taken[name] = self._single[name]
+        for name in names:
+            if isinstance(value := self._single.get(name), np.ndarray):
+                value = self._single[name] = self._placed(value)
+            if value is not None:
+                taken[name] = value
         return taken
 
     def keep(self, values: Mapping[str, jax.Array], groups: Iterable[Group]) -> None:
@@ -131,6 +140,8 @@ class Store(Mapping[str, Tensor]):
         return put(value, self.layout.state(np.shape(value)), may_alias=False).block_until_ready()
 
     def _unstack(self, names: Iterable[str]) -> None:
+        if not self._groups:
+            return
         for group in dict.fromkeys(self._groups[name] for name in names if name in self._groups):
             self._single |= {name: np.asarray(x) for name, x in self.read(group).items()}
             del self._stacks[group]

@@ -9,6 +9,7 @@ import numpy as np
 from ferry_graph import live
 from ferry_graph.editing import INT64, constant, make, with_nodes
 from ferry_graph.graph import Graph, Node, needed
+from ferry_graph.protos import OPAQUE
 
 AHEAD = np.array(2, INT64)
 # A pipeline of these, and of ops without state, gives the same batches whenever it runs.
@@ -43,6 +44,29 @@ def prefetched(graph: Graph, stateful_ops: frozenset[str]) -> Graph:
             replace(maker, inputs=(f"{name}:0", maker.inputs[1])),
         ]
     return with_nodes(graph, added) if added else graph
+
+
+def sole_readers(graph: Graph, stateful_ops: frozenset[str]) -> list[Node]:
+    """The nodes that take an iterator's next batch, where nothing else in the graph could notice an early run."""
+    if graph.of_type("IteratorFromStringHandle", "IteratorFromStringHandleV2", "TPUReplicateMetadata"):
+        return []
+    awaited = {name for node in graph.nodes.values() for name in node.controls}
+
+    def is_sole(reader: Node) -> bool:
+        iterator = graph.node(reader.inputs[0])
+        others = [x for x in graph.consumers[iterator.name] if x is not reader]
+        makers = [x.inputs[0] for x in others if x.op == "MakeIterator"]
+        pipeline = graph.with_functions([iterator, *needed(graph.nodes, makers, stop=())])
+        return (
+            iterator.op in ("Iterator", "IteratorV2", "OneShotIterator")
+            and not reader.controls
+            and reader.name not in awaited
+            and OPAQUE not in reader.attrs["output_types"]
+            and all(x.op in ("MakeIterator", "IteratorToStringHandle") for x in others)
+            and not any(x is not iterator and _is_noticed(x, stateful_ops) for x in pipeline)
+        )
+
+    return list(filter(is_sole, graph.of_type("IteratorGetNext")))
 
 
 def _is_noticed(node: Node, stateful_ops: frozenset[str]) -> bool:

@@ -14,14 +14,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.types_pb2 import DT_BOOL, DT_RESOURCE
+from tensorboard.compat.proto.types_pb2 import DT_BOOL, DT_INT32, DT_RESOURCE
 
 from ferry_core.errors import UserError
 from ferry_core.scripts import CORES, CORES_PER_HOST, ONE_ITERATION, TpuLoop
 from ferry_graph import blocks, live, opsets
 from ferry_graph.analysis.shards import CLUSTER, predicates
 from ferry_graph.editing import attribute, make, with_nodes
-from ferry_graph.graph import Graph, Node, Nodes, needed, node_name, output_index, sort
+from ferry_graph.graph import Graph, Node, Nodes, needed, node_name, origin, output_index, sort
 from ferry_graph.passes import tpu_loops
 from ferry_graph.protos import OPAQUE, Attributes
 
@@ -83,7 +83,7 @@ def ordered(graph: Graph, nodes: Collection[Node]) -> Graph:
 
 
 def _calls(name: str) -> TpuLoop:
-    return TpuLoop(f"{name}/settle", f"{name}/begin", f"{name}/condition:0", f"{name}/step")
+    return TpuLoop(f"{name}/settle", f"{name}/begin", f"{name}/remaining:0", f"{name}/step")
 
 
 def _computation(
@@ -155,15 +155,30 @@ def _stepwise(nodes: Nodes, metadata: Node, loop: tpu_loops.Loop, name: str, out
         [
             make(calls.begin, "NoOp", (), begin, **mark),
             make(calls.step, "NoOp", (), step),
-            make(
-                node_name(calls.condition),
-                "Identity",
-                [loop.condition],
-                T=live.type_attribute(DT_BOOL),
-                **mark,
-            ),
+            _remaining(node_name(calls.remaining), {**nodes, **changed}, loop, mark),
         ]
     )
+
+
+def _remaining(name: str, nodes: Nodes, loop: tpu_loops.Loop, mark: dict[str, Any]) -> Node:
+    """A loop that counts up to a limit, as `tpu.repeat` does, need not be asked after each step whether it goes on."""
+
+    def source(tensor: str) -> Node:
+        return nodes[node_name(origin(nodes, tensor, ("Identity", "LoopCond")))]
+
+    def is_one(node: Node) -> bool:
+        return node.op == "Const" and np.array_equal(node.attrs["value"], 1)
+
+    test = source(loop.condition)
+    if test.op == "Less" and test.attrs["T"].kind == "i":
+        counter, limit = map(source, test.inputs)
+        step = source(loop.variables[counter.name]) if counter.name in loop.variables else counter
+        terms = list(map(source, step.inputs))
+        counts = step.op in ("Add", "AddV2") and terms[0] is counter and is_one(terms[1])
+        if counts and (limit.op == "Const" or limit.name in loop.constants):
+            return make(name, "Sub", test.inputs[::-1], T=test.attrs.protos["T"], **mark)
+    types = {"SrcT": live.type_attribute(DT_BOOL), "DstT": live.type_attribute(DT_INT32)}
+    return make(name, "Cast", [loop.condition], **types, **live.giving(DT_INT32), **mark)
 
 
 def _is_constant(nodes: Nodes, tensor: str) -> bool:

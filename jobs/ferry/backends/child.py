@@ -83,7 +83,10 @@ class Child(contextlib.ExitStack):
         if sys.platform == "linux":
             descriptor = os.memfd_create("ferry")
             self.callback(os.close, descriptor)
-            arena, parent = wire.Arena(descriptor), wire.Parent(f"/proc/{os.getpid()}/fd/{descriptor}")
+            arena, parent = (
+                wire.Arena(descriptor, borrows=True),
+                wire.Parent(f"/proc/{os.getpid()}/fd/{descriptor}"),
+            )
         answer: Any = (function, "__call__", (parent, *args), {}, False)
         while True:
             try:

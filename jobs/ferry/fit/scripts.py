@@ -14,7 +14,7 @@ from ferry.fit.options import ScriptJob
 from ferry.graph.options import TrainingDevices
 from ferry.scripts.device import Device
 from ferry.scripts.options import Job
-from ferry.scripts.stores import JaxStore, Store
+from ferry.scripts.stores import Begun, JaxStore, Store
 from ferry.scripts.watching import Enough, Watcher
 from ferry_convert.checkpoint import Tensors
 from ferry_core import events
@@ -23,7 +23,6 @@ from ferry_core.errors import UserError
 from ferry_core.scripts import DeviceStage
 from ferry_graph import Computation
 from ferry_graph.analysis import calls
-from ferry_graph.runner import Result
 from ferry_graph.staging import stages
 
 
@@ -74,7 +73,7 @@ class _Store(JaxStore):
 
     def execute(
         self, computation: Computation, batch: Tensors, fixed: Tensors, seed: int, number: int
-    ) -> Result:
+    ) -> Begun:
         if not calls.trains(computation.graph, computation.nodes):
             return super().execute(computation, batch, fixed, seed, number)
         variables = {name: self._session.variables[name] for name in computation.variables}

@@ -2,61 +2,71 @@
 
 from __future__ import annotations
 
-import contextvars
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from ferry.scripts.compiling import Compiler, KeepsChanging, User
 from ferry.scripts.planning import Part, Planner
-from ferry.scripts.stores import Store
+from ferry.scripts.stores import Begun, Store
 from ferry_convert.checkpoint import Tensors, without_bfloat16
 from ferry_core.errors import JobFailed, UserError
-from ferry_core.scripts import Computed, Growth, HostStage, Plan, Signature
-from ferry_graph import Computation, opsets
+from ferry_core.scripts import Computed, Growth, HostStage, Plan, Signature, Started
 from ferry_graph.analysis import calls
-from ferry_graph.engine import loops
-from ferry_graph.passes import streams, tpu_feeds
-from ferry_graph.runner import Result
-from ferry_graph.staging import stages
+from ferry_graph.passes import tpu_feeds
 
-# An input that decides a shape is compiled in. Past this many values, the engine pads for it if it can.
-MOST_FIXED_VALUES = 4
-# On a CPU a compilation costs hundreds of steps, so a call gets this many, and one more for each hundred runs.
-FREE_COMPILATIONS, RUNS_FOR_A_COMPILATION = 8, 100
-# Iterations of a loop that the engine cannot keep as one. TensorFlow runs a longer one sooner.
-MOST_UNROLLED = 8
-LARGEST_SHAPE = 8  # elements
-QUIET_NODES = 300  # a smaller computation compiles before anyone wonders
-
-
-class User(Protocol):
-    def note(self, text: str) -> None: ...
-
-    def patiently(self, work: Callable[[], Result]) -> Result:
-        """Do what may take minutes, so that it can be stopped."""
+_clock = ThreadPoolExecutor(1)  # notes when a stage ends, while the main thread listens to the script
 
 
 @dataclass
-class _History:
-    """Of one computation."""
+class _UnderWay:
+    part: Part
+    inputs: Sequence[np.ndarray]
+    result: Begun
+    began: float
+    counters: Callable[[], Mapping[str, np.ndarray]] = dict
+    ended: Future[float] | None = None
 
-    deciding: set[str]  # its inputs that may decide a shape
-    is_seeded: bool  # whether the program gave all its random ops their seeds
-    runs: int = 0
-    compiled: set[Any] = field(default_factory=set)
-    fixed: set[Any] = field(default_factory=set)
-    can_pad: bool = True
+    def end(self) -> float:
+        self.result.wait()
+        return time.monotonic()
+
+    def failure(self) -> Computed | None:
+        """Waits only if the stage can fail."""
+        try:
+            self.result.check()
+        except JobFailed as error:
+            return _failed(self.part, error)
+        return None
+
+    def late_failure(self) -> Computed | None:
+        failure = self.failure()
+        return failure and failure._replace(inputs=list(map(without_bfloat16, self.inputs)))
+
+    def answer(self) -> Computed:
+        ended = self.ended.result() if self.ended else self.end()
+        if dead := [name for name in self.part.stage.outputs if name not in self.result]:
+            return Computed(failure=f"{dead[0]} is in a branch that is not taken")
+        values = {name: self._first_shard(name) for name in self.part.stage.outputs}
+        return Computed(values, self.counters(), self.began, ended)
+
+    def _first_shard(self, name: str) -> np.ndarray:
+        graph, value = self.part.computation.graph, self.result[name]
+        return without_bfloat16(value[0] if graph.shards > 1 and graph.node(name).replicated else value)
 
 
 class Device:
     """The script's process calls the public methods."""
 
     def __init__(self, planner: Planner, store: Store, seed: int, user: User) -> None:
-        self.planner, self._store, self._seed, self._user = planner, store, seed, user
-        self._histories: dict[Computation, _History] = {}
+        self.planner, self._store = planner, store
+        self._compiler = Compiler(store, seed, user, planner.can_leave)
+        self._under_way: _UnderWay | None = None
+        self._received: tuple[Tensors, Tensors] = {}, {}  # on the host, and on the device
 
     def grow(self, growth: Growth) -> list[str]:
         lost = self.planner.grow(growth)
@@ -87,87 +97,71 @@ class Device:
 
     def run(self, number: int, inputs: Sequence[np.ndarray], call: int, counters: Sequence[str]) -> Computed:
         """`call` and the seed decide the random draws. The `counters` are read afterwards."""
+        stage = self._begin(number, *self._placed(number, inputs), call)
+        if isinstance(stage, Computed):
+            return stage
+        if counters:
+            stage.counters = lambda: self._store.read(counters)
+        return stage.failure() or stage.answer()
+
+    def start(
+        self, number: int, inputs: Sequence[np.ndarray], call: int, counters: Sequence[str], is_timed: bool
+    ) -> Started:
+        """As `run`, but the answer comes from `finish` or the next `start`, so the device has work to go on with."""
+        placed = self._placed(number, inputs)
+        earlier, self._under_way = self._under_way, None
+        if earlier and (failure := earlier.late_failure()):
+            return Started(failure, must_repeat=True)
+        stage = self._begin(number, *placed, call)
+        if isinstance(stage, Computed):
+            return Started(earlier.answer() if earlier else None, failure=stage)
+        stage.counters = self._store.read_later(counters)
+        stage.ended = _clock.submit(stage.end) if is_timed else None
+        self._under_way = stage
+        return Started(earlier.answer() if earlier else None)
+
+    def finish(self) -> Computed:
+        stage, self._under_way = self._under_way, None
+        assert stage
+        return stage.late_failure() or stage.answer()
+
+    def wait(self) -> None:
+        """Until the device is idle."""
+        if self._under_way:
+            self._under_way.result.wait()
+
+    def receive(self, number: int, inputs: Sequence[np.ndarray | None]) -> None:
+        """Some inputs of a later stage, which will have None in their places."""
         part = self.planner.parts[number]
+        given = {name: x for name, x in zip(part.inputs, inputs, strict=True) if x is not None}
+        self._received = given, self._store.place(part.computation.graph, given)
+
+    def _placed(self, number: int, inputs: Sequence[Any]) -> tuple[Sequence[np.ndarray], Tensors]:
+        """The inputs on the host, and the batch that they make on the device."""
+        part, (on_host, on_device) = self.planner.parts[number], self._received
+        given = {name: x for name, x in zip(part.inputs, inputs, strict=True) if x is not None}
+        if len(given) < len(inputs):
+            self._received = {}, {}
+        placed = {**on_device, **self._store.place(part.computation.graph, given)}
+        inputs = [given[name] if name in given else on_host[name] for name in part.inputs]
+        return inputs, part.batch([placed[name] for name in part.inputs])
+
+    def _begin(
+        self, number: int, inputs: Sequence[np.ndarray], batch: Tensors, call: int
+    ) -> _UnderWay | Computed:
+        part, began = self.planner.parts[number], time.monotonic()
         try:
-            result = self._execute(part, part.batch(inputs), call)
-            values = {name: self._first_shard(part, name, result[name]) for name in part.stage.outputs}
-        except _KeepsChanging:
-            return Computed(
-                failure="its shapes keep changing, and each would be compiled anew", is_final=True
-            )
+            return _UnderWay(part, inputs, self._compiler.execute(part, batch, call), began)
+        except KeepsChanging:
+            cause = "its shapes keep changing, and each would be compiled anew"
         except UserError as error:  # what only tracing finds
-            return Computed(failure=f"in JAX it {error.cause}", is_final=True)
+            cause = f"in JAX it {error.cause}"
         except NotImplementedError as error:  # a dtype or a layout that this device lacks
-            return Computed(failure=f"JAX cannot compile it ({str(error).splitlines()[0]})", is_final=True)
-        except KeyError as error:
-            return Computed(failure=f"{error.args[0]} is in a branch that is not taken")
+            cause = f"JAX cannot compile it ({str(error).splitlines()[0]})"
         except JobFailed as error:
-            return Computed(failure=str(error).removeprefix(f"{part.computation.graph.path}: "))
-        return Computed(values, self.read(counters))
-
-    def _execute(self, part: Part, batch: Tensors, call: int) -> Result:
-        history = self._history(part.computation)
-        flags = {name: x for name, x in batch.items() if x.dtype == bool and not x.ndim}
-        sizes = self._sizes(part, batch)
-        history.runs += 1
-        if sizes and history.can_pad and len(history.fixed | {_key(sizes)}) > MOST_FIXED_VALUES:
-            try:
-                return self._compiled(part, batch, flags, call)
-            except UserError:
-                history.can_pad = False
-        history.fixed.add(_key(sizes))
-        return self._compiled(part, batch, flags | sizes, call)
-
-    def _sizes(self, part: Part, batch: Tensors) -> dict[str, np.ndarray]:
-        deciding = self._history(part.computation).deciding
-        return {name: x for name, x in batch.items() if name in deciding and x.size <= LARGEST_SHAPE}
-
-    def _compiled(self, part: Part, batch: Tensors, fixed: Tensors, call: int) -> Result:
-        history = self._histories[part.computation]
-        variant = _key(fixed), tuple(x.shape for x in batch.values())
-        is_new = variant not in history.compiled
-        is_spent = len(history.compiled) >= FREE_COMPILATIONS + history.runs // RUNS_FOR_A_COMPILATION
-        if is_new and is_spent and self._store.is_cpu and self.planner.can_leave(part):
-            raise _KeepsChanging
-        if is_new and len(part.computation.nodes) > QUIET_NODES:
-            shapes = ", ".join(str(list(x.shape)) for x in batch.values() if x.ndim)
-            again = f" again, for the shapes {shapes[:80]}" if history.compiled else ""
-            self._user.note(f"Compiling {part.label} ({len(part.computation.nodes):,} nodes){again}")
-        history.compiled.add(variant)
-        rest = {name: x for name, x in batch.items() if name not in fixed}
-        seed = 0 if history.is_seeded else self._seed
-        execute: Callable[[], Result] = functools.partial(
-            self._store.execute, part.computation, rest, fixed, seed, call
-        )
-        if not is_new:
-            return execute()
-        execute = _unrolling_little(execute) if self.planner.can_leave(part) else execute
-        result, shards = self._user.patiently(execute), part.computation.graph.shards
-        self._user.note(
-            f"Running on {self._store.describe()}" + (f", as {shards} shards" if shards > 1 else "")
-        )
-        return result
-
-    def _history(self, computation: Computation) -> _History:
-        if computation not in self._histories:
-            nodes = computation.graph.with_functions(computation.nodes)
-            is_seeded = all(streams.seeds_of(node) for node in nodes if opsets.is_random(node.op))
-            self._histories[computation] = _History(stages.deciding_shapes(computation), is_seeded)
-        return self._histories[computation]
-
-    def _first_shard(self, part: Part, name: str, value: np.ndarray) -> np.ndarray:
-        graph = part.computation.graph
-        return without_bfloat16(value[0] if graph.shards > 1 and graph.node(name).replicated else value)
+            return _failed(part, error)
+        return Computed(failure=cause, is_final=True)
 
 
-class _KeepsChanging(Exception): ...
-
-
-def _unrolling_little(execute: Callable[[], Result]) -> Callable[[], Result]:
-    context = contextvars.copy_context()
-    context.run(loops.MAX_UNROLLED.set, MOST_UNROLLED)
-    return lambda: context.run(execute)
-
-
-def _key(values: Tensors) -> tuple[Any, ...]:
-    return tuple((name, value.tobytes()) for name, value in values.items())
+def _failed(part: Part, error: JobFailed) -> Computed:
+    return Computed(failure=str(error).removeprefix(f"{part.computation.graph.path}: "))

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ferry_core.scripts import DeviceStage, Growth, HostStage, Plan, Signature
+from ferry_core.scripts import DeviceStage, Growth, HostStage, Plan, Reading, Signature
 from ferry_graph import Computation, Graph, Node, live, opsets
 from ferry_graph.analysis import calls
 from ferry_graph.analysis.shards import per_core
 from ferry_graph.engine.coverage import unsupported
+from ferry_graph.graph import node_name
 from ferry_graph.passes import prefetching, streams, tpu_feeds
 from ferry_graph.reading import grown
 from ferry_graph.staging import stages
@@ -33,9 +35,13 @@ class Part:
     sources: dict[str, str]  # for each input of the computation, the program's tensor
     edited: Sequence[str]
 
+    @cached_property
+    def inputs(self) -> list[str]:
+        """As the `DeviceStage` lists them."""
+        return list(dict.fromkeys(self.sources.values()))
+
     def batch(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """`inputs` are in the order of the `DeviceStage`'s."""
-        given = dict(zip(dict.fromkeys(self.sources.values()), inputs, strict=True))
+        given = dict(zip(self.inputs, inputs, strict=True))
         return {name: given[source] for name, source in self.sources.items()}
 
     @property
@@ -49,6 +55,8 @@ class Planner:
         self.graph = live.empty(script)
         self.parts: list[Part] = []
         self.starts_once = False  # whether the program starts each iterator only once, as an Estimator does
+        self.may_overlap = True
+        self._stateful_ops: frozenset[str] = frozenset()
         self._backend, self._seed, self._fall_back = backend, seed, fall_back
         self._drawn_on_host: set[str] = set()  # seeded nodes whose kernels there have begun their streams
         self._slices: set[str] = set()  # per-core variables
@@ -57,12 +65,17 @@ class Planner:
     def grow(self, growth: Growth) -> list[str]:
         """Returns the variables that only the host can hold from now on."""
         before, graph = self.graph.variables, grown(self.graph, growth.definition, growth.trainable)
-        self.graph = prefetching.prefetched(tpu_feeds.wired(graph), growth.stateful_ops)
+        self._stateful_ops |= growth.stateful_ops
+        self.graph = prefetching.prefetched(tpu_feeds.wired(graph), self._stateful_ops)
         self._slices.update(*per_core(self.graph.nodes, self.graph.nodes.values()).values())
         self._streams |= tpu_feeds.added_variables(self.graph)
         return [name for name in before if name not in self.graph.variables]
 
     def plan(self, signature: Signature, prefers_host: bool) -> Plan:
+        readings = self._readings(signature)
+        read = [name for each in readings for name in each.stage.fetches]
+        others = tuple(name for name in signature.fetches if f"{name}:0" not in read)
+        signature = signature._replace(fetches=others, fed=(*signature.fed, *read))
         request, variables = self._request(signature)
         # Slices are cut from their whole and joined again on the host, since no one device need have room for that.
         prefers_host |= not self._slices.isdisjoint(request.nodes) and not any(
@@ -81,7 +94,25 @@ class Planner:
             self._drawn_on_host.update(x for x in stage.nodes if streams.seeds_of(request.nodes[x]))
         trains = request.runs_the_model and calls.trains(request.graph, request.nodes.values())
         plan = self._completed(signature, planned, variables, trains)
-        return replace(plan, loops=tpu_feeds.loops_of(request.nodes.values()))
+        return replace(
+            plan,
+            loops=tpu_feeds.loops_of(request.nodes.values()),
+            readings=readings,
+            restarted=[node_name(x.inputs[1]) for x in request.nodes.values() if x.op == "MakeIterator"],
+            may_overlap=self.may_overlap,
+        )
+
+    def _readings(self, signature: Signature) -> list[Reading]:
+        """Only an Estimator's graph is sure to gain no other reader of an iterator."""
+        if not (self.may_overlap and self.starts_once and self._backend == "jax"):
+            return []
+        readings, needed = [], Request(self.graph, signature.fetches, set(signature.fed)).nodes
+        for node in prefetching.sole_readers(self.graph, self._stateful_ops):
+            outputs = [f"{node.name}:{at}" for at in range(len(live.type_codes(node)))]
+            if node.name in needed:
+                stage = Request(self.graph, outputs, ()).stage([node.name], on_device=False)
+                readings.append(Reading(node_name(node.inputs[0]), self._described(self.graph, stage, ())))
+        return readings
 
     def plan_in_parts(self, signature: Signature) -> Plan:
         """For `partial_run`, whose one stage TensorFlow runs bit by bit."""
@@ -155,9 +186,8 @@ class Planner:
         )
         computation = next((each.computation for each in wider), computation)
         self.parts.append(Part(request, stage, computation, sources, edited))
-        inputs = list(dict.fromkeys(sources.values()))
         dtypes = {name: live.dtype_of(request.graph, name).name for name in stage.outputs}
-        return DeviceStage(len(self.parts) - 1, inputs, dtypes, computation.variables, written)
+        return DeviceStage(len(self.parts) - 1, self.parts[-1].inputs, dtypes, computation.variables, written)
 
     def _host_stage(self, request: Request, stage: Stage, edited: Sequence[str]) -> HostStage:
         return self._described(request.graph, stage, edited)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 from ferry.graph import runners
@@ -15,10 +16,24 @@ from ferry_convert.checkpoint import Tensors
 from ferry_core.errors import UserError
 from ferry_graph import Computation, Graph, engine, live
 from ferry_graph.engine.store import put
-from ferry_graph.runner import Result
 from ferry_jax import pod
 from ferry_jax.devices import describe, describe_products
 from ferry_jax.layout import Layout
+
+LARGE = 1 << 16  # bytes of an input that is worth sending ahead of its call
+
+
+class Begun(Protocol):
+    """What a computation fetches. Looking at it waits for the device."""
+
+    def __getitem__(self, name: str) -> np.ndarray: ...
+
+    def __contains__(self, name: object) -> bool: ...
+
+    def check(self) -> None:
+        """Raises what a check has found. Without checks, it does not wait."""
+
+    def wait(self) -> None: ...
 
 
 class Store(Protocol):
@@ -35,14 +50,19 @@ class Store(Protocol):
 
     def read(self, names: Sequence[str]) -> Mapping[str, np.ndarray]: ...
 
+    def read_later(self, names: Sequence[str]) -> Callable[[], Mapping[str, np.ndarray]]: ...
+
+    def place(self, graph: Graph, inputs: Tensors) -> Tensors:
+        """The same inputs, with the large ones on the device."""
+
     def execute(
         self, computation: Computation, batch: Tensors, fixed: Tensors, seed: int, number: int
-    ) -> Result: ...
+    ) -> Begun: ...
 
 
 class JaxStore:
     def __init__(self, devices: Sequence[Any], precision: str, fsdp: bool = False) -> None:
-        self._devices, self._precision = devices, precision
+        self._hosts, self._precision = {each.process_index for each in devices}, precision
         self._session = engine.Session(
             live.empty(Path()),
             {},
@@ -67,22 +87,27 @@ class JaxStore:
     def read(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         return self._session.read(names)
 
+    def read_later(self, names: Sequence[str]) -> Callable[[], Mapping[str, np.ndarray]]:
+        return self._session.variables.read_later(names) if names else dict
+
+    def place(self, graph: Graph, inputs: Tensors) -> Tensors:
+        large = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray) and x.nbytes >= LARGE}
+        return {**inputs, **jax.block_until_ready(self._session.place(graph, large))} if large else inputs
+
     def describe(self) -> str:
         used = self._session.devices
         return f"{describe(used)}, {describe_products(used[0], 'float32', self._precision)}"
 
     def execute(
         self, computation: Computation, batch: Tensors, fixed: Tensors, seed: int, number: int
-    ) -> Result:
+    ) -> Begun:
         self._session.seed = seed
         result = self._session.execute(computation.graph, computation.calls, [dict(batch)], fixed, number)
-        hosts, used = (
-            {each.process_index for each in some} for some in (self._devices, self._session.devices)
-        )
-        if used != hosts:
-            cause = f"has {computation.graph.shards} shards, which do not divide among {len(hosts)} hosts"
+        if len(self._hosts) > 1 and {each.process_index for each in self._session.devices} != self._hosts:
+            cause = (
+                f"has {computation.graph.shards} shards, which do not divide among {len(self._hosts)} hosts"
+            )
             raise UserError(cause, computation.graph.path, hint="use a smaller TPU")
-        len(result)  # raises what a check found
         return result
 
 
@@ -92,8 +117,9 @@ def is_scattered(value: np.ndarray) -> bool:
 
 
 def _feed(value: np.ndarray, sharding: Any) -> Any:
-    if sharding.num_devices == 1:
-        return value  # the compiled call takes it sooner than `device_put` would
+    # A compiled call takes a small array sooner than `device_put` would.
+    if isinstance(value, jax.Array) or (sharding.num_devices == 1 and value.nbytes < LARGE):
+        return value
     return (
         pod.scatter(value, sharding)
         if not sharding.is_fully_addressable and is_scattered(value)
@@ -128,9 +154,15 @@ class Tf1Store:
             self._values |= self._runners[self._last].session.read(held)
         return {name: self._values[name] for name in names}
 
+    def read_later(self, names: Sequence[str]) -> Callable[[], Mapping[str, np.ndarray]]:
+        return self.read(names).copy
+
+    def place(self, graph: Graph, inputs: Tensors) -> Tensors:
+        return inputs
+
     def execute(
         self, computation: Computation, batch: Tensors, fixed: Tensors, seed: int, number: int
-    ) -> Result:
+    ) -> Begun:
         if computation is not self._last:
             self.read(list(self._values))
             values = {name: self._values[name] for name in computation.variables}
@@ -139,4 +171,13 @@ class Tf1Store:
             else:
                 self._runners[computation] = runners.Tf1Runner(self._child(), computation, values, seed)
             self._last = computation
-        return self._runners[computation].train({**batch, **fixed}, number)
+        result = self._runners[computation].train({**batch, **fixed}, number)
+        return _Ended({name: result[name] for name in computation.calls[0].fetches if name in result})
+
+
+class _Ended(dict[str, np.ndarray]):
+    def check(self) -> None:
+        pass
+
+    def wait(self) -> None:
+        pass

@@ -93,6 +93,10 @@ class Watcher(Server):
     def _device(self, backend: str, host_seed: int, store: Store, seed: int) -> Device:
         return Sampling(self, _Tapping(self.name, backend, host_seed, self.fall_back), store, seed)
 
+    def create(self, number: int, backend: str, precision: str, host_seed: int, seed: int) -> None:
+        super().create(number, backend, precision, host_seed, seed)
+        self.devices[number].planner.may_overlap = False
+
     def _settings_for(self, model_dir: str) -> Settings:
         return replace(super()._settings_for(model_dir), backend="jax", precision="highest")
 
@@ -139,7 +143,7 @@ class Sampling(Device):
                 self._store.read(part.computation.variables),
                 call,
                 [],
-                self._sizes(part, batch),
+                self._compiler.sizes(part, batch),
             )
         if watcher.training and watcher.training.computation is part.computation:
             watcher.training.batches.append(batch)
@@ -151,7 +155,7 @@ class Sampling(Device):
             return None
         variables = self.planner.graph.variables
         held = {name: before[name].astype(variables[name].dtype) for name in last[0].computation.variables}
-        return Sample(last[0].computation, held, number, [last[1]], self._sizes(*last))
+        return Sample(last[0].computation, held, number, [last[1]], self._compiler.sizes(*last))
 
 
 class _Tapping(Planner):

@@ -24,6 +24,8 @@ def test_products(draw):
         yield case("BatchMatMulV2", x=draw.floats(2, 1, *left), y=draw.floats(3, *right), **flags)
     yield case("MatMul", a=draw.ints(-9, 9, 2, 3), b=draw.ints(-9, 9, 3, 2))
     yield case("MatMul", a=draw.floats(2, 0), b=draw.floats(0, 2))
+    for rows, inputs, outputs in (256, 128, 384), (512, 384, 128):  # a CPU copies the smaller side
+        yield case("MatMul", a=draw.floats(rows, inputs) / 16, b=draw.floats(rows, outputs), transpose_a=True)
     yield case("Cross", a=draw.floats(4, 3), b=draw.floats(4, 3))
 
 

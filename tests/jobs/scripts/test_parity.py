@@ -66,7 +66,8 @@ def test_a_stale_variable_fails(parity, monkeypatch):
     def plan(self, *args, original=Device.plan):
         made = original(self, *args)
         forgetful = [
-            replace(x, written=()) if isinstance(x, HostStage) and self._histories else x for x in made.stages
+            replace(x, written=()) if isinstance(x, HostStage) and self._compiler._histories else x
+            for x in made.stages
         ]
         return replace(made, stages=forgetful)
 

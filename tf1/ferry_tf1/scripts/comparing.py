@@ -25,7 +25,8 @@ from ferry_core.nudging import nudged
 from ferry_core.scripts import RECORD, REPLAY, HostStage, Plan, Signature
 from ferry_tf1.graph.loading import portable
 from ferry_tf1.scripts import session
-from ferry_tf1.scripts.executor import Executor, Shared, Values
+from ferry_tf1.scripts.calls import Values
+from ferry_tf1.scripts.executor import Executor, Shared
 from ferry_tf1.scripts.host import Host
 from ferry_tf1.scripts.patching import around
 

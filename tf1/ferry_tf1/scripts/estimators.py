@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import sys
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -25,7 +25,7 @@ _INSPECTS_THE_STEP = re.compile("Profiler|Debug|MetadataCapture")
 
 def install(ferry: Link, setup: Setup) -> None:
     _limit_steps(ferry, setup)
-    reporters: list[_Reporter] = []  # of the training that is under way
+    reporters: list[Reporter] = []  # of the training that is under way
 
     @around(estimator_lib.Estimator, "_create_and_assert_global_step")
     def begin_graph(original: Any, self: Any, graph: tf.Graph) -> Any:
@@ -40,7 +40,7 @@ def install(ferry: Link, setup: Setup) -> None:
         graph.ferry_purpose, graph.ferry_loss = Purpose(self.model_dir, start), spec.loss.name
         if setup.shards and not getattr(getattr(self, "_ctx", None), "use_tpu", False):
             ferry.note("--shards has no effect, since the script does not set use_tpu=True", True)
-        reporter = _Reporter(ferry, self.model_dir, spec, [*hooks, *spec.training_hooks])
+        reporter = graph.ferry_reporter = Reporter(ferry, self.model_dir, spec)
         ferry.claim(self.model_dir, start)
         reporters.append(reporter)
         try:
@@ -70,6 +70,7 @@ def install(ferry: Link, setup: Setup) -> None:
             ferry.note(f"{type(hook).__name__} is passed over: it looks inside a step of TensorFlow's", True)
         kept = [x for x in hooks or () if x not in passed_over]
         if reporters and kept and reporters[-1] in kept:
+            reporters[-1].hooks = list(kept)
             kept.append(_LastSave(reporters[-1]))
         original(self, creator, kept, *args, **kwargs)
 
@@ -85,17 +86,19 @@ def install(ferry: Link, setup: Setup) -> None:
         return path
 
 
-class _Reporter(tf.train.SessionRunHook):
+class Reporter(tf.train.SessionRunHook):
     """Reports each step. Told to stop, it ends the training as the last step would, so the script's own hooks save."""
 
-    def __init__(self, ferry: Link, model_dir: str, spec: Any, hooks: Sequence[Any]) -> None:
-        self._ferry, self.model_dir, self.spec, self._hooks = ferry, model_dir, spec, hooks
+    def __init__(self, ferry: Link, model_dir: str, spec: Any) -> None:
+        self._ferry, self.model_dir, self.spec = ferry, model_dir, spec
+        self.hooks: Sequence[Any] = ()  # all of the session's
         self.graph, self.step, self.must_stop = tf.get_default_graph(), 0, False
         self.saved_step: int | None = None
-        self._global_step, self._loss = tf.train.get_global_step(), 0.0
+        self.global_step, self.loss = tf.train.get_global_step(), 0.0
 
     def after_create_session(self, session: Any, coordinator: Any) -> None:
-        self._executor, self._fetches = executor_of(session), {"loss": self.spec.loss}
+        self._executor, self.fetches = executor_of(session), {"loss": self.spec.loss}
+        self.step = self.step_of(session)
         if self._executor:
             self._executor.describe()
             train_op = getattr(self.spec.train_op, "op", self.spec.train_op)  # a script may give a tensor
@@ -104,7 +107,7 @@ class _Reporter(tf.train.SessionRunHook):
                 rate and rate.partition(":")[0] in self.graph._nodes_by_name
             )  # not from a v2 loop's body
             if is_known and self._can_fetch(self.graph.as_graph_element(rate)):
-                self._fetches["rate"] = rate
+                self.fetches["rate"] = self.graph.as_graph_element(rate)
 
     def _can_fetch(self, tensor: tf.Tensor) -> bool:
         if "_tpu_replicate" not in tensor.op.node_def.attr:
@@ -113,25 +116,25 @@ class _Reporter(tf.train.SessionRunHook):
         return True
 
     def before_run(self, context: Any) -> Any:
-        return tf.train.SessionRunArgs(self._fetches)
+        return tf.train.SessionRunArgs(self.fetches)
 
     def after_run(self, context: Any, values: Any) -> None:
-        self._loss, rate = (
-            float(np.mean(portable(values.results.get(x, math.nan)))) for x in ("loss", "rate")
-        )
-        ends = [x._last_step for x in self._hooks if isinstance(x, tf.train.StopAtStepHook)]
-        self.step, waited = (
-            self.step_of(context.session),
-            self._executor.waited if self._executor else math.nan,
-        )
-        self.must_stop = self._ferry.report(
-            self.step, int(min(ends)) if ends else None, self._loss, rate, waited
-        )
+        self.report(self.step_of(context.session), values.results)
         if self.must_stop:
             context.request_stop()
 
+    def report(self, step: int, fetched: Mapping[str, Any]) -> None:
+        self.loss, rate = (float(np.mean(portable(fetched.get(x, math.nan)))) for x in ("loss", "rate"))
+        self.step, waited = step, self._executor.waited if self._executor else math.nan
+        self.must_stop = self._ferry.report(step, self.last_step, self.loss, rate, waited)
+
+    @property
+    def last_step(self) -> int | None:
+        ends = [int(each._last_step) for each in self.hooks if isinstance(each, tf.train.StopAtStepHook)]
+        return min(ends, default=None)
+
     def step_of(self, session: Any) -> int:
-        return int(session.run(self._global_step))
+        return int(session.run(self.global_step))
 
     def check_weights(self, session: Any) -> None:
         """A save of a run that has diverged would push the good ones out."""
@@ -139,7 +142,7 @@ class _Reporter(tf.train.SessionRunHook):
         saved = {each.name for each in self.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
         trainable = self.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
         weights = (session.run(each) for each in trainable if each.name in saved)
-        if not math.isfinite(self._loss) or not all(np.isfinite(portable(each)).all() for each in weights):
+        if not math.isfinite(self.loss) or not all(np.isfinite(portable(each)).all() for each in weights):
             self._ferry.note(f"Training has diverged by step {self.step}, so it is not saved", True)
             raise tf.train.NanLossDuringTrainingError
 
@@ -147,7 +150,7 @@ class _Reporter(tf.train.SessionRunHook):
 class _LastSave(tf.train.SessionRunHook):
     """After all other hooks: a script that never saves does not lose its training to a stop."""
 
-    def __init__(self, reporter: _Reporter) -> None:
+    def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
 
     def end(self, session: Any) -> None:

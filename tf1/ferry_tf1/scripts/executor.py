@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
-import re
 import threading
-import time
 from dataclasses import dataclass, field, replace
-from typing import Any, Callable, Dict, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from ferry_core.scripts import DeviceStage, HostStage, Plan, Signature, TpuLoop
 from ferry_tf1.graph.describing import Describer
 from ferry_tf1.scripts import signals
+from ferry_tf1.scripts.calls import Call, Stages, Values
 from ferry_tf1.scripts.host import Host
 from ferry_tf1.scripts.link import Link
-from ferry_tf1.scripts.tally import Tally, Times
-from ferry_tf1.scripts.variables import Variables
+from ferry_tf1.scripts.reading import Reader
+from ferry_tf1.scripts.tally import Tally
 
-Values = Dict[str, Any]
 _OTHER_CALLS = 1 << 31  # where the numbers of the calls that do not train begin
+_TRIAL_RUNS = 2  # of a call that fetches nothing, before it returns at once; one that has failed never does
 
 
 class Purpose(NamedTuple):
@@ -31,6 +30,14 @@ class Purpose(NamedTuple):
 
     model_dir: str | None = None
     start: int | None = None  # the step from which it trains
+
+
+class _Unfinished(NamedTuple):
+    """A call that has returned to the program while the device is still at it."""
+
+    executor: Executor
+    call: Call
+    session: Any  # so that the collector does not close it
 
 
 @dataclass
@@ -41,6 +48,13 @@ class Shared:
     tally: Tally = field(default_factory=Tally)
     # Is called ahead of each training call but an Estimator's.
     before_training: Callable[[], None] = lambda: None
+    unfinished: _Unfinished | None = None  # the main thread's
+
+    def finish(self) -> None:
+        """Wait for that call, and raise its error."""
+        earlier, self.unfinished = self.unfinished, None
+        if earlier and self.ferry.is_usable:
+            earlier.executor.finish_late(earlier.call)
 
 
 class Executor:
@@ -49,52 +63,77 @@ class Executor:
         self._number: int | None = shared.ferry.open(*purpose)
         self.device = functools.partial(shared.ferry.device, self._number)
         self._host, self._describer = Host(config), Describer(graph)
-        self.variables = Variables(graph, self._host, self.device)
+        self._stages = Stages(shared.ferry, self.device, self._host, graph)
+        self._stages.is_timed = purpose.start is not None
+        self.variables, self._reader = self._stages.variables, Reader(self._stages, self.device)
         self._plans: dict[tuple[Signature, bool], Plan] = {}
-        self._twins: dict[int, HostStage | None] = {}  # of the device's stages
-        self._left: set[int] = set()  # the stages that the host has taken over
         self._partial: dict[Any, HostStage] = {}
         self._planning = threading.RLock()
         # With the seed, a call's number decides its draws on the device.
         self._numbers = {True: itertools.count(purpose.start or 0), False: itertools.count(_OTHER_CALLS)}
+        self._runs: collections.Counter[str] = collections.Counter()  # of the calls that fetch nothing
         self.waited = math.nan  # seconds that the device waited for the last training call's input
+        self.session: Callable[[], Any] = lambda: None
+        # Takes steps ahead of the next training call, with that call's feeds. It returns further ops for the call.
+        self.loop: Callable[[Values], Sequence[str]] | None = None
 
     def run(
         self, signature: Signature, feeds: Sequence[Any], options: Any = None, metadata: Any = None
     ) -> Values:
         """The fetched tensors by name. `options` and `metadata` are TensorFlow's buffers, and are for the host."""
+        fed = dict(zip(signature.fed, feeds))
+        if self.loop and self.plan(signature).trains:
+            loop, self.loop = self.loop, None
+            signature = signature._replace(fetches=(*signature.fetches, *loop(fed)))
+        return self._run(signature, fed, (options, metadata), set())
+
+    def _run(self, signature: Signature, fed: Values, buffers: Sequence[Any], looped: set[TpuLoop]) -> Values:
+        """An unfinished call's error is raised after this one has run, so a program that goes on loses no step."""
         plan = self.plan(signature)
-        self._run_loops(plan, signature, feeds, set())
-        return self._run_once(plan, signature, feeds, options, metadata)
+        for loop in plan.loops:
+            self._run_loop(loop, signature, fed, looped)
+        earlier, is_main = None, signals.in_main_thread()
+        if is_main:
+            earlier, self._shared.unfinished = self._shared.unfinished, None
+        try:
+            if plan.trains and self._purpose.model_dir is None:
+                self._shared.before_training()
+            with signals.held():
+                plan = self.ready(signature)
+                if is_main and _fetches_nothing(plan):
+                    return self._leave_running(plan, fed, buffers)
+                return self._follow(signature, plan, dict(fed), buffers)
+        finally:
+            if earlier:
+                earlier.executor.finish_late(earlier.call)
 
-    def _run_once(
-        self,
-        plan: Plan,
-        signature: Signature,
-        feeds: Sequence[Any],
-        options: Any = None,
-        metadata: Any = None,
-    ) -> Values:
-        if plan.trains and self._purpose.model_dir is None:
-            self._shared.before_training()
-        with signals.held():
-            # With a variable that has no value yet, TensorFlow either gives it one or has an error to raise.
-            if not all(self.variables.are_set(x.used) for x in plan.stages if isinstance(x, DeviceStage)):
-                plan = self.plan(signature, prefers_host=True)
-            return self._follow(signature, plan, dict(zip(signature.fed, feeds)), (options, metadata))
+    def _leave_running(self, plan: Plan, fed: Values, buffers: Sequence[Any]) -> Values:
+        call = self.begin(plan, fed, buffers)
+        self._runs[plan.label] += 1
+        if self._runs[plan.label] <= _TRIAL_RUNS or plan.label in self._stages.failed:
+            return self.finish(call)
+        self._shared.unfinished = _Unfinished(self, call, self.session())
+        return call.values
 
-    def _run_loops(self, plan: Plan, signature: Signature, feeds: Sequence[Any], done: set[TpuLoop]) -> None:
+    def _run_loop(self, loop: TpuLoop, signature: Signature, fed: Values, looped: set[TpuLoop]) -> None:
         def run(name: str) -> Any:
-            own = Signature((name,), signature.fed, signature.connections)
-            self._run_loops(self.plan(own), own, feeds, done)
-            return self._run_once(self.plan(own), own, feeds).get(name)
+            return self._run(signature._replace(fetches=(name,)), fed, (), looped).get(name)
 
-        for loop in (each for each in plan.loops if each not in done):
-            done.add(loop)
+        if loop not in looped:
+            looped.add(loop)
             run(loop.settle)
             run(loop.begin)
-            while run(loop.condition):
-                run(loop.step)
+            count = run(loop.remaining)
+            while count > 0:
+                for _ in range(count):
+                    run(loop.step)
+                count = run(loop.remaining)
+
+    def ready(self, signature: Signature) -> Plan:
+        """With a variable that has no value yet, TensorFlow either gives it one or has an error to raise."""
+        plan = self.plan(signature)
+        is_set = all(self.variables.are_set(x.used) for x in plan.stages if isinstance(x, DeviceStage))
+        return plan if is_set else self.plan(signature, prefers_host=True)
 
     def describe(self) -> None:
         with self._planning:
@@ -112,85 +151,46 @@ class Executor:
                 plan = self.device("plan", *key)
                 self._host.extend(plan.accessors)
                 self.variables.begin_streams(plan.streams)
-                stages = [self._added(x) if isinstance(x, HostStage) else x for x in plan.stages]
-                self._plans[key] = replace(plan, stages=stages, accessors=b"")
+                add = self._host.added
+                stages = [add(x) if isinstance(x, HostStage) else x for x in plan.stages]
+                readings = [replace(x, stage=add(x.stage)) for x in plan.readings]
+                self._plans[key] = replace(plan, stages=stages, readings=readings, accessors=b"")
         return self._plans[key]
 
-    def _added(self, stage: HostStage) -> HostStage:
-        self._host.extend(stage.definition)
-        return replace(stage, definition=b"")
-
     def _follow(self, signature: Signature, plan: Plan, values: Values, buffers: Sequence[Any]) -> Values:
-        times, began = self._shared.tally.kinds[plan.label], time.monotonic()
+        call = self._call(plan, values, buffers)
+        stage = next((x for x in plan.stages if isinstance(x, DeviceStage)), None) if plan.readings else None
+        if stage and self._reader.pays(call):
+            self._stages.start(call)
+            self._reader.read_ahead(call, stage)
+        return self.finish(call)
+
+    def _call(self, plan: Plan, values: Values, buffers: Sequence[Any]) -> Call:
+        times = self._shared.tally.kinds[plan.label]
         times.calls += 1
-        number, waited = next(self._numbers[plan.trains]), math.nan
-        for stage in plan.stages:
-            if isinstance(stage, HostStage):
-                values.update(self._on_host(stage, values, buffers, times))
-            else:
-                waited = time.monotonic() - began if math.isnan(waited) else waited
-                values.update(self._on_device(stage, plan, values, number, buffers, times))
-        if plan.trains:
-            self.waited = waited
-        if plan.variables:
-            self.variables.watch(plan.variables.values())
-            newest = self.variables.newest(list(dict.fromkeys(plan.variables.values())))
-            values.update({name: newest[variable] for name, variable in plan.variables.items()})
+        call = Call(plan, values, next(self._numbers[plan.trains]), buffers, times)
+        self._reader.read(call)
+        return call
+
+    def begin(self, plan: Plan, fed: Values, buffers: Sequence[Any] = ()) -> Call:
+        """Returns once the device has the call. Hold back signals from here until `finish`."""
+        call = self._call(plan, dict(fed), buffers)
+        self._stages.start(call)
+        return call
+
+    def finish(self, call: Call) -> Values:
+        values = self._stages.run(call)
+        if call.plan.trains:
+            self.waited = call.waited + self._reader.overran()
         return values
 
-    def _on_host(self, stage: HostStage, values: Values, buffers: Sequence[Any], times: Times) -> Values:
-        began = time.monotonic()
-        with self.variables.on_host(stage):
-            found = self._host.run_stage(stage, values, *buffers)
-        times.on_host += time.monotonic() - began
-        return found
-
-    def _on_device(
-        self,
-        stage: DeviceStage,
-        plan: Plan,
-        values: Values,
-        number: int,
-        buffers: Sequence[Any],
-        times: Times,
-    ) -> Values:
-        if stage.number in self._left:
-            return self._on_host(self._twin(stage, ""), values, buffers, times)
-        began, inputs = time.monotonic(), [np.asarray(values[name]) for name in stage.inputs]
-        with self.variables.on_device(stage) as note_writes:
-            computed = self.device("run", stage.number, inputs, number, self.variables.counters(stage))
-            if computed.failure is None:
-                note_writes(computed.counters)
-                times.on_device += time.monotonic() - began
-                return {name: self._typed(x, stage.dtypes[name]) for name, x in computed.values.items()}
-        # Nothing has changed, so TensorFlow can try. If the fault is the program's, that raises its own error.
+    def finish_late(self, call: Call) -> None:
         try:
-            found = self._on_host(self._twin(stage, computed.failure), values, buffers, times)
-        except tf.errors.UnimplementedError as error:
-            message = f"{error.message}\nTF 1.15's CPU had to try, since {computed.failure}"
-            raise type(error)(None, None, message) from None
-        once = "" if computed.is_final else "one call of "
-        self._shared.ferry.fall_back(f"TF 1.15 takes over {once}{plan.label}, since {computed.failure}")
-        if computed.is_final:
-            self._left.add(stage.number)
-        return found
-
-    @staticmethod
-    def _typed(value: np.ndarray, dtype: str) -> np.ndarray:
-        return value.astype(tf.bfloat16.as_numpy_dtype) if dtype == "bfloat16" else value
-
-    def _twin(self, stage: DeviceStage, failure: str) -> HostStage:
-        with self._planning:
-            if stage.number not in self._twins:
-                twin = self.device("on_host", stage.number)
-                self._twins[stage.number] = twin and self._added(twin)
-        twin = self._twins[stage.number]
-        if twin is None:
-            node = re.match(r"([\w./-]+): ", failure)
-            raise tf.errors.InvalidArgumentError(
-                None, None, failure + (f"\n\t [[{{{{node {node[1]}}}}}]]" if node else "")
-            )
-        return twin
+            with signals.held():
+                self.finish(call)
+        except tf.errors.OpError as error:
+            late = f"This is the error of the call before, {call.plan.label}, which had returned at once."
+            raise type(error)(None, None, f"{error.message}\n{late}") from None
 
     def begin_in_parts(self, signature: Signature) -> Any:
         """TensorFlow runs all of a `partial_run`."""
@@ -198,7 +198,7 @@ class Executor:
             self.describe()
             plan = self.device("plan_in_parts", signature)
         self._host.extend(plan.accessors)
-        stage = self._added(plan.stages[0])
+        stage = self._host.added(plan.stages[0])
         self.variables.bring_home(stage.used)  # what needs no feed starts at once
         handle = self._host.begin_in_parts(stage)
         self._partial[tf.compat.as_text(handle)] = stage
@@ -215,7 +215,19 @@ class Executor:
             return self._host.run_part(handle, [stage.fetches.get(name, name) for name in fetches], own)
 
     def close(self) -> None:
-        number, self._number = self._number, None
-        if number is not None and self._shared.ferry.is_usable:
-            self._host.close()
-            self._shared.ferry.close_later(number)
+        try:
+            if self._shared.unfinished and self._shared.unfinished.executor is self:
+                self._shared.finish()
+        finally:
+            number, self._number = self._number, None
+            if number is not None and self._shared.ferry.is_usable:
+                self._host.close()
+                self._shared.ferry.close_later(number)
+
+
+def _fetches_nothing(plan: Plan) -> bool:
+    """Whether the call ends with its only stage on the device, and that has no outputs."""
+    if not plan.may_overlap or plan.variables or not plan.stages:
+        return False
+    *before, last = plan.stages
+    return isinstance(last, DeviceStage) and not last.dtypes and all(isinstance(x, HostStage) for x in before)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import threading
+from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -56,6 +57,11 @@ class Host:
             _call(c_api.TF_ExtendGraph, [self._session, new.SerializeToString()])
             self._nodes.update(node.name for node in new.node)
             self._functions.update(each.signature.name for each in library.function)
+
+    def added(self, stage: HostStage) -> HostStage:
+        """The same stage, ready to run."""
+        self.extend(stage.definition)
+        return replace(stage, definition=b"")
 
     def run(
         self,

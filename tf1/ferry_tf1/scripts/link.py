@@ -30,4 +30,5 @@ class Link:
                     self._parent.close_session(self._closed.popleft())
                 return getattr(self._parent, method)(*args)
 
+        setattr(self, method, call)
         return call

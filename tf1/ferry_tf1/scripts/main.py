@@ -44,7 +44,10 @@ def run(parent: Any, setup: Setup) -> None:
         _forget_distutils_shim()
         sys.path.insert(0, setup.packages)
         site.addsitedir(setup.packages)
-    _prepare_tensorflow(ferry, setup)
+    # TensorFlow does without this client, which a script's older packages can break.
+    sys.modules["googleapiclient"] = None  # type: ignore[assignment]
+    finish = _prepare_tensorflow(ferry, setup)
+    del sys.modules["googleapiclient"]
     random.seed(setup.seed)
     np.random.seed(setup.seed)  # from which Keras takes its seeds
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
@@ -55,10 +58,13 @@ def run(parent: Any, setup: Setup) -> None:
     extra = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:0] = [home, *map(os.path.abspath, extra)]
     try:
-        if is_module:
-            runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]
-        else:
-            runpy.run_path(sys.argv[0], run_name="__main__")
+        try:
+            if is_module:
+                runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]
+            else:
+                runpy.run_path(sys.argv[0], run_name="__main__")
+        finally:
+            finish()
     except StepsAreDone:
         pass
     except (Exception, KeyboardInterrupt) as error:
@@ -78,7 +84,8 @@ class StepsAreDone(KeyboardInterrupt):
     """`--steps` ends a program as Ctrl-C would, so that its own handler can save."""
 
 
-def _prepare_tensorflow(ferry: Link, setup: Setup) -> None:
+def _prepare_tensorflow(ferry: Link, setup: Setup) -> Callable[[], None]:
+    """Returns what waits for the last call."""
     from tensorflow.python.util import deprecation, module_wrapper
 
     from ferry_tf1.scripts import (
@@ -113,6 +120,7 @@ def _prepare_tensorflow(ferry: Link, setup: Setup) -> None:
     deprecation._PRINT_DEPRECATION_WARNINGS, module_wrapper._PER_MODULE_WARNING_LIMIT = False, 0
     logger = logging.getLogger("tensorflow")
     logger.filters[:] = [lambda record: "TensorFlow contrib module will not" not in str(record.msg)]
+    return shared.finish
 
 
 def _counting(ferry: Link, steps: int | None) -> Callable[[], None]:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python import _pywrap_tensorflow_internal as _swig
 from tensorflow.python import pywrap_tensorflow as c_api
 from tensorflow.python.client.session import BaseSession
 
@@ -51,6 +52,7 @@ def install(shared: Shared, create: Callable[..., Executor] = Executor) -> None:
         self._target, self.ferry_stands_in = tf.compat.as_bytes(address or ""), is_remote
         purpose = getattr(self.graph, "ferry_purpose", Purpose())
         self._ferry = _executors[id(self._session)] = create(shared, self.graph, self._config, purpose)
+        self._ferry.session = weakref.ref(self)
 
     def ours(name: str) -> Callable[[Callable[..., Any]], None]:
         """The decorated function gets the executor in place of the session."""
@@ -103,7 +105,7 @@ def _without_cluster(given: Any) -> Any:
 
 
 def _name(output: Any) -> str:
-    return f"{c_api.TF_OperationName(output.oper)}:{output.index}"
+    return f"{_swig.TF_OperationName(_swig.TF_Output_oper_get(output))}:{_swig.TF_Output_index_get(output)}"
 
 
 def _signature(feeds: Any, fetches: Any, targets: Any) -> Signature:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import signal
 import threading
-from typing import Any, Iterator
+from typing import Any
 
 from ferry_core import stopping
 from ferry_tf1.scripts.patching import around
@@ -39,16 +38,21 @@ def install() -> None:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
-@contextlib.contextmanager
-def held() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    _calls.append(None)
-    try:
-        yield
-    finally:
-        _calls.pop()
-        while _pending and not _calls:
-            handler, number, frame = _pending.pop(0)
-            handler(number, frame)
+class held:
+    """A context in which the main thread's handlers wait. It is a class for speed, since each call enters it twice."""
+
+    def __enter__(self) -> None:
+        self._is_main = in_main_thread()
+        if self._is_main:
+            _calls.append(None)
+
+    def __exit__(self, *_: Any) -> None:
+        if self._is_main:
+            _calls.pop()
+            while _pending and not _calls:
+                handler, number, frame = _pending.pop(0)
+                handler(number, frame)
+
+
+def in_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

@@ -1,4 +1,4 @@
-"""TPUEstimator takes one step in each call, so that hooks see every step and a stop need not wait for a loop's end.
+"""TPUEstimator's graph takes one step in each call, and `iterations` repeats that, so a loop can end at any step.
 
 A program's own copy of `tpu_estimator.py` keeps its loops and its threads. Only the size of its TPU is set here.
 """
@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 import os
+import time
 import types
 from typing import Any
 
@@ -21,6 +23,8 @@ from tensorflow_estimator.python.estimator.tpu import tpu_context, tpu_estimator
 from ferry_core.errors import UserError
 from ferry_core.scripts import CORES_PER_HOST, ONE_ITERATION, Setup, Signature
 from ferry_tf1.graph.loading import portable
+from ferry_tf1.scripts.calls import Values
+from ferry_tf1.scripts.iterations import Iterations
 from ferry_tf1.scripts.link import Link
 from ferry_tf1.scripts.patching import around
 from ferry_tf1.scripts.session import executor_of
@@ -153,7 +157,7 @@ class _Loop(tf.train.SessionRunHook):
                 op._set_attr(ONE_ITERATION, tf.AttrValue(b=True))
         self._always, self._sometimes = tf.nest.flatten(enqueue_ops), dequeue_ops
         if isinstance(dequeue_ops, dict):  # in training
-            self._always.append(dequeue_ops.get("__force_dequeue"))
+            self._always += tf.nest.flatten(dequeue_ops.get("__force_dequeue", []))
             self._sometimes = None if leaves_no_trace else dequeue_ops.get("host_call")
         # It opens and flushes the writers of summaries.
         self._writers = (
@@ -162,6 +166,8 @@ class _Loop(tf.train.SessionRunHook):
         length = util.parse_iterations_per_loop(ctx.config.tpu_config.iterations_per_loop)
         self._trains = ctx.mode == tf.estimator.ModeKeys.TRAIN
         self._length = length.value if self._trains and length.unit == "count" else None
+        self._seconds = math.inf if length.unit == "count" else length.value
+        self._iterations: Iterations | None = None
         self._folder, self._needs_batch = ctx.config.model_dir, ctx.mode != tf.estimator.ModeKeys.PREDICT
         self._copies: list[str] = []
         graph.ferry_loop = self if self._trains and not leaves_no_trace else None
@@ -176,6 +182,8 @@ class _Loop(tf.train.SessionRunHook):
             raise UserError("use_tpu=True needs a master that is not a server of the program's own")
         self._executor = executor
         self._executor.describe()
+        if session.graph.ferry_loop:
+            self._iterations = Iterations(executor, session.graph.ferry_reporter)
         self._settle, self._copies = self._executor.device("shard_copies")
         if self._copies and self._trains and tf.gfile.Exists(self._path(session)):
             self._begin_loop()
@@ -189,9 +197,27 @@ class _Loop(tf.train.SessionRunHook):
     def before_run(self, context: Any) -> Any:
         if self._is_between_loops():
             self._begin_loop()
-        ops: list[Any] = [self._always, self._sometimes if self._taken % self._every == 0 else []]
+        if not self._iterations:
+            return tf.train.SessionRunArgs(self._take_step())
+        self._executor.loop = self._lead_up
+        return tf.train.SessionRunArgs(self._always)
+
+    def _lead_up(self, fed: Values) -> list[str]:
+        """Take the loop's steps but the last. Returns that one's ops."""
+        assert self._iterations
+        deadline = time.monotonic() + self._seconds
+
+        def has_room() -> bool:
+            return self._taken + 1 < (self._length or math.inf) and time.monotonic() < deadline
+
+        self._iterations.run(fed, has_room, self._take_step)
+        return [each.name for each in self._take_step()]
+
+    def _take_step(self) -> list[Any]:
+        """The ops that fill its infeed and empty its outfeed."""
+        ops = self._sometimes if self._taken % self._every == 0 else None
         self._taken += 1
-        return tf.train.SessionRunArgs([each for each in tf.nest.flatten(ops) if each is not None])
+        return [*self._always, *(each for each in tf.nest.flatten(ops) if each is not None)]
 
     def after_run(self, context: Any, values: Any) -> None:
         self._needs_batch = False

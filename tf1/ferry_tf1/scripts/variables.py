@@ -16,8 +16,12 @@ from ferry_tf1.scripts.host import Host
 
 
 class Variables:
-    def __init__(self, graph: tf.Graph, host: Host, device: Callable[..., Any]) -> None:
-        self._graph, self._host, self._device, self._lock = graph, host, device, threading.RLock()
+    def __init__(
+        self, graph: tf.Graph, host: Host, device: Callable[..., Any], settle: Callable[[Sequence[str]], None]
+    ) -> None:
+        """`settle` waits for a stage that is under way, if it uses one of the given variables."""
+        self._graph, self._host, self._device, self._settle = graph, host, device, settle
+        self.lock = threading.RLock()  # hold it around a stage on the device
         self._on_device: set[str] = set()  # where it has the newest value
         self._stale: set[str] = set()  # where TensorFlow does not
         self._counters: dict[str, Any] = {}  # the values of stale scalars that the device has sent along
@@ -27,10 +31,11 @@ class Variables:
         self.have_travelled: set[str] = set()  # to the device, at some time
 
     def are_set(self, names: Sequence[str]) -> bool:
+        if self._set.issuperset(names):
+            return True
         unknown = [name for name in names if name not in self._set]
-        if unknown:
-            found = self._host.run([f"{name}/ferry_is_set:0" for name in unknown])
-            self._set.update(name for name, is_set in zip(unknown, found) if is_set)
+        found = self._host.run([f"{name}/ferry_is_set:0" for name in unknown])
+        self._set.update(name for name, is_set in zip(unknown, found) if is_set)
         return self._set.issuperset(unknown)
 
     def begin_streams(self, states: Mapping[str, Any]) -> None:
@@ -48,28 +53,26 @@ class Variables:
 
     def newest(self, names: Sequence[str]) -> dict[str, Any]:
         """Their values, from whichever side has them. Nothing else changes."""
-        with self._lock:
+        with self.lock:
+            self._settle(names)
             values = {name: self._counters[name] for name in names if name in self._counters}
             for part in self._in_parts(x for x in names if x in self._stale and x not in values):
                 values.update(self._device("read", part))
             values.update(self._host.read([name for name in names if name not in values]))
         return {name: np.array(value, self._kind(name)[0]) for name, value in values.items()}
 
-    @contextlib.contextmanager
-    def on_device(self, stage: DeviceStage) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-        """Around a stage there. If that succeeds, call what this gives with the counters."""
+    def send(self, stage: DeviceStage) -> None:
+        """Give the device what it lacks for this stage."""
+        if not self._on_device.issuperset(stage.used):
+            self._settle(stage.used)
+            for part in self._in_parts(name for name in stage.used if name not in self._on_device):
+                self._device("assign", {name: portable(x) for name, x in self._host.read(part).items()})
+                self._on_device.update(part)
+                self.have_travelled.update(part)
 
-        def note_writes(counters: Mapping[str, Any]) -> None:
-            self._stale.update(stage.written)
-            self._counters.update(counters)
-
-        with self._lock:
-            if not self._on_device.issuperset(stage.used):
-                for part in self._in_parts(name for name in stage.used if name not in self._on_device):
-                    self._device("assign", {name: portable(x) for name, x in self._host.read(part).items()})
-                    self._on_device.update(part)
-                    self.have_travelled.update(part)
-            yield note_writes
+    def note_writes(self, stage: DeviceStage, counters: Mapping[str, Any]) -> None:
+        self._stale.update(stage.written)
+        self._counters.update(counters)
 
     @contextlib.contextmanager
     def on_host(self, stage: HostStage) -> Iterator[None]:
@@ -77,7 +80,7 @@ class Variables:
         if not stage.used:
             yield
             return
-        with self._lock if stage.written and not stage.may_wait else contextlib.nullcontext():
+        with self.lock if stage.written and not stage.may_wait else contextlib.nullcontext():
             self.bring_home(stage.used)
             try:
                 yield
@@ -85,18 +88,21 @@ class Variables:
                 self.forget_device(stage.written)
 
     def bring_home(self, names: Sequence[str]) -> None:
-        with self._lock:
+        with self.lock:
+            self._settle(names)
             for part in self._in_parts(name for name in names if name in self._stale):
                 self._host.load(self.newest(part))
                 self._stale.difference_update(part)
 
     def load(self, values: Mapping[str, Any]) -> None:
+        self._settle(list(values))
         self._host.load({name: np.array(value, self._kind(name)[0]) for name, value in values.items()})
         self.forget_device(list(values))
 
     def forget_device(self, names: Sequence[str]) -> None:
         """The host has written these."""
-        with self._lock:
+        with self.lock:
+            self._settle(names)
             self._on_device.difference_update(names)
             self._stale.difference_update(names)
             for name in names:

@@ -1,0 +1,129 @@
+"""Decides what a computation is compiled for, and when a CPU should give up on it. It counts, and never times."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from ferry.scripts.planning import Part
+from ferry.scripts.stores import Begun, Store
+from ferry_convert.checkpoint import Tensors
+from ferry_core.errors import UserError
+from ferry_graph import Computation, opsets
+from ferry_graph.engine import loops
+from ferry_graph.engine.running import MOST_COMPILED
+from ferry_graph.passes import streams
+from ferry_graph.staging import stages
+
+# An input that decides a shape is compiled in. Past this many values, the engine pads for it if it can.
+MOST_FIXED_VALUES = 4
+# On a CPU a compilation costs hundreds of steps, so a call gets this many, and one more for each hundred runs.
+FREE_COMPILATIONS, RUNS_FOR_A_COMPILATION = 8, 100
+# Iterations of a loop that the engine cannot keep as one. TensorFlow runs a longer one sooner.
+MOST_UNROLLED = 8
+LARGEST_SHAPE = 8  # elements
+QUIET_NODES = 300  # a smaller computation compiles before anyone wonders
+
+T = TypeVar("T")
+
+
+class User(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        """Do what may take minutes, so that it can be stopped."""
+
+
+class KeepsChanging(Exception): ...
+
+
+@dataclass
+class _History:
+    """Of one computation."""
+
+    deciding: set[str]  # its inputs that may decide a shape
+    is_seeded: bool  # whether the program gave all its random ops their seeds
+    runs: int = 0
+    compilations: int = 0
+    fixed: set[Hashable] = field(default_factory=set)
+    can_pad: bool = True
+
+
+class Compiler:
+    def __init__(self, store: Store, seed: int, user: User, can_leave: Callable[[Part], bool]) -> None:
+        self._store, self._seed, self._user, self._can_leave = store, seed, user, can_leave
+        self._histories: dict[Computation, _History] = {}
+        self._kept: dict[Hashable, None] = {}  # what the engine still holds, oldest first
+
+    def execute(self, part: Part, batch: Tensors, call: int) -> Begun:
+        history, sizes = self._history(part.computation), self.sizes(part, batch)
+        flags = {name: x for name, x in batch.items() if not x.ndim and x.dtype == bool}
+        history.runs += 1
+        if sizes and history.can_pad and _key(sizes) not in history.fixed:
+            if len(history.fixed) < MOST_FIXED_VALUES:
+                history.fixed.add(_key(sizes))
+            else:
+                try:
+                    return self._compiled(part, batch, flags, call)
+                except UserError:
+                    history.can_pad = False
+        return self._compiled(part, batch, flags | sizes, call)
+
+    def sizes(self, part: Part, batch: Tensors) -> dict[str, np.ndarray]:
+        """The inputs that decide shapes."""
+        deciding = self._history(part.computation).deciding
+        return {name: x for name, x in batch.items() if name in deciding and x.size <= LARGEST_SHAPE}
+
+    def _compiled(self, part: Part, batch: Tensors, fixed: Tensors, call: int) -> Begun:
+        history = self._histories[part.computation]
+        rest = {name: x for name, x in batch.items() if name not in fixed}
+        seed = 0 if history.is_seeded else self._seed
+        execute = functools.partial(self._store.execute, part.computation, rest, fixed, seed, call)
+        variant = part.computation, _key(fixed), tuple(x.shape for x in rest.values())
+        if variant in self._kept:
+            self._kept[variant] = self._kept.pop(variant)
+            return execute()
+        result = self._compile(part, batch, execute)
+        self._kept[variant] = None
+        if len(self._kept) > MOST_COMPILED:
+            del self._kept[next(iter(self._kept))]
+        return result
+
+    def _compile(self, part: Part, batch: Tensors, execute: Callable[[], Begun]) -> Begun:
+        history, can_leave = self._histories[part.computation], self._can_leave(part)
+        is_spent = history.compilations >= FREE_COMPILATIONS + history.runs // RUNS_FOR_A_COMPILATION
+        if is_spent and self._store.is_cpu and can_leave:
+            raise KeepsChanging
+        if len(part.computation.nodes) > QUIET_NODES:
+            shapes = ", ".join(str(list(x.shape)) for x in batch.values() if x.ndim)
+            again = f" again, for the shapes {shapes[:80]}" if history.compilations else ""
+            self._user.note(f"Compiling {part.label} ({len(part.computation.nodes):,} nodes){again}")
+        history.compilations += 1
+        result = self._user.patiently(_unrolling_little(execute) if can_leave else execute)
+        shards = part.computation.graph.shards
+        self._user.note(
+            f"Running on {self._store.describe()}" + (f", as {shards} shards" if shards > 1 else "")
+        )
+        return result
+
+    def _history(self, computation: Computation) -> _History:
+        if computation not in self._histories:
+            nodes = computation.graph.with_functions(computation.nodes)
+            is_seeded = all(streams.seeds_of(node) for node in nodes if opsets.is_random(node.op))
+            self._histories[computation] = _History(stages.deciding_shapes(computation), is_seeded)
+        return self._histories[computation]
+
+
+def _unrolling_little(execute: Callable[[], Begun]) -> Callable[[], Begun]:
+    context = contextvars.copy_context()
+    context.run(loops.MAX_UNROLLED.set, MOST_UNROLLED)
+    return lambda: context.run(execute)
+
+
+def _key(values: Tensors) -> Hashable:
+    return tuple((name, value.tobytes()) for name, value in values.items())
