@@ -75,6 +75,11 @@ def start(
         if not (lacking := hosting.lacking(step)):
             yield device
             return
+        if len({each.process_index for each in chosen}) > 1:
+            cause = (
+                f"needs TF 1.15 for {some(lacking)} in the middle of its step, which works only on one host"
+            )
+            raise UserError(cause, step.graph.path, hint="use a TPU of one host, or `ferry run`")
         for op, names in lacking.items():
             emit(
                 events.Note(f"TF 1.15 runs {some(names, limit=1)} ({op}), since ferry's engine lacks this op")
