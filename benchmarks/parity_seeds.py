@@ -74,6 +74,9 @@ def own_runs(folder: Path) -> Iterator[str]:
         calls = json.loads(case.read_text())["train"]
         flag = f" --train_op={','.join(calls)}" if len(calls) > 1 else ""
         yield f"{case.parent}/run --batches={case.parent}/batches.npz{flag}"
+    yield from (
+        f"{x}/checkpoint/run1 --batches={x}/batches.npy" for x in sorted(ROOT.glob(".venv/graphs/fork_*"))
+    )
 
 
 def remembering(start: Callable[..., Runner]) -> Callable[..., Runner]:
@@ -116,7 +119,10 @@ def main() -> None:
         listed = given.runs or own_runs(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         backends, _ = stack.enter_context(both_backends(0, Devices(), events.ignore))
         for words in map(shlex.split, listed):
-            name, results = Path(words[0]).parent.name, list(over_seeds(words, given.seeds, backends))
+            name, results = (
+                Path(words[0].removesuffix("/run1")).parent.name,
+                list(over_seeds(words, given.seeds, backends)),
+            )
             failed = [
                 f"seed {seed}: {each.summary()}" for seed, each in enumerate(results) if not each.passed
             ]
