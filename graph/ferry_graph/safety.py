@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from ferry_core.errors import UserError
@@ -11,6 +13,8 @@ from ferry_graph import opsets
 from ferry_graph.graph import Graph, Node, node_name
 
 Found = dict[str, list[str]]  # ops, each with the names of its nodes
+
+_LAST_OF_TF1 = 134  # of the versions of a GraphDef
 
 
 def forbidden(graph: Graph, nodes: Iterable[Node]) -> Found:
@@ -68,6 +72,7 @@ def definition(graph: Graph, nodes: Iterable[Node]) -> GraphDef:
         for name in node.attrs:
             if name not in ("_class", "_output_shapes", "_tpu_replicate"):
                 proto.attr[name].CopyFrom(node.attrs.protos[name])
+    listed = {op.name: op for op in graph.meta.meta_info_def.stripped_op_list.op}
     for proto in (
         *result.node,
         *(each for function in result.library.function for each in function.node_def),
@@ -75,10 +80,25 @@ def definition(graph: Graph, nodes: Iterable[Node]) -> GraphDef:
         proto.device = ""
         if proto.op in opsets.REPORTERS:
             _silence(proto)
+        if is_from_tf2(graph):
+            idle = _at_default(proto, listed.get(proto.op))
+            proto.attr["_defaults"].list.s[:] = [name.encode() for name in sorted(idle)]
     for proto in result.node:
         if proto.op == "XlaEinsum":  # what `tf.einsum` makes for a TPU; it has no other kernel
             proto.op, proto.attr["N"].i = "Einsum", 2
     return result
+
+
+def is_from_tf2(graph: Graph) -> bool:
+    return graph.meta.graph_def.versions.producer > _LAST_OF_TF1
+
+
+def _at_default(proto: Any, op: Any) -> list[str]:
+    """A graph does not define the ops that only its loops have. There, types and zeros are taken for defaults."""
+    if op:
+        return [x.name for x in op.attr if x.name in proto.attr and proto.attr[x.name] == x.default_value]
+    empty = (AttrValue(b=False), AttrValue(i=0), AttrValue(s=b""), AttrValue(list={}))
+    return [name for name, value in proto.attr.items() if value in empty or value.HasField("type")]
 
 
 def _silence(proto: GraphDef) -> None:

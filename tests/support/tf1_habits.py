@@ -288,16 +288,28 @@ def exported():
     tf.io.write_graph(frozen, ".", "frozen.pb", as_text=False)
 
 
-def saved_by_tf2():
-    """Its first gradient has the name that TF 2 gives it."""
-    loss = tf.reduce_mean(tf.layers.dense(_x(), 1) ** 2, name="loss")
-    tf.train.GradientDescentOptimizer(0.1).minimize(loss)
-    meta = tf.train.export_meta_graph()
-    nodes = {node.name: node for node in meta.graph_def.node}
-    for node in nodes.values():
+def saved_by_tf2(repeat="RepeatDataset"):
+    """Its graph has the names, the ops and the attributes that TF 2 would give it."""
+    x = tf.data.make_initializable_iterator(_datasets()[1].map(tf.identity, 2).repeat()).get_next()
+    ones = tf.ones([3], name="ones")
+    train = _minimize(tf.nn.fused_batch_norm(x[:, None, None], ones, ones)[0])
+    _train(lambda session, rows: session.run(train, {x: rows}))
+    meta = tf.train.Saver().export_meta_graph()
+    meta.graph_def.versions.producer = 1395
+    later = {"ParallelMapDataset": "ParallelMapDatasetV2", "RepeatDataset": repeat}
+    for op in meta.meta_info_def.stripped_op_list.op:
+        op.name = later.get(op.name, op.name)
+        if op.name == "BatchDatasetV2":
+            op.attr.add(name="later").default_value.i = 1
+    for node in meta.graph_def.node:
+        node.op = later.get(node.op, node.op)
         node.input[:] = [name.replace("gradients/Fill", "gradients/grad_ys_0") for name in node.input]
-    meta.graph_def.node.remove(nodes["gradients/Fill"])
-    with open("run/model.meta", "wb") as file:
+        if node.op == "BatchDatasetV2":
+            node.attr["later"].i, node.attr["metadata"].s = 1, b"batches"
+        if node.op == "FusedBatchNormV3":
+            node.input[3:5] = ["ones"] * 2
+    meta.graph_def.node.remove(next(node for node in meta.graph_def.node if node.name == "gradients/Fill"))
+    with open(f"run/model-{SAVED}.meta", "wb") as file:
         file.write(meta.SerializeToString())
 
 

@@ -20,7 +20,6 @@ from ferry_core.errors import UserError, as_given, some
 from ferry_graph import Graph, Step, Variable, find_step, forbidden, opsets, read_graph, safety
 from ferry_graph.analysis.step import Ask, refuse
 from ferry_graph.editing import constant, with_nodes
-from ferry_graph.engine.coverage import unsupported
 from ferry_graph.graph import node_name, tensor_name
 from ferry_graph.passes import paths
 from ferry_graph.protos import STRING
@@ -96,13 +95,9 @@ def with_host_stage(step: Step, batched: Collection[str], emit: events.Emit) -> 
     if forbidden(graph, step.nodes):  # which is refused on either back end
         return step
     if hosting.needs_host(step, given):
-        try:
-            with runners.sealed_tf1(emit) as child:
-                step = hosting.with_host_stage(step, runners.annotator(child, graph))
-        except UserError as error:
-            lacking = unsupported(graph, step.nodes)
-            safety.refuse(graph, {op: x for op, x in lacking.items() if f"'{op}'" in error.cause} or lacking)
-            raise
+        with runners.sealed_tf1(emit) as child:
+            safety.refuse(graph, runners.unknown_to_tf1(child, graph, step.nodes))
+            step = hosting.with_host_stage(step, runners.annotator(child, graph))
     hosting.check_stateless(step)
     if not hosting.lacking(step) and (texts := [each.name for each in step.inputs if each.dtype == STRING]):
         raise UserError(
@@ -114,6 +109,7 @@ def with_host_stage(step: Step, batched: Collection[str], emit: events.Emit) -> 
 def _with_moved_tables(step: Step, moves: Mapping[str, str]) -> Step:
     """The pipeline finds its own files. These are those of the tables in the middle of the model."""
     graph, nodes = step.graph, []
+    moves = {old.rstrip("/\\"): os.path.abspath(os.path.expanduser(new)) for old, new in moves.items()}
     filling = graph.needed(hosting.table_fillers(graph, step.nodes))
     for node in paths.constants(replace(graph, nodes={each.name: each for each in filling})):
         moved = [os.fsencode(paths.moved(path, moves)) for path in paths.named_by([node])]

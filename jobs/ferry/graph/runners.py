@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from ferry_core import events, network
 from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError, some
 from ferry_core.hardware import precision_for
-from ferry_graph import Call, Computation, Graph, Step, check_safe, definition
+from ferry_graph import Call, Computation, Graph, Node, Step, check_safe, definition, opsets, safety
 from ferry_graph.analysis import candidates
 from ferry_graph.engine.coverage import check_runnable
 from ferry_graph.graph import node_name
@@ -98,6 +98,12 @@ def staged(step: Computation, device: JaxRunner, child: backends.Backend, seed: 
     return StagedRunner(
         _without_conditional_rate(step), device, device._session, annotator(child, step.graph), host
     )
+
+
+def unknown_to_tf1(child: backends.Backend, graph: Graph, nodes: Iterable[Node]) -> safety.Found:
+    found = safety.by_op(graph.with_functions(nodes))
+    ops = sorted(found.keys() - {*graph.functions, *opsets.INNER_SOURCES, "_Arg"})
+    return {op: [x.name for x in found[op]] for op in child.call(child.find("graph.loading:unknown"), ops)}
 
 
 def annotator(child: backends.Backend, graph: Graph) -> hosting.Annotate:

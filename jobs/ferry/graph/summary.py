@@ -15,7 +15,7 @@ from ferry.graph import prepare, runners, sources
 from ferry_convert import Checkpoint
 from ferry_core import events
 from ferry_core.errors import UserError, as_given, some
-from ferry_graph import Choice, Graph, Input, Step, opsets, read_graph, restore
+from ferry_graph import Choice, Graph, Input, Step, opsets, read_graph, restore, safety
 from ferry_graph.analysis.step import some_step
 from ferry_graph.engine.coverage import unsupported
 from ferry_graph.inputs import find_inputs
@@ -72,7 +72,7 @@ def summarize(
         summary = _with_step(summary, step, choices)
         step = prepare.with_host_stage(step, given, emit)
         lacking = {op: len(names) for op, names in unsupported(step.graph, step.nodes).items()}
-        summary, flags = _with_data(replace(summary, unsupported=lacking), step, choices, batches)
+        summary, flags = _with_data(replace(summary, unsupported=lacking), step, choices, batches, emit)
         runners.check("jax", step)
         restored = restore(step.graph)
         summary = replace(summary, lost_weights=tuple(prepare.lost_weights(step, restored)))
@@ -161,7 +161,7 @@ def _add(choices: dict[str, Choice], choice: Choice) -> None:
 
 
 def _with_data(
-    summary: GraphSummary, step: Step, choices: dict[str, Choice], batches: str | None
+    summary: GraphSummary, step: Step, choices: dict[str, Choice], batches: str | None, emit: events.Emit
 ) -> tuple[GraphSummary, list[str]]:
     """Also returns the flags that the step and its data need."""
     fed = hosting.before_host(step).inputs if hosting.has_host_stage(step) else step.inputs
@@ -172,6 +172,10 @@ def _with_data(
     try:
         only_arrays = replace(step, calls=(replace(step.calls[0], inputs=arrays),))
         pipeline = find_pipeline(only_arrays, dict.fromkeys(settings, 1), ask=partial(_add, choices))
+        if arrays and safety.is_from_tf2(step.graph):
+            with runners.sealed_tf1(emit) as child:
+                if later := runners.unknown_to_tf1(child, pipeline.graph, pipeline.graph.nodes.values()):
+                    raise UserError(f"has a pipeline with {some(later)}, which TF 1.15 lacks")
     except UserError as error:
         is_fed = any(each.op in opsets.PLACEHOLDERS for each in fed if each.name not in settings)
         summary = replace(summary, needs_data="the program fed it" if is_fed else f"it {error.cause}")

@@ -231,6 +231,14 @@ def test_the_loss_of_a_graph_from_tf_2_is_found(habit):
     assert find_step(read_graph(habit("saved_by_tf2") / "run")).loss == "loss:0"
 
 
+@pytest.mark.slow
+def test_a_graph_from_tf_2_runs_on_tf_1_or_inspect_asks_for_batches(cli, habit, train):
+    train(old := habit("saved_by_tf2"), "--steps=6", "--backend=tf1", fed=False)
+    assert_unbroken(old)
+    said = cli("inspect", habit("saved_by_tf2", "RepeatDatasetV9") / "run").stdout
+    assert "RepeatDatasetV9, which TF 1.15 lacks" in said and "--batches=BATCHES.npz" in said
+
+
 @pytest.mark.parametrize(
     ("file", "named"),
     [("saved", "a SavedModel"), ("saved/saved_model.pb", "a SavedModel"), ("frozen.pb", "frozen")],
