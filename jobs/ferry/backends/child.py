@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ferry_core import events, network, serve, stopping, wire
 from ferry_core.errors import JobFailed
@@ -18,6 +18,13 @@ from ferry_core.errors import JobFailed
 THIS_PYTHON = (sys.executable, "-P", "-m", serve.__name__)  # -P: the user's folder may hold a `tokenize.py`
 # TensorFlow reads a path as a glob, and Ray adds up to 80 characters for sockets that may have 107 in all.
 _PLAIN_AND_SHORT = re.compile(r"[\w/.-]{1,9}")
+
+
+class Early(NamedTuple):
+    """What a served method returns if the child need not wait for the rest of its work."""
+
+    answer: Any
+    rest: Callable[[], None]
 
 
 class Child(contextlib.ExitStack):
@@ -90,7 +97,9 @@ class Child(contextlib.ExitStack):
         answer: Any = (function, "__call__", (parent, *args), {}, False)
         while True:
             try:
-                wire.send(self._requests, answer, arena)
+                wire.send(self._requests, answer.answer if isinstance(answer, Early) else answer, arena)
+                if isinstance(answer, Early):
+                    answer.rest()
                 kind, value = wire.receive(self._replies, arena=arena)
             except (EOFError, BrokenPipeError):
                 if (status := self._process.wait()) >= 0 or -status in stopping.SIGNALS:

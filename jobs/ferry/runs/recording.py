@@ -86,7 +86,7 @@ class Recorder:
     def _write(self, step: int, scalars: dict[str, float], labels: dict[str, str]) -> None:
         with files.writing(self._folder / METRICS_FILE):
             self._metrics.write(json.dumps({"step": step, **scalars, **labels}) + "\n")
-        for name, value in scalars.items():
+        for name, value in scalars.items() if self._board else ():
             self._to_board(step, summary=summary.scalar(name, value))
 
     def _to_board(self, step: int, **content: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import secrets
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 
 from ferry import backends
 from ferry.backends import packages
-from ferry.backends.child import Child
+from ferry.backends.child import Child, Early
 from ferry.graph import runners
 from ferry.runs import buckets, folders
 from ferry.runs.recording import METRICS_FILE
@@ -187,13 +188,13 @@ class Server(contextlib.ExitStack):
         self._training = self._claimed.enter_context(contextlib.closing(Training(folder, start, self._emit)))
         self._has_trained = True
 
-    def report(self, step: int, last_step: int | None, loss: float, rate: float, waited: float) -> bool:
-        """Returns whether the script must save, and stop."""
+    def report(self, step: int, last_step: int | None, loss: float, rate: float, waited: float) -> Early:
+        """Answers whether the script must save, and stop."""
         assert self._training
-        self._training.report(step, last_step, loss, rate, waited)
-        if self._buckets:
+        if self._buckets:  # while the script waits, and so writes nothing
             self._buckets.sync(if_due=True)
-        return self._training.must_stop
+        record = functools.partial(self._training.report, step, last_step, loss, rate, waited)
+        return Early(self._training.must_stop, record)
 
     def release(self) -> bool:
         """The Estimator has ended its training. Returns whether it was told to stop, if only during its last save."""

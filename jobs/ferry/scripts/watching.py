@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ferry.backends.child import Early
 from ferry.scripts.device import Device
 from ferry.scripts.options import Job
 from ferry.scripts.planning import Part, Planner
@@ -103,8 +104,8 @@ class Watcher(Server):
     def claim(self, model_dir: str, start: int) -> None:
         """Nothing is written there, so the run may be training meanwhile."""
 
-    def report(self, step: int, last_step: int | None, loss: float, rate: float, waited: float) -> bool:
-        return False
+    def report(self, step: int, last_step: int | None, loss: float, rate: float, waited: float) -> Early:
+        return Early(False, lambda: None)
 
     def trained(self, session: int, loss: str | None) -> None:
         graph = self.devices[session].planner.graph

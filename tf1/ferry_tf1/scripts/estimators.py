@@ -13,9 +13,9 @@ from tensorflow.python.training import monitored_session
 from tensorflow_estimator.python.estimator import estimator as estimator_lib
 from tensorflow_estimator.python.estimator import training as training_lib
 
-from ferry_core.scripts import Setup
+from ferry_core.scripts import Setup, Signature
 from ferry_tf1.graph.loading import portable
-from ferry_tf1.scripts.executor import Purpose
+from ferry_tf1.scripts.executor import Executor, Purpose
 from ferry_tf1.scripts.link import Link
 from ferry_tf1.scripts.patching import around
 from ferry_tf1.scripts.session import executor_of
@@ -91,16 +91,19 @@ class Reporter(tf.train.SessionRunHook):
 
     def __init__(self, ferry: Link, model_dir: str, spec: Any) -> None:
         self._ferry, self.model_dir, self.spec = ferry, model_dir, spec
+        self._executor: Executor | None = None
         self.hooks: Sequence[Any] = ()  # all of the session's
         self.graph, self.step, self.must_stop = tf.get_default_graph(), 0, False
         self.saved_step: int | None = None
-        self.global_step, self.loss = tf.train.get_global_step(), 0.0
+        self._global_step, self.loss = self.graph.as_graph_element(tf.train.get_global_step()), 0.0
+        self.counter: str | None = None  # the global step's variable
 
     def after_create_session(self, session: Any, coordinator: Any) -> None:
         self._executor, self.fetches = executor_of(session), {"loss": self.spec.loss}
-        self.step = self.step_of(session)
+        self.step = int(session.run(self._global_step))  # from now on, each step sends it along
         if self._executor:
-            self._executor.describe()
+            name = self._global_step.name
+            self.counter = self._executor.plan(Signature((name,), ())).variables.get(name)
             train_op = getattr(self.spec.train_op, "op", self.spec.train_op)  # a script may give a tensor
             rate = self._executor.device("learning_rate", train_op.name)
             is_known = (
@@ -134,7 +137,10 @@ class Reporter(tf.train.SessionRunHook):
         return min(ends, default=None)
 
     def step_of(self, session: Any) -> int:
-        return int(session.run(self.global_step))
+        executor = executor_of(session)
+        if executor and executor is self._executor and self.counter:  # far sooner than a call
+            return int(executor.variables.newest([self.counter])[self.counter])
+        return int(session.run(self._global_step))
 
     def check_weights(self, session: Any) -> None:
         """A save of a run that has diverged would push the good ones out."""

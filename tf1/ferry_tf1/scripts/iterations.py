@@ -59,7 +59,7 @@ class Iterations:
         wanted = (*reporter.fetches.values(), reporter.spec.train_op, *ops)
         names = tuple(reporter.graph.as_graph_element(each).name for each in wanted)
         plan = self._executor.ready(Signature(names, tuple(fed)))
-        return dataclasses.replace(plan, variables={**plan.variables, _STEP: reporter.global_step.op.name})
+        return dataclasses.replace(plan, variables={**plan.variables, _STEP: str(reporter.counter)})
 
     def _finish(self) -> None:
         call, self._under_way = self._under_way, None

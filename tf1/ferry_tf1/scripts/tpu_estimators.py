@@ -182,7 +182,7 @@ class _Loop(tf.train.SessionRunHook):
             raise UserError("use_tpu=True needs a master that is not a server of the program's own")
         self._executor = executor
         self._executor.describe()
-        if session.graph.ferry_loop:
+        if session.graph.ferry_loop and session.graph.ferry_reporter.counter:
             self._iterations = Iterations(executor, session.graph.ferry_reporter)
         self._settle, self._copies = self._executor.device("shard_copies")
         if self._copies and self._trains and tf.gfile.Exists(self._path(session)):
