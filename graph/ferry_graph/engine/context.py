@@ -25,6 +25,7 @@ import numpy as np
 from ferry_graph import calling
 from ferry_graph.engine import bounds, merging
 from ferry_graph.engine.shards import Shard
+from ferry_graph.engine.storing import Storing
 from ferry_graph.graph import Graph, Node
 from ferry_graph.values import Tensor, Unsupported, is_static
 
@@ -90,6 +91,7 @@ class Trace:
     messages: list[str]
     predicates: dict[int, Tensor] = field(default_factory=dict)
     blanks: dict[Any, Any] = field(default_factory=dict)  # the type of each TensorArray's rows
+    storing: Storing = field(default_factory=Storing)
     bits: Iterator[int] = field(default_factory=lambda: (1 << place for place in itertools.count(1)))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ferry_graph import opsets
 from ferry_graph.blocks import Block, Branch, Item, Loop, flattened
-from ferry_graph.engine import bounds, branches, loops, merging, storing
+from ferry_graph.engine import bounds, branches, loops, merging
 from ferry_graph.engine.context import Context, Guard, Ref
 from ferry_graph.engine.dynamic import padding
 from ferry_graph.engine.merging import TensorList
@@ -239,9 +239,7 @@ def compute(context: Context, inputs: list[Any]) -> list[Any]:
         raise Unsupported("its sizes must be a vector")
     if padding.applies(context.node.op, inputs):
         return padding.run(context, inputs)
-    results = context.call(inputs)
-    if len(results) == 1 and storing.is_worth_storing(context.trace.graph, context.node, inputs, results[0]):
-        return [storing.stored(results[0])]
+    results = context.trace.storing.results(context.trace.graph, context.node, inputs, context.call(inputs))
     if any(is_static(each) or isinstance(each, Padded) for each in results) or OPS[context.node.op].updates:
         return results
     return bounds.propagate(context.node.op, inputs, results, context.call)
