@@ -71,11 +71,12 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _leave_python_path_to_the_script() -> None:
-    """Its packages are built for Python 3.7, and must not hide ours."""
+    """Its packages are built for Python 3.7. Even from last place, one such as `google.rpc` would hide ours."""
     theirs = {
         os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder
     }
-    sys.path.sort(key=lambda folder: folder in theirs)
+    if os.path.dirname(os.path.dirname(__file__)) not in theirs:  # or ferry itself is installed that way
+        sys.path[:] = [folder for folder in sys.path if folder not in theirs]
 
 
 def _restart_if_needed() -> None:
@@ -94,6 +95,8 @@ def _restart_if_needed() -> None:
 def main(words: Sequence[str] | None = None) -> int:
     if words is None:
         _restart_if_needed()
+    # XLA logs a slow compilation as an error, and asks for a bug report. Its real errors are raised too.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale says

@@ -226,3 +226,11 @@ def test_parity_names_a_wrong_op(ferry, monkeypatch):
     monkeypatch.setitem(OPS, "Rsqrt", wrong)
     said = ferry("parity", "run", TPU, "run", 3, status=1).stdout
     assert "FAILED" in said and "batchnorm/Rsqrt" in said
+
+
+@pytest.mark.slow
+def test_the_scripts_python_path_never_reaches_ferrys_own_imports(spawn):
+    Path("old").mkdir()
+    Path("old/boto3.py").write_text("import sys\nassert sys.version_info < (3, 8)")  # tensorboardX tries it
+    Path("uses.py").write_text("import boto3\nprint('imported')")
+    assert spawn("run", "uses.py", env={"PYTHONPATH": "old"}).communicate()[0] == "imported\n"
