@@ -117,7 +117,7 @@ class Computed(NamedTuple):
     began: float = math.nan  # when its inputs were on the device
     ended: float = math.nan
     failure: str | None = None  # why it changed nothing, and left the stage to the host
-    is_final: bool = False  # whether that holds for all later calls
+    calls: float = 1  # for how many calls it leaves it there, this one included
     inputs: Sequence[Any] = ()  # with a late failure, since the program may have changed its arrays by then
 
 

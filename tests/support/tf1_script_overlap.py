@@ -105,6 +105,15 @@ def changing_shapes():
     return float(session.run(weight))
 
 
+def unrolled():
+    x = weight = tf.Variable(np.eye(2, dtype=np.float32))
+    for _ in range(4):
+        x = tf.matmul(x, weight)
+    train, session = tf.train.GradientDescentOptimizer(0.01).minimize(tf.nn.l2_loss(x)), tf.Session()
+    session.run(weight.initializer)
+    return [float(session.run([x, train])[0].sum()) for _ in range(6)]
+
+
 def _in_loops(folder, iterations, batches=None, stride=1):
     """The steps that a hook saw, those that were saved and logged, and the bits of the weights."""
     seen, tpu = [], tf.estimator.tpu

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
@@ -17,15 +19,19 @@ from ferry_core.errors import UserError
 from ferry_graph import Computation, opsets
 from ferry_graph.engine import loops
 from ferry_graph.engine.running import MOST_COMPILED
+from ferry_graph.graph import node_name
 from ferry_graph.passes import streams
 from ferry_graph.staging import stages
 
 # An input that decides a shape is compiled in. Past this many values, the engine pads for it if it can.
 MOST_FIXED_VALUES = 4
-# On a CPU a compilation costs hundreds of steps, so a call gets this many, and one more for each hundred runs.
-FREE_COMPILATIONS, RUNS_FOR_A_COMPILATION = 8, 100
+# On a CPU a compilation costs hundreds of steps. A call gets as many as come to `FREE_NODES`, but from 2 to 8, since
+# a last batch may be short. It earns one more with each hundred runs.
+FREE_NODES, FEWEST_FREE, MOST_FREE, RUNS_FOR_A_COMPILATION = 5000, 2, 8, 100
 # Iterations of a loop that the engine cannot keep as one. TensorFlow runs a longer one sooner.
 MOST_UNROLLED = 8
+# A recurrence that the program unrolled has many nodes with little work in each. It must earn its compilation first.
+UNROLLED_NODES, UNROLLED_PRODUCTS, UNROLLED_WAIT = 6000, 64, 3000
 LARGEST_SHAPE = 8  # elements
 QUIET_NODES = 300  # a smaller computation compiles before anyone wonders
 
@@ -33,13 +39,21 @@ T = TypeVar("T")
 
 
 class User(Protocol):
+    @property
+    def insists(self) -> bool:
+        """On JAX, however long that takes."""
+
     def note(self, text: str) -> None: ...
 
     def patiently(self, work: Callable[[], T]) -> T:
         """Do what may take minutes, so that it can be stopped."""
 
 
-class KeepsChanging(Exception): ...
+class NotWorthIt(Exception):
+    """TensorFlow should run the next so many calls."""
+
+    def __init__(self, cause: str, calls: float) -> None:
+        self.cause, self.calls = cause, calls
 
 
 @dataclass
@@ -96,9 +110,13 @@ class Compiler:
 
     def _compile(self, part: Part, batch: Tensors, execute: Callable[[], Begun]) -> Begun:
         history, can_leave = self._histories[part.computation], self._can_leave(part)
-        is_spent = history.compilations >= FREE_COMPILATIONS + history.runs // RUNS_FOR_A_COMPILATION
-        if is_spent and self._store.is_cpu and can_leave:
-            raise KeepsChanging
+        free = min(max(FREE_NODES // len(part.computation.nodes), FEWEST_FREE), MOST_FREE)
+        is_spent = history.compilations >= free + history.runs // RUNS_FOR_A_COMPILATION
+        if self._store.is_cpu and can_leave:
+            if is_spent:
+                raise NotWorthIt("its shapes keep changing, and each would be compiled anew", math.inf)
+            if history.runs == 1 and not self._user.insists and _is_long_recurrence(part.computation):
+                raise NotWorthIt("it is a long unrolled recurrence, which is slow to compile", UNROLLED_WAIT)
         if len(part.computation.nodes) > QUIET_NODES:
             shapes = ", ".join(str(list(x.shape)) for x in batch.values() if x.ndim)
             again = f" again, for the shapes {shapes[:80]}" if history.compilations else ""
@@ -117,6 +135,18 @@ class Compiler:
             is_seeded = all(streams.seeds_of(node) for node in nodes if opsets.is_random(node.op))
             self._histories[computation] = _History(stages.deciding_shapes(computation), is_seeded)
         return self._histories[computation]
+
+
+def _is_long_recurrence(computation: Computation) -> bool:
+    """Whether it is large, and has many products with one weight."""
+    graph, nodes = computation.graph, computation.nodes
+    if len(nodes) <= UNROLLED_NODES:
+        return False
+    operands = (x for node in nodes if "MatMul" in node.op for x in node.inputs)
+    sources = collections.Counter(
+        node_name(graph.origin(x, ("Identity", "ReadVariableOp"))) for x in operands
+    )
+    return any(sources[name] > UNROLLED_PRODUCTS for name in computation.variables)
 
 
 def _unrolling_little(execute: Callable[[], Begun]) -> Callable[[], Begun]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ferry.scripts.compiling import Compiler, KeepsChanging, User
+from ferry.scripts.compiling import Compiler, NotWorthIt, User
 from ferry.scripts.planning import Part, Planner
 from ferry.scripts.stores import Begun, Store
 from ferry_convert.checkpoint import Tensors, without_bfloat16
@@ -152,15 +153,15 @@ class Device:
         part, began = self.planner.parts[number], time.monotonic()
         try:
             return _UnderWay(part, inputs, self._compiler.execute(part, batch, call), began)
-        except KeepsChanging:
-            cause = "its shapes keep changing, and each would be compiled anew"
+        except NotWorthIt as verdict:
+            return Computed(failure=verdict.cause, calls=verdict.calls)
         except UserError as error:  # what only tracing finds
             cause = f"in JAX it {error.cause}"
         except NotImplementedError as error:  # a dtype or a layout that this device lacks
             cause = f"JAX cannot compile it ({str(error).splitlines()[0]})"
         except JobFailed as error:
             return _failed(part, error)
-        return Computed(failure=cause, is_final=True)
+        return Computed(failure=cause, calls=math.inf)
 
 
 def _failed(part: Part, error: JobFailed) -> Computed:

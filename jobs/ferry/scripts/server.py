@@ -62,6 +62,7 @@ class Server(contextlib.ExitStack):
         self.devices: dict[int, Device] = {}
         self._folders: dict[str, Settings] = {}
         self._stacks: dict[int, contextlib.ExitStack] = {}
+        self.insists = job.strict
         self._numbers, self._claimed = itertools.count(), self.enter_context(contextlib.ExitStack())
         self._said: set[str] = set()
         self._training: Training | None = None

@@ -77,6 +77,7 @@ class Watcher(Server):
         self.training: Sample | None = None
         self.loss: str | None = None
         self._trained = self._wanted = 0
+        self.insists = True
 
     def watch(self, steps: int) -> None:
         """Run the script for so many training calls, or to its end."""

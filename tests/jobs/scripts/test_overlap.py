@@ -1,11 +1,14 @@
 """The host runs ahead of the device, and only the moment of an error shows it."""
 
+import json
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from ferry.scripts import compiling
+from ferry_launch.main import main
 from support import scripts
 
 pytestmark = [pytest.mark.tf1, pytest.mark.servers]
@@ -64,6 +67,16 @@ def test_a_cpu_hands_a_call_whose_shapes_keep_changing_to_tensorflow_and_loses_n
 
 
 @pytest.mark.slow
+def test_a_cpu_compiles_a_long_recurrence_only_once_it_has_run_often(workdir, monkeypatch, capfd):
+    for name, value in {"NODES": 5, "PRODUCTS": 4, "WAIT": 3}.items():
+        monkeypatch.setattr(compiling, f"UNROLLED_{name}", value)
+    assert main(["run", str(SCRIPT), "unrolled"]) == 0
+    printed, said = capfd.readouterr()
+    assert json.loads(printed) == scripts.approx(scripts.on_tensorflow(workdir, "overlap", "unrolled"))
+    assert said.index("takes over 3 calls of") < said.index("Running on")
+
+
+@pytest.mark.slow
 def test_the_error_of_a_programs_last_call_is_not_lost(spawn):
     process = spawn("run", SCRIPT, "bad_row_at_the_end")
     assert "which had returned at once" in process.communicate()[1] and process.returncode == 1
@@ -72,7 +85,7 @@ def test_the_error_of_a_programs_last_call_is_not_lost(spawn):
 @pytest.mark.slow
 def test_a_signal_ends_a_compilation(spawn):
     Path("unrolled.py").write_text(UNROLLED)
-    process = spawn("run", "unrolled.py", stdout=subprocess.DEVNULL)
+    process = spawn("run", "--strict", "unrolled.py", stdout=subprocess.DEVNULL)
     assert any(line.startswith("Compiling GradientDescent") for line in process.stderr)
     process.send_signal(signal.SIGTERM)
     said = process.communicate()[1]

@@ -42,7 +42,9 @@ class Stages:
         self.is_timed = False
         self._under_way: tuple[Call, DeviceStage] | None = None
         self._twins: dict[int, HostStage | None] = {}  # of the device's stages
-        self._left: set[int] = set()  # the stages that the host has taken over
+        self._left: dict[
+            int, float
+        ] = {}  # the stages that the host has taken over, and for how many more calls
         self.failed: set[str] = set()  # the kinds of call that have failed on the device
         self.idle_since = 0.0  # when the device last ended a stage
 
@@ -90,7 +92,8 @@ class Stages:
         return found
 
     def _on_device(self, stage: DeviceStage, call: Call, waits: bool) -> None:
-        if stage.number in self._left:
+        if self._left.get(stage.number):
+            self._left[stage.number] -= 1
             call.values.update(self.on_host(self._twin(stage, ""), call))
             return
         began = time.monotonic()
@@ -155,10 +158,9 @@ class Stages:
         except tf.errors.UnimplementedError as error:
             message = f"{error.message}\nTF 1.15's CPU had to try, since {computed.failure}"
             raise type(error)(None, None, message) from None
-        once = "" if computed.is_final else "one call of "
-        self._ferry.fall_back(f"TF 1.15 takes over {once}{call.plan.label}, since {computed.failure}")
-        if computed.is_final:
-            self._left.add(stage.number)
+        span = {1: "one call of ", math.inf: ""}.get(computed.calls, f"{computed.calls:,} calls of ")
+        self._ferry.fall_back(f"TF 1.15 takes over {span}{call.plan.label}, since {computed.failure}")
+        self._left[stage.number] = computed.calls - 1
 
     def _twin(self, stage: DeviceStage, failure: str) -> HostStage:
         if stage.number not in self._twins:
