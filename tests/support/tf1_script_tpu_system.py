@@ -177,6 +177,12 @@ def too_few_examples():
     return raised
 
 
+def resolved():
+    resolver = tf.contrib.cluster_resolver.TPUClusterResolver(["old"], "zone", "project", "job")
+    own = tf.contrib.cluster_resolver.TPUClusterResolver("grpc://localhost:1")
+    return resolver.get_job_name(), resolver.cluster_spec().num_tasks("job"), own.master()
+
+
 def reset_and_connected():
     resolver = tf.contrib.cluster_resolver.TPUClusterResolver("old")
     tf.Session.reset(resolver.get_master())

@@ -37,11 +37,11 @@ def environment(accelerator: Accelerator) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def start(accelerator: Accelerator) -> Iterator[Measure]:
-    """The compiler has no network at all, where the system grants a namespace."""
+def start(accelerator: Accelerator, quiet: bool = True) -> Iterator[Measure]:
+    """The compiler has no network at all, where the system grants a namespace. If `quiet`, its log is not shown."""
     env, isolate = environment(accelerator), network.can_isolate()
     with (
         tempfile.TemporaryFile() as log,
-        Child("jax", "the TPU compiler", env, isolate=isolate, log=log) as child,
+        Child("jax", "the TPU compiler", env, isolate=isolate, log=log if quiet else None) as child,
     ):
         yield lambda function, arguments: child.call(wire.Named(function), *arguments)

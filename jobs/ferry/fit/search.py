@@ -7,7 +7,7 @@ from typing import Any
 
 from ferry.fit import compiler
 from ferry.fit.graphs import GraphStep
-from ferry.fit.options import FitJob
+from ferry.fit.options import FitJob, ScriptJob
 from ferry.fit.steps import Flags, Gpt2Step, SwagStep
 from ferry_core import events, options
 from ferry_core.accelerators import Memory
@@ -43,7 +43,8 @@ def fit(job: FitJob, emit: events.Emit) -> Fit:
     accelerator, training = job.accelerator, job.training
     kind: Any = {Job: Gpt2Step, SwagJob: SwagStep}.get(type(training), GraphStep)
     step = kind.of(accelerator, training, emit)
-    with compiler.start(accelerator) as measure:
+    # A script's own log says why it failed.
+    with compiler.start(accelerator, quiet=not isinstance(training, ScriptJob)) as measure:
         return search(step, measure, emit)
 
 

@@ -17,6 +17,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "tpu_loop.py"
 LOOP = [[6, 60, 0, 0, 4, 40], [[2, 10, 20, 1], [6, 30, 60, 3], [12, 60, 120, 6], [40, 46, 184, 10]], 10]
 QUICK = {
     "system": [[2, 2, 2], 8],
+    "resolved": ["job", 1, "grpc://localhost:1"],
     "reset_and_connected": True,
     "too_few_examples": [True, True],
     "one_core_and_eight": [28, [28 * (core + 1) for core in range(8)], 56],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.tpu import session_support, tpu_system_metadata
 from tensorflow.python.tpu.ops import tpu_ops
 from tensorflow.python.tpu.topology import Topology
-from tensorflow_estimator.python.estimator.tpu import tpu_context
+from tensorflow_estimator.python.estimator.tpu import tpu_config, tpu_context
 
 from ferry_core.scripts import CORES, CORES_PER_HOST
 from ferry_tf1.scripts.patching import around
@@ -88,19 +89,33 @@ def install(system: System) -> None:
 
 
 def _ask_no_cloud(system: System) -> None:
-    """No session connects to these addresses."""
-
-    def construct(self: Any, tpu: Any = None, *_: Any, job_name: str = "worker", **__: Any) -> None:
-        self._tpu, self._job_name, self._environment = tpu or "", job_name, ""
-        self.task_type, self.task_id, self.rpc_layer = job_name, 0, "grpc"
-
-    def master(self: Any, *_: Any, **__: Any) -> str:
-        return self._tpu if str(self._tpu).startswith("grpc://") else "grpc://tpu.invalid:8470"
-
+    """A name resolves to addresses that cannot exist, and to which no session connects."""
     resolver = tpu_cluster_resolver.TPUClusterResolver
-    resolver.__init__, resolver.master = construct, master
-    # With workers in it, `train_and_evaluate` would start a server, which opens a port, and would not evaluate.
-    resolver.cluster_spec = lambda _: tf.train.ClusterSpec({})
+
+    @around(resolver, "__init__")
+    def construct(
+        original: Any,
+        self: Any,
+        tpu: Any = None,
+        zone: Any = None,
+        project: Any = None,
+        job_name: str = "worker",
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        given = tf.compat.as_text(tf.nest.flatten(tpu or os.environ.get("TPU_NAME", ""))[0])
+        hosts = ",".join(f"grpc://tpu-{host}.invalid:8470" for host in range(system.hosts))
+        original(self, given if given.startswith("grpc://") else hosts, zone, project, job_name)
+
+    @around(tpu_config.RunConfig, "__init__")
+    def configure(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        # With a TPU's workers in it, `train_and_evaluate` would open a server's port, and would not evaluate.
+        if self._session_config and self._session_config.HasField("cluster_def"):
+            self._cluster_spec = tf.train.ClusterSpec({})
+            self._session_config.ClearField("cluster_def")
+
+    resolver.get_job_name = lambda self: self.task_type
     resolver.num_accelerators = lambda *_, **__: {"TPU": system.cores // system.hosts}
     tpu_cluster_resolver.is_running_in_gce = lambda: False
     tpu_system_metadata._query_tpu_system_metadata = lambda *_, **__: system.metadata()
