@@ -69,7 +69,12 @@ def scatter(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
         if device.process_index == jax.process_index()
     ]
     shape = len(devices) * len(blocks), *blocks.shape[2:]
-    return _dealer(sharding, senders)(jax.make_array_from_single_device_arrays(shape, sharding, held))
+    return _alone(_dealer(sharding, senders)(jax.make_array_from_single_device_arrays(shape, sharding, held)))
+
+
+def _alone(result: jax.Array) -> jax.Array:
+    """CPUs would run the collectives of this computation beside those of the next, and mix them up."""
+    return result.block_until_ready() if next(iter(result.devices())).platform == "cpu" else result
 
 
 @functools.cache
@@ -155,7 +160,10 @@ class Vote:
         if jax.process_count() == 1:
             return flags
         ballots = np.broadcast_to(np.array(flags), (len(self._layout.devices), len(flags)))
-        counted, self._counting = self._counting, self._count(self._layout.put(ballots, self._layout.rows()))
+        counted, self._counting = (
+            self._counting,
+            _alone(self._count(self._layout.put(ballots, self._layout.rows()))),
+        )
         result = [False] * len(flags) if counted is None else np.asarray(counted).tolist()
         if any(result):
             self._counting = None  # those ballots were cast before the hosts acted on this result

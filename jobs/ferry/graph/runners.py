@@ -167,7 +167,10 @@ class JaxRunner:
 
     def train(self, batch: Batch, number: int, calls: Sequence[Call] = ()) -> Result:
         step = replace(self._step, calls=tuple(calls)) if calls else self._step
-        return self._session.train(step, batch, number)
+        result = self._session.train(step, batch, number)
+        if self._is_spread and self._session.devices[0].platform == "cpu":
+            result.wait()  # or its collectives would be mixed up with those that bring the next batch
+        return result
 
     def variables(self) -> Mapping[str, Any]:
         """On a pod every host must ask, since each may hold only a part."""
