@@ -96,15 +96,18 @@ bench: setup .venv/peers-models/installed .venv/peers-tokenizer/installed .venv/
 	FERRY_PEERS_PYTHON=.venv/peers-tokenizer/bin/python $(BIN)/python benchmarks/tokenizer.py --texts "$(TEXTS)"
 	FERRY_PEERS_PYTHON=.venv/peers-sessions/bin/python $(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/host.py
-	$(BIN)/python benchmarks/graphs.py
+	$(BIN)/python benchmarks/compiling.py
+	FERRY_PEERS_PYTHON=.venv/peers-sessions/bin/python $(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/eject.py
 	$(BIN)/python benchmarks/port.py
 	$(BIN)/python benchmarks/start_up.py
 
-bench-gpu: setup .venv/peers-models/installed
+bench-gpu: setup .venv/peers-models/installed .venv/peers-sessions-gpu/installed
 	$(INSTALL) "jax[cuda13]==$(JAX_VERSION)"
 	FERRY_PEERS_PYTHON=.venv/peers-models/bin/python $(BIN)/python benchmarks/models.py 32x1024 \
 		--platform=gpu --dtype=bfloat16 --steps=30
+	FERRY_PEERS_PYTHON=.venv/peers-sessions-gpu/bin/python $(BIN)/python benchmarks/sessions.py --gpu --repeats=1
+	FERRY_PEERS_PYTHON=.venv/peers-sessions-gpu/bin/python $(BIN)/python benchmarks/graphs.py --gpu --steps=100
 
 # Keeps the present pins where it can; add ARGS=--upgrade for newer versions.
 lock: .venv/installed

@@ -1,4 +1,4 @@
-"""Saved training graphs of BERT-base and GPT-2 124M: the graph engine beside TF 1.15, on the same files.
+"""Saved training graphs of BERT-base and GPT-2 124M: the graph engine beside TF 1.15 and TF 2, on the same files.
 
 Each side is a process of its own, which reads the run and trains on. A step's time is the median after the first
 two steps. The time to the first step runs from the start of the process to that step's loss, with nothing cached.
@@ -35,7 +35,7 @@ def train_on_jax(folder):
     print(json.dumps({"times": times, "losses": losses}))
 
 
-def race(name, steps, dropout):
+def race(name, steps, dropout, on_gpu):
     from ferry.backends import tf1_runtime
 
     title, rows, length = MODELS[name]
@@ -48,13 +48,16 @@ def race(name, steps, dropout):
             np.random.default_rng(0).integers(30_000, size=(steps, rows, length), dtype=np.int32),
         )
         sides = {"JAX": [sys.executable, __file__, "--jax_side", folder], "TF 1.15": [*tf1, "train", folder]}
-        sides["TF 1.15, small pages"] = sides["TF 1.15"]
+        tf2 = [harness.peers_python(), TF1_SIDE, "train", folder]
+        sides |= {"TF 2": tf2, "TF 2 with XLA": harness.with_xla(tf2)}
+        if on_gpu:
+            del sides["TF 1.15"]
         for side, command in sides.items():
-            start, run = time.time(), harness.run(harness.in_huge_pages(command, "small" not in side))
+            start, run = time.time(), harness.run(harness.in_huge_pages(command), harness.FULL_PRECISION)
             report = json.loads(run.stdout.splitlines()[-1])
             seconds = np.median(np.diff(report["times"])[WARM_UP - 1 :])
             found[side] = seconds, report["times"][0] - start, run.peak_bytes, np.array(report["losses"])
-    gap = abs(found["JAX"][3] - found["TF 1.15"][3]).max()
+    gap = max(abs(found["JAX"][3] - losses).max() for *_, losses in found.values())
     is_random = name == "bert" and dropout > 0
     if not gap < (0.5 if is_random else 1e-2):
         sys.exit(f"{title}: the losses differ by {gap}, so the race was not on the same work")
@@ -66,9 +69,13 @@ def race(name, steps, dropout):
             f"{seconds / found['JAX'][0]:.2f}",
             f"{first:.1f} s",
             harness.megabytes(peak),
-            "" if side == "JAX" else "other draws" if is_random else f"{gap:.0e}",
+            ""
+            if side == "JAX"
+            else "other draws"
+            if is_random
+            else f"{abs(losses - found['JAX'][3]).max():.0e}",
         )
-        for side, (seconds, first, peak, _) in found.items()
+        for side, (seconds, first, peak, losses) in found.items()
     ]
 
 
@@ -77,11 +84,16 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--steps", type=int, default=7)
     parser.add_argument("--dropout", type=float, default=0.1, help="BERT's")
+    parser.add_argument("--gpu", action="store_true", help="leave out TF 1.15, which cannot use one")
     parser.add_argument("--jax_side", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.jax_side:
         return train_on_jax(arguments.jax_side)
-    rows = [row for name in arguments.models for row in race(name, arguments.steps, arguments.dropout)]
+    rows = [
+        row
+        for name in arguments.models
+        for row in race(name, arguments.steps, arguments.dropout, arguments.gpu)
+    ]
     header = ["graph", "", "a step", "time over JAX's", "to the first step", "peak memory", "loss gap"]
     return print(f"{harness.machine()}\n\n{harness.table(header, rows)}")
 

@@ -1,4 +1,4 @@
-"""TF 1.15's side of graphs.py: it saves a run of BERT-base or of GPT-2 124M, or trains on from one. Python 3.7."""
+"""TensorFlow's side of graphs.py: it saves a run of BERT-base or of GPT-2 124M, or trains on from one. Python 3.7."""
 
 import json
 import sys
@@ -54,10 +54,13 @@ def save(tf, folder, name, rows, length, dropout):
         tf.train.Saver().save(session, f"{folder}/model")
 
 
-def train(tf, folder):
+def train(tf, folder, xla=None):
+    config = tf.ConfigProto()
+    if xla:
+        config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.ON_1
     saver = tf.train.import_meta_graph(f"{folder}/model.meta")
     times, losses = [], []
-    with tf.Session() as session:
+    with tf.Session(config=config) as session:
         saver.restore(session, f"{folder}/model")
         for tokens in np.load(f"{folder}/batches.npy"):
             losses.append(float(session.run(tf.get_collection("benchmark"), {"tokens:0": tokens})[0]))
@@ -66,6 +69,7 @@ def train(tf, folder):
 
 
 if __name__ == "__main__":
-    import tensorflow
+    import tensorflow.compat.v1 as tensorflow
 
+    tensorflow.disable_v2_behavior()
     {"save": save, "train": train}[sys.argv[1]](tensorflow, *sys.argv[2:])

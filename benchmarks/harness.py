@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import os
 import platform
 import statistics
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +27,7 @@ with open(sys.argv[1], "w") as report:
     print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=report)
 sys.exit(status != 0)
 """
+FULL_PRECISION = {"NVIDIA_TF32_OVERRIDE": "0"}  # as ferry's default; TensorFlow's on a GPU is TF32
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -34,6 +37,7 @@ class Run:
     cpu_seconds: float
     peak_bytes: int  # resident, of the largest process
     stdout: str
+    stderr: str
 
 
 def run(command: Command, env: Mapping[str, str] | None = None) -> Run:
@@ -44,12 +48,35 @@ def run(command: Command, env: Mapping[str, str] | None = None) -> Run:
         if result.returncode:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{(result.stderr or result.stdout)[-4000:]}")
         seconds, cpu_seconds, peak = report.read().split()
-    return Run(float(seconds), float(cpu_seconds), int(peak) * _MAXRSS_UNIT, result.stdout)
+    return Run(float(seconds), float(cpu_seconds), int(peak) * _MAXRSS_UNIT, result.stdout, result.stderr)
 
 
 def in_huge_pages(command: Command, is_on: bool = True) -> Command:
     """With the allocator that the `ferry` command sets for itself, or with glibc's default."""
     return ["env", f"GLIBC_TUNABLES=glibc.malloc.hugetlb={int(is_on)}", *command]
+
+
+def with_xla(command: Command) -> Command:
+    """One of our TensorFlow programs, with TensorFlow's own compiler."""
+    return ["env", "TF_XLA_FLAGS=--tf_xla_cpu_global_jit", *command, "--xla"]
+
+
+@contextlib.contextmanager
+def watching_gpu() -> Iterator[Callable[[float, float], float]]:
+    """Gives a function for afterwards: the share of a span of `time.time()` in which the first GPU ran a kernel."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=timestamp,utilization.gpu", "--format=csv,noheader,nounits"]
+    samples: list[tuple[float, int]] = []
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen([*query, "--loop-ms=100"], stdout=log) as watcher,
+    ):
+        try:
+            yield lambda start, end: statistics.mean(busy / 100 for at, busy in samples if start < at < end)
+        finally:
+            watcher.terminate()
+        log.seek(0)
+        for stamp, busy in csv.reader(log.read().splitlines()[:-1]):
+            samples.append((datetime.strptime(stamp, "%Y/%m/%d %H:%M:%S.%f").timestamp(), int(busy)))
 
 
 def interleave(
@@ -79,6 +106,7 @@ def median(runs: Sequence[Run]) -> Run:
         statistics.median(each.cpu_seconds for each in runs),
         max(each.peak_bytes for each in runs),
         runs[-1].stdout,
+        runs[-1].stderr,
     )
 
 

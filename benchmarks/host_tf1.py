@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import tempfile
 import time
 
 import numpy as np
@@ -28,4 +29,32 @@ with tf.Session() as session:
         "fetching nothing": seconds(lambda: session.run(train, {x: small}), 2000),
         "128 images": seconds(lambda: session.run([loss, train], {x: images}), 20),
     }
+
+
+class Clock(tf.train.SessionRunHook):
+    def begin(self):
+        self.times = []
+
+    def after_run(self, *_):
+        self.times.append(time.perf_counter())
+
+
+def estimator_step(input_fn, steps):
+    def model_fn(features, mode):
+        loss = tf.get_variable("weight", []) * features[0, 0, 0, 0]
+        train = tf.train.GradientDescentOptimizer(1e-3).minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
+
+    clock = Clock()
+    with tempfile.TemporaryDirectory() as folder:
+        tf.estimator.Estimator(model_fn, folder).train(input_fn, [clock], steps)
+    return float(np.median(np.diff(clock.times)))
+
+
+def repeated(shape):
+    return lambda: tf.data.Dataset.from_tensors(tf.ones(shape)).repeat()
+
+
+found["an Estimator's step"] = estimator_step(repeated(small.shape), 1000)
+found["an Estimator's step, 128 images"] = estimator_step(repeated(images.shape), 40)
 print(json.dumps({"seconds": found, "bytes": images.nbytes}))

@@ -1,10 +1,11 @@
 """Five ordinary Session programs for `sessions.py`: `MODEL [--xla]`. They run on TF 1.15, TF 2 and `ferry run`.
 
-The last line is JSON: the median seconds of a step after the first three, and every loss. Weights and data come from
-NumPy, so all runs agree.
+The last line is JSON: the median seconds of a step after the first three, when those ran, and the losses. Weights and
+data come from NumPy, so all runs agree.
 """
 
 import argparse
+import itertools
 import json
 import time
 
@@ -104,6 +105,7 @@ MODELS = {
 parser = argparse.ArgumentParser()
 parser.add_argument("model", choices=MODELS)
 parser.add_argument("--xla", action="store_true", help="TensorFlow's own compiler")
+parser.add_argument("--seconds", type=float, default=0, help="to go on for, after the batches have run once")
 flags = parser.parse_args()
 model, dtype, shape, steps = MODELS[flags.model]
 
@@ -122,7 +124,10 @@ if flags.xla:
 with tf.Session(config=config) as session:
     session.run(tf.global_variables_initializer())
     losses, times = [], []
-    for x, y in zip(xs, ys):
+    for x, y in itertools.cycle(zip(xs, ys)):
         losses.append(float(session.run([loss, train], {inputs: x, labels: y})[0]))
         times.append(time.time())
-print(json.dumps({"step": float(np.median(np.diff(times)[2:])), "losses": losses}))
+        if len(times) >= steps and times[-1] - times[steps - 1] >= flags.seconds:
+            break
+step = float(np.median(np.diff(times)[2:]))
+print(json.dumps({"step": step, "span": [times[2], times[-1]], "losses": losses[:steps]}))
