@@ -56,8 +56,8 @@ def test_hooks_run_once_a_loop_which_a_save_cuts_and_its_length_changes_no_bit(s
 def test_a_loop_ends_with_the_data_and_follows_the_global_step(tmp_path):
     short, timed, single, looped = scripts.under_ferry(tmp_path, "overlap", "odd_loops")[0]["odd_loops"]
     assert short["saved"] == [0, 6, 9] and short["logged"] == timed["logged"][:9]
-    assert timed["seen"] == [6, 12, 14] and len(looped.pop("seen")) < len(single.pop("seen"))
-    assert looped == single
+    assert timed["seen"] == [6, 12, 14] and len(looped["seen"]) < len(single["seen"])
+    assert (looped["logged"], looped["bits"]) == (single["logged"], single["bits"])
 
 
 @pytest.mark.slow

@@ -62,20 +62,25 @@ class Stages:
         self._fetch_variables(call)
         return call.values
 
-    def start(self, call: Call) -> None:
-        """Up to and including its first stage on the device, for which this does not wait."""
+    def start(self, call: Call) -> bool:
+        """Up to and including its first stage on the device. Returns whether that is now under way there."""
         while call.stages:
             stage = call.stages.popleft()
             if isinstance(stage, DeviceStage):
                 self._on_device(stage, call, waits=False)
                 break
             call.values.update(self.on_host(stage, call))
+        return self._is_under_way(call)
+
+    def _is_under_way(self, call: Call) -> bool:
+        under_way = self._under_way  # another thread may settle it
+        return under_way is not None and under_way[0] is call
 
     def settle(self, call: Call) -> None:
         """Wait for its stage on the device, if one is under way. An error is kept in the call."""
-        if self._under_way and self._under_way[0] is call:
+        if self._is_under_way(call):
             with self.variables.lock:
-                if self._under_way and self._under_way[0] is call:
+                if self._is_under_way(call):
                     began = time.monotonic()
                     self._arrived(self._device("finish"))
                     call.times.on_device += time.monotonic() - began

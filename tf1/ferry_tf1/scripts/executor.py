@@ -160,8 +160,7 @@ class Executor:
     def _follow(self, signature: Signature, plan: Plan, values: Values, buffers: Sequence[Any]) -> Values:
         call = self._call(plan, values, buffers)
         stage = next((x for x in plan.stages if isinstance(x, DeviceStage)), None) if plan.readings else None
-        if stage and self._reader.pays(call):
-            self._stages.start(call)
+        if stage and self._reader.pays(call) and self._stages.start(call):
             self._reader.read_ahead(call, stage)
         return self.finish(call)
 

@@ -47,11 +47,12 @@ class Iterations:
         reporter = self._reporter
         step = reporter.step + max(self._stride, 1) * (2 if self._under_way else 1)
         savers = (each for each in reporter.hooks if isinstance(each, tf.train.CheckpointSaverHook))
+        timers = filter(None, (getattr(each, "_timer", None) for each in savers))  # a subclass may have none
         return (
             reporter.must_stop
             or not math.isfinite(reporter.loss)
             or step >= (reporter.last_step or math.inf)
-            or any(each._timer.should_trigger_for_step(step) for each in savers)
+            or any(each.should_trigger_for_step(step) for each in timers)
         )
 
     def _plan(self, ops: Sequence[Any], fed: Values) -> Plan:

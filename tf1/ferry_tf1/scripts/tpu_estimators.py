@@ -10,7 +10,6 @@ import io
 import math
 import os
 import time
-import types
 from typing import Any
 
 import numpy as np
@@ -94,10 +93,6 @@ def _size_the_system(ferry: Link, setup: Setup, system: System) -> None:
 
 def _run_one_step_a_call(leaves_no_trace: bool) -> None:
     module = tpu_estimator
-    module.util_lib = types.SimpleNamespace(**vars(util))
-    around(module.util_lib, "parse_iterations_per_loop")(
-        lambda original, given: original(given) and original(1)
-    )
     around(module._SetEvalIterationsHook, "__init__")(lambda original, self, _: original(self, 1))
     around(module._OutfeedHostCall, "__init__")(lambda original, self, ctx, **_: original(self, ctx))
     module._TPUStopAtStepHook = lambda _, steps, last: tf.train.StopAtStepHook(steps, last)

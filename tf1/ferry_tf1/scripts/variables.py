@@ -95,9 +95,10 @@ class Variables:
                 self._stale.difference_update(part)
 
     def load(self, values: Mapping[str, Any]) -> None:
-        self._settle(list(values))
-        self._host.load({name: np.array(value, self._kind(name)[0]) for name, value in values.items()})
-        self.forget_device(list(values))
+        with self.lock:
+            self._settle(list(values))
+            self._host.load({name: np.array(x, self._kind(name)[0]) for name, x in values.items()})
+            self.forget_device(list(values))
 
     def forget_device(self, names: Sequence[str]) -> None:
         """The host has written these."""
