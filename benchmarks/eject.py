@@ -27,7 +27,7 @@ def train_the_project(folder):
     checkpoints.restore(model, optimizer)
     times = []
     for number, tokens in enumerate(np.load(f"{folder}/batches.npy")):
-        float(train.train_step(model, optimizer, {"tokens": tokens}, jax.random.key(number))["loss"])
+        float(train.train_step(model, optimizer, {"tokens": tokens}, train.key_for(0, number))["loss"])
         times.append(time.time())
     print(json.dumps({"times": times}))
 

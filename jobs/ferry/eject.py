@@ -57,7 +57,7 @@ def eject(job: Job, emit: events.Emit) -> Ejection:
     from ferry.graph import prepare, saves
     from ferry.graph.sources import open_source
     from ferry_graph import engine
-    from ferry_graph.eject.project import with_early_loss
+    from ferry_graph.eject.settling import with_early_loss
 
     out = _check_new(job.out)
     step, feeds = prepare.choose_step(prepare.open_graph(job.run, emit), job.choices, emit, job.data)
@@ -72,7 +72,7 @@ def eject_script(job: ScriptJob, emit: events.Emit) -> Ejection:
     """The project goes on from where the script's first training call began."""
     from ferry.scripts.first_steps import first_steps
     from ferry_graph import engine
-    from ferry_graph.eject.project import with_early_loss
+    from ferry_graph.eject.settling import with_early_loss
 
     out = _check_new(job.out)
     found = first_steps(job.program, STEPS, job.loss, emit)
@@ -128,6 +128,7 @@ def _write(
 ) -> Ejection:
     from ferry.graph import runners
     from ferry.parity.checking import describe_start
+    from ferry_convert.checkpoint import Checkpoint, LazyTensor
     from ferry_parity.port.ejection import Start, write_checked
 
     @contextlib.contextmanager
@@ -136,7 +137,12 @@ def _write(
             yield runners.Tf1Runner(child, steady, variables, 0)
 
     graph = step.graph
-    origin = describe_start(graph.checkpoint, number, False) if graph.checkpoint else graph.path.name
-    return write_checked(
-        Start(step, dict(state), number, origin), batches, pipeline, out, on_tensorflow, emit
+    held = (
+        state
+        if isinstance(state, Checkpoint)
+        else Checkpoint(
+            graph.path, "tf1", {name: LazyTensor(x.shape, x.dtype, x.view) for name, x in state.items()}
+        )
     )
+    origin = describe_start(graph.checkpoint, number, False) if graph.checkpoint else graph.path.name
+    return write_checked(Start(step, held, number, origin), batches, pipeline, out, on_tensorflow, emit)

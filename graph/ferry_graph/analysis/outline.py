@@ -19,7 +19,10 @@ from ferry_graph.analysis import model
 from ferry_graph.analysis.model import layers, patterns, terms
 from ferry_graph.analysis.model.lifting import Lifter
 from ferry_graph.analysis.model.recipe import Reader
-from ferry_graph.analysis.model.terms import Size, Term
+from ferry_graph.analysis.model.sizes import (
+    Size,
+)
+from ferry_graph.analysis.model.terms import Term
 from ferry_graph.analysis.model.updates import Unrecognized
 from ferry_graph.analysis.step import some_step
 from ferry_graph.graph import Graph, node_name
@@ -102,11 +105,10 @@ def outline(graph: Graph) -> Outline:
         step, choices = some_step(graph)
         ends = list(choices["loss"].choices) or ends if "loss" in choices else [step.loss]
         optimizers = [_settings(each.name, each.settings) for each in step.optimizers]
-        with contextlib.suppress(Unrecognized):  # as with two networks that train in turns
+        with contextlib.suppress(Unrecognized):
             reader = Reader(replace(step, constants={**modes, **step.constants}), None)
-            ends = reader.losses()[0]
+            ends = [tensor for objective in reader.losses()[0] for tensor in objective]
             found = model.find_model(reader.lift, ends, step.nodes)
-            recipe = reader.recipe(found, any_calls=True)
             optimizers = [
                 _settings(each.name, each.settings)
                 + (
@@ -114,6 +116,7 @@ def outline(graph: Graph) -> Outline:
                     if len(chosen) < len(recipe.updates)
                     else ""
                 )
+                for recipe in reader.recipes(found, any_calls=True)
                 for each, chosen in recipe.stages.items()
             ]
     found = found or model.find_model(Lifter(graph, model.given(modes)), ends, list(graph.nodes.values()))

@@ -9,7 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ferry_graph.analysis.model import layers, terms
-from ferry_graph.analysis.model.terms import Size, Term, is_one, same
+from ferry_graph.analysis.model.sizes import (
+    Size,
+    is_one,
+    same,
+)
+from ferry_graph.analysis.model.terms import Term
 
 CHOICE, COMPARISON, OR, AND, SUM, PRODUCT, SIGN, POWER, ATOM = range(9)  # how tightly an expression binds
 
@@ -39,6 +44,7 @@ _FUNCTIONS = {
     "erf": "jax.lax.erf",
     "stop_gradient": "jax.lax.stop_gradient",
     "cross_entropy": "optax.softmax_cross_entropy",
+    "tf_cross_entropy": "tf_cross_entropy",
     "sparse_cross_entropy": "optax.softmax_cross_entropy_with_integer_labels",
     "sigmoid_cross_entropy": "optax.sigmoid_binary_cross_entropy",
     "div_no_nan": "divide_no_nan",
@@ -139,9 +145,12 @@ def render(term: Term, scope: Scope) -> Expression:
         return Expression(_reduction(term, scope))
     if term.op in _FUNCTIONS or term.op in terms.ELEMENTWISE:
         return Expression(_call(_FUNCTIONS.get(term.op, f"jnp.{term.op}"), term.args, scope))
-    why = f": {term['why']}" if term.attrs.get("why") else ""
+    if term.op in ("positions", "selected"):
+        raise Unwritable(
+            f"selects rows by a mask at {term.name}, and does more with them than sum or average them"
+        )
     raise Unwritable(
-        f"has {term.attrs.get('type', term.op)} at {term.name}, which ferry cannot write in Flax{why}"
+        f"has {term.attrs.get('type', term.op)} at {term.name}, which ferry cannot write in Flax"
     )
 
 
@@ -251,6 +260,11 @@ def _pick(term: Term, scope: Scope) -> str:
     return f"{x.within(ATOM)}[{', '.join(place.text for place in places)}]"
 
 
+def _put(term: Term, scope: Scope) -> str:
+    x, values, *places = map(scope.value, term.args)
+    return f"{x.within(ATOM)}.at[{', '.join(place.text for place in places)}].{term['how']}({values.text})"
+
+
 def _broadcast(term: Term, scope: Scope) -> str:
     (x,) = term.args
     if x.number not in (0, 1):
@@ -334,11 +348,14 @@ def _layer(term: Term, scope: Scope) -> str:
 
 
 def _read(term: Term, scope: Scope) -> str:
-    role = "" if isinstance(term["layer"], layers.Parameter) else f".{term['role']}"
-    return f"{scope.holder(term['layer'])}{role}[...]"
+    return ".".join([scope.holder(term["layer"]), *term["layer"].path(term["role"])]) + "[...]"
 
 
 def _random(term: Term, scope: Scope) -> str:
+    if term["kind"] == "candidates":
+        return (
+            f"sample_candidates({scope.holder(NOISE)}(), {scope.value(term.args[0]).text}, {term.shape[0]})"
+        )
     limits = "-2.0, 2.0, " if term["kind"] == "truncated_normal" else ""
     return f"jax.random.{term['kind']}({scope.holder(NOISE)}(), {limits}shape={_shape(term, scope)})"
 
@@ -373,14 +390,15 @@ _SPECIAL: dict[str, Callable[[Term, Scope], Expression | str]] = {
     "arange": _arange,
     "one_hot": lambda term, scope: f"nnx.one_hot({scope.value(term.args[0]).text}, {scope.features(term)})",
     "triangle": lambda term, scope: _call("jnp.tril" if term["lower"] else "jnp.triu", term.args, scope),
-    "cumsum": lambda term, scope: _call("jax.lax.cumsum", term.args, scope, **term.attrs),
+    "call": lambda term, scope: _call(
+        term["function"], term.args, scope, *term["literals"], **term["keywords"]
+    ),
+    "put": _put,
     "argmax": lambda term, scope: _method(term, "argmax", scope, **term.attrs),
     "argmin": lambda term, scope: _method(term, "argmin", scope, **term.attrs),
     "segment_sum": lambda term, scope: _call("jax.ops.segment_sum", term.args, scope, term.shape[0]),
     "l2_loss": lambda term, scope: _call("optax.l2_loss", term.args, scope) + ".sum()",
     "penalty": lambda term, scope: f"{term['function']}(model)",
-    "resize": lambda term, scope: _call("jax.image.resize", term.args, scope, term.shape, **term.attrs),
-    "local_response_norm": lambda term, scope: _call("local_response_norm", term.args, scope, **term.attrs),
     "max_pool": _pool,
     "avg_pool": _pool,
     "conv": _conv,

@@ -10,7 +10,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ferry_graph.analysis.model import layers, terms
-from ferry_graph.analysis.model.terms import Size, Term
+from ferry_graph.analysis.model.sizes import (
+    Size,
+    same,
+)
+from ferry_graph.analysis.model.terms import Term
 from ferry_graph.eject import expressions, names
 from ferry_graph.eject.expressions import Expression, Unwritable
 from ferry_graph.eject.structure import INLINE, Block, Op, Repeat, Scan, Statement
@@ -74,7 +78,7 @@ class Function:
                 (name, term, at)
                 for term, name in self._given.items()
                 for at, x in enumerate(term.shape)
-                if terms.same(x, size)
+                if same(x, size)
             )
             if not (place := next(places, None)):
                 if not size.args:
@@ -193,7 +197,8 @@ class Function:
         if "cross_entropy" in term.behind("sum", "mean", "mul", "reshape").op and term.shape:
             return ["losses"]
         if term.sources == {"step"}:
-            return ["count" if term.behind("cast").dtype.kind == "i" else "rate"]
+            is_count = term.behind("cast", "add").dtype.kind == "i"
+            return ["count" if is_count else "rate"]
         if term.is_activation and term.shape:
             return ["x", *([own] if lifetime > 2 else []), "y", "z", own, "h"]
         inherited = [
@@ -206,6 +211,8 @@ class Function:
             return ["table"]
         if term.is_activation:
             return [*(f"{scope}_loss" for scope in scopes[:1] if "loss" not in scope and scope), "loss"]
+        if term.op == "item" and (whole := self._given.get(term.behind("item", "split"))):
+            return [f"{names.snake(whole.removeprefix('batch'))}{term['at'] + 1}"]
         return [own, *filter(str.isidentifier, inherited[:1]), "scale" if not term.shape else "value"]
 
     def _repeat(self, repeat: Repeat, live: set[str]) -> list[str]:
@@ -237,7 +244,10 @@ class Function:
         self._live = {self._names[each] for each in _closed_over(scan) if each in self._names}
         given: dict[Term, str] = {}
         for each in (*states, *stepped):
-            wishes = {"time": ["t"], "row": ["x", "y"], "carry": [self._hints.names.get(each, "h")]}[each.op]
+            usual = "done" if each.dtype == terms.BOOL else "h"
+            wishes = {"time": ["t"], "row": ["x", "y"], "carry": [self._hints.names.get(each, usual)]}[
+                each.op
+            ]
             given[each] = names.first_free(wishes, self._taken({*self._live, *given.values()}))
 
         def packed(parts: Sequence[str]) -> str:

@@ -2,35 +2,62 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from ferry_graph.analysis.model import layers, patterns, rewriting, terms
 from ferry_graph.analysis.model.layers import layer_of
 from ferry_graph.analysis.model.terms import Term
 from ferry_graph.analysis.step import Step
 from ferry_graph.eject import expressions, names
+from ferry_graph.eject.classes import Reach
 from ferry_graph.eject.functions import Function, Hints
-from ferry_graph.eject.modules import Modules, Reach
+from ferry_graph.eject.modules import Modules
 from ferry_graph.eject.structure import Block, Builder
 from ferry_graph.eject.training import source
 from ferry_graph.inputs import Input
 
-_LOSSES = ("cross_entropy", "sparse_cross_entropy", "sigmoid_cross_entropy")
+_LOSSES = ("cross_entropy", "tf_cross_entropy", "sparse_cross_entropy", "sigmoid_cross_entropy")
 PENALTIES = {"l2_loss": "optax.l2_loss(w)", "square": "jnp.square(w)", "abs": "jnp.abs(w)"}
+_UNTELLING = ("dense", "loss", "logits", "einsum", "while", "cond", "")  # scopes
 _UNNAMED_INPUT = re.compile(
     r"placeholder|iterator_get_next|dequeue|input|(.*_)?queue_dequeue.*|batch|shuffle_batch"
 )
 
 
-def scalars(results: Sequence[Term]) -> tuple[Term, Term]:
-    """What is differentiated, and what is reported. Of a loss for each example, that is the sum and the mean."""
-    *parts, reported = results
-    total, *others = (terms.reduce("sum", part, range(part.rank)) for part in parts)
-    for other in others:
-        total = terms.elementwise("add", total, other)
-    return total, terms.reduce("mean", reported, range(reported.rank))
+def scalars(results: Sequence[Term], counts: Sequence[int]) -> list[Term]:
+    """Each turn's objective, from so many of the results, and then the loss that is reported.
+
+    Of a loss for each example, those are the sum and the mean.
+    """
+    sums = iter(terms.reduce("sum", part, range(part.rank)) for part in results)
+    add = functools.partial(terms.elementwise, "add")
+    objectives = [functools.reduce(add, itertools.islice(sums, count)) for count in counts]
+    return [*objectives, terms.reduce("mean", results[-1], range(results[-1].rank))]
+
+
+def with_tensorflows_gradients(results: Sequence[Term], fed: Mapping[str, Any]) -> list[Term]:
+    """Its fused cross entropy takes each row of labels to sum to 1. Where those of `fed` do not, that shows."""
+
+    def rule(term: Term) -> Term | None:
+        if term.op != "cross_entropy" or "fused" not in term.attrs:
+            return None
+        labels = term.args[1]
+        given = {x: fed[x["input"].name] for x in terms.walk([labels]) if x.op == "input"}
+        sums = np.atleast_1d(patterns.value(labels, given)).sum(-1)
+        return (
+            terms.make("tf_cross_entropy", term.args, term.shape, term.dtype)
+            if (abs(sums - 1) > 1e-5).any()
+            else None
+        )
+
+    return rewriting.rewrite_largest(results, [rule])
 
 
 def with_penalties(results: Sequence[Term]) -> tuple[list[Term], dict[str, tuple[str, list[str]]]]:
@@ -86,7 +113,8 @@ def model_part(ordered: Sequence[Term], stored: Sequence[Term]) -> list[Term]:
     ends += [
         x
         for x in ordered
-        if x.is_activation and any(arg.sources == {"weight"} and arg.shape for arg in x.args)
+        if x.is_activation
+        and any(arg.sources == {"weight"} and (arg.shape or x.shape or arg.op == "read") for arg in x.args)
     ]
     inside = set(terms.walk([*ends, *stored]))
     users = terms.users(ordered)
@@ -100,10 +128,8 @@ def model_part(ordered: Sequence[Term], stored: Sequence[Term]) -> list[Term]:
         is_residual = (
             term.op == "add" and term.rank > 1 and all(x in inside and x.is_activation for x in term.args)
         )
-        if is_residual or (
-            follows
-            and (term.op == "item" or (len(users[term.args[0]]) == 1 and (is_squeeze or layer_of(term))))
-        ):
+        is_end = follows and len(users[term.args[0]]) == 1 and (is_squeeze or layer_of(term))
+        if is_residual or is_end or (term.op == "item" and term.args[0] in inside):
             inside.add(term)
     return [term for term in ordered if term in inside and term.op not in ("input", "step")]
 
@@ -153,26 +179,37 @@ def value_names(ordered: Sequence[Term], outputs: Sequence[Term], fed: Mapping[T
                 for old, new in zip(term.args[:count], term.args[count:], strict=False)
                 if old in found and new not in found
             }
+        elif term.op == "item" and term.args[0].op == "random":
+            found |= {term: ("sampled", "expected")[term["at"]], term.args[0].args[0]: "chances"}
         elif term.op == "sum" and term.dtype.kind == "i" and term.rank == 1:
             found[term] = "lengths"
+    return Hints(found | _output_names(ordered, outputs, fed), insist)
+
+
+def _output_names(
+    ordered: Sequence[Term], outputs: Sequence[Term], fed: Mapping[Term, str]
+) -> dict[Term, str]:
+    """Outputs of one kind are told apart by their scopes, or by an input that only one follows from, or by numbers."""
     scored = {
         x.args[0].behind("index", "reshape") for x in ordered if x.op in (*_LOSSES, "softmax", "log_softmax")
     }
-    for term in outputs:
-        is_logits = term.behind("reshape") in scored
-        scopes = [names.stem(part) for part in term.name.split("/")[-2::-1]]
-        own = next((scope for scope in scopes if scope not in ("dense", "loss", "einsum", "")), "")
-        found[term] = (
-            (f"{own}_logits".lstrip("_") if len(scored) > 1 else "logits")
-            if is_logits
-            else own
-            if outputs[1:] and own
-            else "outputs"
-        )
-    return Hints(found, insist)
+    kinds = {term: "logits" if term.behind("reshape") in scored else "outputs" for term in outputs}
+    found = dict(kinds)
+    for kind in ("logits", "outputs"):
+        alike = [term for term in outputs if kinds[term] == kind]
+        scopes = [[names.stem(part) for part in term.name.split("/")[-2::-1]] for term in alike]
+        words = [
+            [*(x for x in own if x not in _UNTELLING), *(fed[x] for x in terms.walk([term]) if x in fed)]
+            for term, own in zip(alike, scopes, strict=True)
+        ]
+        for at, (term, own) in enumerate(zip(alike, words, strict=True) if alike[1:] else (), 1):
+            telling = next((x for x in own if sum(x in other for other in words) == 1), None)
+            found[term] = f"{telling}_{kind}" if telling else f"{kind}{at}"
+    return found
 
 
 def loss_function(
+    name: str,
     results: Sequence[Term],
     root: Block,
     modules: Modules,
@@ -191,4 +228,4 @@ def loss_function(
         lines.insert(0, '"""What is minimized, and what is reported."""')
     returned = "tuple[jax.Array, jax.Array]" if results[1:] else "jax.Array"
     mode = ", train: bool = True" if any(re.search(r"\btrain\b", line) for line in lines) else ""
-    return source(f"def loss_fn(model: Model, batch: Batch{mode}) -> {returned}:", lines)
+    return source(f"def {name}(model: Model, batch: Batch{mode}) -> {returned}:", lines)

@@ -1,17 +1,16 @@
-"""model.py: a class for each form of block, the path of each layer, and a config."""
+"""The model's modules: a class for each form of block, the path of each layer, and what its constructor is given."""
 
 from __future__ import annotations
 
 import statistics
-import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ferry_graph.analysis.model import layers
-from ferry_graph.analysis.model.terms import Size, Term
+from ferry_graph.analysis.model.terms import Term
 from ferry_graph.eject import expressions, names, naming
-from ferry_graph.eject.functions import Function, Hints
+from ferry_graph.eject.functions import Hints
 from ferry_graph.eject.settings import Constructor, Fields, Setting
 from ferry_graph.eject.structure import Block, Compound, Repeat, Statement, inline_args
 
@@ -54,13 +53,6 @@ def _holders(statements: Sequence[Statement]) -> Iterator[Any]:
             yield from filter(None, map(expressions.holder_of, terms))
 
 
-def _takes_mode(block: Block) -> bool:
-    used = (each for term in block.terms for each in (term, *term.args))
-    return any(each.op == "train" for each in used) or any(
-        expressions.takes_mode(x.attrs.get("layer")) for x in block.terms
-    )
-
-
 class Modules:
     """`extra` are the layers that only the loss uses, which the model holds too."""
 
@@ -72,10 +64,10 @@ class Modules:
         hints: Hints,
         counts_rows: Collection[str],
     ) -> None:
-        self._fields, self._hints, self._counts_rows = fields, hints, counts_rows
+        self.fields, self.hints, self._counts_rows = fields, hints, counts_rows
         self._owners: dict[Any, tuple[Instance, Any]] = {}  # for each layer, and each block by its layers
         self._instances: dict[Statement, Instance] = {}
-        self._classes: dict[Instance, Class] = {}
+        self.class_of: dict[Instance, Class] = {}
         self.factories: dict[str, str] = {}  # for each call of a norm that is made often, a function's name
         self.root = self._place(root, (), extra)
         self.classes = self._classify()
@@ -137,7 +129,7 @@ class Modules:
             own = [holder in instance.attributes for holder in dict.fromkeys(_holders(instance.block.body))]
             each = found.setdefault((instance.block.form, *inner, *own, instance is self.root), Class([]))
             each.instances.append(instance)
-            self._classes[instance] = each
+            self.class_of[instance] = each
             return each
 
         visit(self.root)
@@ -146,7 +138,7 @@ class Modules:
     def _class_name(self, own: Class) -> str:
         first = own.instances[0]
         parts = [
-            self._classes[first.children[x][0]].name if x in first.children else "" for x in first.attributes
+            self.class_of[first.children[x][0]].name if x in first.children else "" for x in first.attributes
         ]
         rivals = [
             x.attributes
@@ -160,7 +152,7 @@ class Modules:
             rivals,
         )
         # An encoder's blocks and a decoder's are told apart by what holds them.
-        outer = [x.block.kind for x in self._classes if any(first in each for each in x.children.values())]
+        outer = [x.block.kind for x in self.class_of if any(first in each for each in x.children.values())]
         wishes[:0] = [
             kind + first.block.kind for kind in outer if rivals and kind.endswith(("Encoder", "Decoder"))
         ]
@@ -168,13 +160,13 @@ class Modules:
 
     def _constructor(self, instance: Instance, holder: Any) -> Constructor:
         if holder not in instance.children:
-            return self._fields.constructor(holder, self._counts_rows)
+            return self.fields.constructor(holder, self._counts_rows)
         members = instance.children[holder]
-        inner = self._classes[members[0]]
+        inner = self.class_of[members[0]]
         for name, setting in members[0].arguments.items():
-            self._fields.join([x.arguments[name].key for x in members] if setting.key is not None else [None])
+            self.fields.join([x.arguments[name].key for x in members] if setting.key is not None else [None])
         call = f"{inner.name}({'config, ' if inner.takes_config else ''}{{}}, rngs=rngs)"
-        settings = _in_order(members[0].arguments)
+        settings = in_order(members[0].arguments)
         if isinstance(holder, Repeat):
             settings.append(Setting("depth", len(holder.body), (holder, "depth")))
         return Constructor(call, settings)
@@ -189,14 +181,14 @@ class Modules:
                 first = column[0]
                 # Equal numbers are one parameter only if they are the same size, or the same setting.
                 values = tuple(
-                    (repr(x.value), x.name if x.key is None else self._fields.root(x.key)) for x in column
+                    (repr(x.value), x.name if x.key is None else self.fields.root(x.key)) for x in column
                 )
                 keys = [setting.key for setting in column]
                 if len({repr(setting.value) for setting in column}) == 1:
                     if None in keys or len({setting.times for setting in column}) > 1:
                         first = replace(first, key=None)
                     else:
-                        self._fields.join(keys)
+                        self.fields.join(keys)
                     settings.append((first, None))
                     own.takes_config |= first.key is not None
                     continue
@@ -222,7 +214,7 @@ class Modules:
                         ),
                     )
                     if None not in (held.key, setting.key) and held.times == setting.times:
-                        self._fields.join([held.key, setting.key])
+                        self.fields.join([held.key, setting.key])
                 settings.append((first, parameters[values]))
             own.takes_config |= "(config, " in calls[0].template
             found.append((calls[0].template, settings))
@@ -242,9 +234,9 @@ class Modules:
             if isinstance(holder, Repeat):
                 *settings, (depth, parameter) = settings
                 coder = [part for part in self._names(first.path) if part in ("encoder", "decoder")]
-                count = parameter or self._fields.text(replace(depth, name=name), "_".join(["num", *coder]))
+                count = parameter or self.fields.text(replace(depth, name=name), "_".join(["num", *coder]))
             texts = [
-                (setting, parameter or self._fields.text(setting, place))
+                (setting, parameter or self.fields.text(setting, place))
                 for setting, parameter in settings
                 if parameter or setting.value != setting.default
             ]
@@ -269,78 +261,12 @@ class Modules:
             init.append(f"self.{name} = {call}")
         return init
 
-    def definitions(self) -> list[str]:
-        """The functions that make norms, and the classes."""
-        head = "def {}(config: Config, features: int, *, rngs: nnx.Rngs) -> {}:\n    return {}"
-        factories = [head.format(name, call.partition("(")[0], call) for call, name in self.factories.items()]
-        return [*factories, *map(self._class_source, self.classes)]
-
-    def _class_source(self, own: Class) -> str:
-        first = own.instances[0]
-        call, head = (
-            self._call_lines(first),
-            ["self", *(["config: Config"] if own.takes_config or first is self.root else [])],
-        )
-        for setting in _in_order(first.arguments):
-            head += [] if setting.positional or "*" in head else ["*"]
-            default = f" = {own.defaults[setting.name]!r}" if setting.name in own.defaults else ""
-            head.append(f"{setting.name}: {_annotation(setting.value)}{default}")
-        head += [*([] if "*" in head else ["*"]), "rngs: nnx.Rngs"]
-        init = [*(["self.config = config"] if own.keeps_config else []), *own.init]
-        lines = [
-            f"def __init__({', '.join(head)}):",
-            *(f"    {line}" for line in init or ["pass"]),
-            "",
-            *call,
-        ]
-        return "\n".join([f"class {own.name}(nnx.Module):", *(f"    {line}" for line in lines)])
-
-    def _call_lines(self, instance: Instance) -> list[str]:
-        block, given = instance.block, dict[Term, str]()
-        for term in block.inputs:
-            is_residual = (
-                any(each.op == "add" and term in each.args for each in block.terms) and "x" in given.values()
-            )
-            wishes = (
-                ["x", "residual" if is_residual else "y", "context"]
-                if term.dtype.kind == "f"
-                else ["mask" if term.dtype.kind == "b" else "inputs"]
-            )
-            # Only the first of a class's instances may be given an input itself.
-            is_always = all(
-                not each.block.inputs[len(given)].is_activation for each in self._classes[instance].instances
-            )
-            hint = self._hints.names.get(term) if is_always else None
-            given[term] = names.first_free([hint] if hint else wishes, given.values())
-        scope = Reach(self, instance, given.values())
-        head = [
-            "self",
-            *(f"{name}: jax.Array" for name in given.values()),
-            *(f"{name}: nnx.Module" for name in scope.parameters.values()),
-        ]
-        head += ["*", "train: bool"] if _takes_mode(block) else []
-        returned = (
-            "jax.Array"
-            if len(block.outputs) == 1
-            else f"tuple[{', '.join(['jax.Array'] * len(block.outputs))}]"
-        )
-        body = Function(given, scope, self._hints).lines(block.body, block.outputs, stores=block.stores)
-        if instance is self.root:
-            takes, gives = (
-                ", ".join(f"{self._hints.names[x]} {_shown(x.shape)}" for x in each)
-                for each in (block.inputs, block.outputs)
-            )
-            body.insert(
-                0, textwrap.fill(f'"""Takes {takes}. Returns {gives}."""', 108, subsequent_indent=" " * 8)
-            )
-        return [f"def __call__({', '.join(head)}) -> {returned}:", *(f"    {line}" for line in body)]
-
     def _names(self, path: Path) -> list[str]:
         """A path's attributes by name. In it, a whole number is an attribute's place, and a text a list's index."""
         instance, found, steps = self.root, [], list(path)
         while steps:
             at = int(steps.pop(0))
-            found.append(self._classes[instance].attributes[at])
+            found.append(self.class_of[instance].attributes[at])
             index = steps.pop(0) if steps and isinstance(steps[0], str) else None
             found += [] if index is None else [str(index)]
             instance = instance.children.get(instance.attributes[at], [instance])[int(index or 0)]
@@ -355,8 +281,8 @@ class Modules:
         return self._names((*owner.path, owner.attributes.index(held)))[len(self._names(start.path)) :]
 
     def field_for(self, instance: Instance, term: Term) -> str | None:
-        own = self._classes[instance]
-        name = self._fields.field(term) if own.takes_config or instance is self.root else None
+        own = self.class_of[instance]
+        name = self.fields.field(term) if own.takes_config or instance is self.root else None
         own.keeps_config |= name is not None
         return name
 
@@ -369,68 +295,11 @@ class Modules:
         for layer in (each for each in self._owners if isinstance(each, layers.Layer)):
             path = self.path_of(layer) or []
             for role, weight in layer.weights.items():
-                inner = (
-                    []
-                    if isinstance(layer, layers.Parameter)
-                    else ["gates", role]
-                    if isinstance(layer, layers.LSTMCell)
-                    else [role]
-                )
-                found["/".join([*path, *inner])] = weight
+                found["/".join([*path, *layer.path(role)])] = weight
         return found
 
 
-class Reach:
-    """How one function names modules: from `self`, or as its own parameters."""
-
-    def __init__(
-        self, modules: Modules, instance: Instance, taken: Collection[str] = (), own: str = "self"
-    ) -> None:
-        self._modules, self._instance, self._own = modules, instance, own
-        self.parameters: dict[Any, str] = {}
-        for holder in instance.foreign:
-            last = [part for part in modules.path_of(holder) or () if not part.isdigit()][-1]
-            self.parameters[holder] = names.first_free([last], {*taken, *self.parameters.values(), "x", "y"})
-
-    def path(self, holder: Any) -> str:
-        if holder in self.parameters:
-            return self.parameters[holder]
-        parts = (
-            [] if holder in (None, self._instance.block) else self._modules.path_of(holder, self._instance)
-        )
-        return self._own + "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in parts or ())
-
-    def extras(self, block: Block) -> list[str]:
-        passed = map(self.path, self._modules.instance_of(block).foreign)
-        return [*passed, *(["train=train"] if _takes_mode(block) else [])]
-
-    def field(self, term: Term) -> str | None:
-        name = self._modules.field_for(self._instance, term)
-        return name and f"{self._own}.config.{name}"
-
-    def depth(self, repeat: Repeat) -> str:
-        return f"{self.path(repeat)}_count" if repeat in self._instance.attributes else str(len(repeat.body))
-
-
-def _shown(shape: Sequence[int]) -> str:
-    sizes = [
-        "batch" if at == 0 and isinstance(x, Size) else "any" if isinstance(x, Size) else str(x)
-        for at, x in enumerate(shape)
-    ]
-    return f"[{', '.join(sizes)}]"
-
-
-def _in_order(arguments: Mapping[str, Setting]) -> list[Setting]:
+def in_order(arguments: Mapping[str, Setting]) -> list[Setting]:
     return sorted(
         arguments.values(), key=lambda each: _IN_ORDER.index(each.name) if each.positional else len(_IN_ORDER)
-    )
-
-
-def _annotation(value: Any) -> str:
-    return (
-        "tuple[int, ...]"
-        if isinstance(value, tuple) and isinstance(value[0], int)
-        else "str | tuple"
-        if isinstance(value, str | tuple)
-        else type(value).__name__
     )

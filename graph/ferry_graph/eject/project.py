@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import re
 import string
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
@@ -13,21 +14,26 @@ from typing import Any
 import numpy as np
 
 from ferry_core.errors import UserError
-from ferry_graph.analysis import dropout
-from ferry_graph.analysis.model import find_model, layers, terms
+from ferry_graph import opsets
+from ferry_graph.analysis.model import Model, find_model, layers, terms
 from ferry_graph.analysis.model.layers import layer_of
 from ferry_graph.analysis.model.recipe import Reader, Recipe
-from ferry_graph.analysis.model.terms import Size, Term
+from ferry_graph.analysis.model.sizes import (
+    Size,
+)
+from ferry_graph.analysis.model.terms import Term
 from ferry_graph.analysis.model.updates import Unrecognized
+from ferry_graph.analysis.optimizers import written
 from ferry_graph.analysis.step import Step
-from ferry_graph.eject import expressions, losses, names
+from ferry_graph.eject import classes, expressions, losses, names, settling, stepping
 from ferry_graph.eject.expressions import Unwritable
-from ferry_graph.eject.modules import Modules, Reach
+from ferry_graph.eject.functions import Hints
+from ferry_graph.eject.modules import Modules
 from ferry_graph.eject.settings import Fields
-from ferry_graph.eject.structure import Builder
-from ferry_graph.eject.training import Training, source
-from ferry_graph.graph import Node, tensor_name
-from ferry_graph.inputs import Input, find_inputs
+from ferry_graph.eject.structure import Block, Builder
+from ferry_graph.eject.training import Functions, Training, source, terms_of
+from ferry_graph.graph import Node
+from ferry_graph.inputs import Input
 from ferry_graph.runner import Batch
 
 # The ops of a pipeline that only reads, parses, shuffles and batches tf.Examples.
@@ -36,6 +42,7 @@ _PLAIN_PIPELINE = re.compile(
     r"|MapAndBatch|Batch|Prefetch|Optimize|Model|ParseExample|Shard)Dataset(V2)?|.*Iterator.*|Parse(Single)?Example"
     r"|Const|Identity|Cast|Reshape|Squeeze|ExpandDims|_Arg|NoOp|Equal|LogicalAnd|Select|Maximum|Shape|StridedSlice"
 )
+_DRAWS = {"candidates": ("exponential", "poisson")}  # the functions of jax.random behind a kind of noise
 _MODEL_HEAD = '''"""{summary}"""
 
 import math
@@ -43,6 +50,7 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 '''
@@ -51,12 +59,19 @@ from flax import nnx
 @dataclass(frozen=True)
 class Project:
     files: Mapping[str, str]
-    loss: str  # the graph's tensor that `loss_fn` reports
+    loss: str  # the graph's tensor that is reported
     inputs: Mapping[str, Input]  # by the project's names
     shapes: Mapping[str, tuple[int | None, ...]]  # of each input, with None where the project takes any size
     weights: Mapping[str, layers.Weight]  # by their paths in the model
     constants: Mapping[str, np.ndarray]  # the graph's large constants, which are among the weights
-    recipe: Recipe
+    calls: Mapping[str, int]  # how many of the step's calls read each input
+    recipes: Mapping[str, Recipe]  # by the names of their turns, or by "" if there is one
+    loss_fn: str  # the function that reports the loss
+    left_out: Sequence[str]  # variables that the step writes, and that training does not read
+    racing: Sequence[
+        str
+    ]  # statistics that one call moves several times, in an order that TensorFlow leaves open
+    has_true_gradients: bool  # which TensorFlow's cross entropy may lack
     has_dropout: bool
     noise: Sequence[str]  # the kinds of random numbers that the model draws, besides dropout's
     reads_records: bool
@@ -97,44 +112,6 @@ def _with_helpers(definitions: Sequence[str]) -> list[str]:
     return [code for code in known.values() if code in used]
 
 
-def with_early_loss(step: Step) -> Step:
-    """Where a step's last call only applies accumulated gradients, the loss is that of the call before it."""
-    graph, calls = step.graph, list(step.calls)
-    at = next(at for at, call in enumerate(calls) if step.loss in call.fetches)
-    if (
-        at
-        and calls[at].inputs
-        and calls[at - 1].inputs
-        and not find_inputs(graph, calls[at].targets, step.constants)
-    ):
-        calls[at - 1] = replace(calls[at - 1], fetches=(*calls[at - 1].fetches, step.loss))
-        calls[at] = replace(
-            calls[at], fetches=tuple(x for x in calls[at].fetches if x != step.loss), inputs=()
-        )
-    return replace(step, calls=tuple(calls))
-
-
-def with_settings(step: Step, batches: Sequence[Batch]) -> tuple[Step, list[Batch]]:
-    """A flag or a rate of dropout that all batches have alike is a setting, and no input."""
-    graph = step.graph
-    rates = {dropout.setting(graph, each.level) for each in dropout.find(graph, step.nodes)}
-    dealt = [
-        {name: np.asarray(x) for feeds in step.feeds(batch) for name, x in feeds.items()} for batch in batches
-    ]
-    found = {
-        name: value
-        for name, value in dealt[0].items()
-        if not value.shape
-        and (name in rates or value.dtype == terms.BOOL)
-        and all(each[name] == value for each in dealt)
-    }
-    calls = tuple(
-        replace(call, inputs=tuple(x for x in call.inputs if x.name not in found)) for call in step.calls
-    )
-    others = [{key: x for key, x in batch.items() if tensor_name(key) not in found} for batch in batches]
-    return replace(step, calls=calls, constants={**step.constants, **found}), list(others)
-
-
 def write(
     step: Step,
     number: int,
@@ -143,130 +120,193 @@ def write(
     pipeline: Sequence[Node] = (),
 ) -> Project:
     """`batch` is an example of what it is fed, and `pipeline` the nodes that made that, with their functions'."""
-    graph, fed = step.graph, {name: x for feeds in step.feeds(batch) for name, x in feeds.items()}
-    shapes = {
-        name: np.shape(x)[graph.shards > 1 and graph.node(name).replicated :] for name, x in fed.items()
-    }
+    example = settling.one_call(step, batch)
     try:
-        return _write(step, Reader(step, number, shapes, state), pipeline)
+        reader = Reader(step, number, {name: x.shape for name, x in example.items()}, state)
+        return _write(step, reader, example, pipeline)
     except (Unrecognized, Unwritable) as error:
         hint = "`ferry graph train` can still train it, and `ferry parity port` checks a port of your own"
         raise UserError(str(error), step.graph.path, hint=hint) from None
 
 
-def _write(step: Step, reader: Reader, pipeline: Sequence[Node]) -> Project:
-    parts, reported = reader.losses()
-    model = find_model(reader.lift, [*parts, reported], step.nodes)
+def _write(step: Step, reader: Reader, example: Batch, pipeline: Sequence[Node]) -> Project:
+    objectives, reported = reader.losses()
+    model = find_model(reader.lift, [*(x for each in objectives for x in each), reported], step.nodes)
     _refuse_unknown([*model.results, *model.states.values()])
-    recipe = reader.recipe(model)
-    objective, loss = losses.scalars(model.results)
-    wanted = [objective] if objective is loss else [objective, loss]
-    roots, penalties = losses.with_penalties([*wanted, *model.states.values()])
-    results, stored = roots[: len(wanted)], roots[len(wanted) :]
-
-    ordered = terms.walk(roots)
-    rates = [x for each in recipe.stages for _, x in each.pairs if isinstance(x, Term)]
+    recipes = _named(reader.recipes(model))
+    scalars = losses.scalars(model.results, list(map(len, objectives)))
+    roots = losses.with_tensorflows_gradients([*scalars, *model.states.values()], example)
+    roots, penalties = losses.with_penalties(roots)
+    *minimized, loss = roots[: len(scalars)]
+    ordered, rates = terms.walk(roots), [x for each in recipes.values() for x in terms_of(each)]
     fed = losses.input_names([*roots, *rates], step)
     keys = {term: f'batch["{name}"]' for term, name in fed.items()}
-    inside = losses.model_part(ordered, stored)
-    users = terms.users(ordered)
-    outputs = [
-        x for x in inside if x.is_activation and (x in results or not set(inside).issuperset(users[x]))
+    root, modules, hints = _modules(
+        model, roots, fed, [x for each in recipes.values() for x, y in each.updates.items() if y.by_rows]
+    )
+    weights = modules.weights()
+    for variable in filter(None, (step.graph.variables.get(x.variable) for x in weights.values())):
+        if variable.dtype.name not in ("float32", "float64"):
+            raise Unwritable(
+                f"keeps {variable.name} as {variable.dtype}, and ferry writes only float32 weights"
+            )
+
+    norms = [x["layer"] for x in ordered if layer_of(x, layers.BatchNorm)]
+    statistics = [x.variable for layer in norms for x in (layer.mean, layer.var)]
+    paths = {x.variable: path for path, x in weights.items()}
+    trainable = [x for x in paths if x not in {*statistics, *model.constants, *model.states}]
+    functions = Functions(paths, keys, classes.Reach(modules, modules.root, own="model"))
+    # The loss is that of the last call.
+    last = max(
+        zip(recipes, minimized, strict=True), key=lambda pair: (recipes[pair[0]].calls[-1:], pair[1] is loss)
+    )[0]
+    trainings = [
+        Training(name, x, step.graph.shards, trainable, functions, name == last)
+        for name, x in recipes.items()
     ]
+    first, second = [], []
+    for training, objective in zip(trainings, minimized, strict=True):
+        results = [objective, loss] if training.reports and objective is not loss else [objective]
+        first.append(losses.loss_function(training.loss_fn, results, root, modules, keys, hints))
+        second += training.definitions(len(results) > 1)
+    for name, (kind, chosen) in penalties.items():
+        selector = functions.selector("is_regularized", chosen, trainable)
+        total = f"sum({losses.PENALTIES[kind]}.sum() for w in weights(model, {selector}))"
+        first.append(source(f"def {name}(model: Model) -> jax.Array:", [f"return {total}"]))
+
+    inputs = {name: term for term, name in fed.items() if term.op == "input"}
+    readers = {
+        name: [
+            at for at, call in enumerate(step.calls) if term["input"].name in (x.name for x in call.inputs)
+        ]
+        for name, term in inputs.items()
+    }
+    reads_step = any(x.op == "step" for x in ordered) or any(x.sources >= {"input", "step"} for x in rates)
+    if trainings[1:]:
+        kept = _kept_statistics(step, [x for x in norms if not x.frozen and x.momentum < 1], functions)
+        second += stepping.in_turns(trainings, readers, kept, reads_step)
+    else:
+        second += stepping.one_update(trainings[0], step.graph.shards, reads_step)
+
+    calls = {name: len(each) for name, each in readers.items()}
+    project = Project(
+        files={"model.py": _model_file(step, modules)},
+        loss=reported,
+        inputs={name: term["input"] for name, term in inputs.items()},
+        shapes={
+            name: tuple(None if isinstance(x, Size) else x for x in term.shape)
+            for name, term in inputs.items()
+        },
+        weights=weights,
+        constants=model.constants,
+        calls=calls,
+        recipes=recipes,
+        loss_fn=next(each.loss_fn for each in trainings if each.reports),
+        left_out=reader.left_out(model, list(recipes.values())),
+        racing=[
+            x.variable
+            for layer, count in Counter(norms).items()
+            if count > 1 and layer.momentum < 1
+            for x in (layer.mean, layer.var)
+        ],
+        has_true_gradients=all(x.op != "tf_cross_entropy" for x in ordered),
+        has_dropout=any(
+            isinstance(x, layers.Dropout | layers.Attention) and expressions.takes_mode(x)
+            for x in model.layers
+        ),
+        noise=sorted({y for x in ordered if x.op == "random" for y in _DRAWS.get(x["kind"], [x["kind"]])}),
+        reads_records=max(calls.values(), default=1) == 1 and _is_plain(pipeline, list(inputs.values())),
+    )
+    has_sequences = any(layer_of(x, layers.Dense) and x.rank > 2 for x in ordered)
+    rows = next((term.shape[0] for term in fed if term.shape), 1) * step.graph.shards
+    return _with_scripts(
+        project, [*first, *functions.definitions, *second], trainings, step.graph.shards, rows, has_sequences
+    )
+
+
+def _named(recipes: Sequence[Recipe]) -> dict[str, Recipe]:
+    """Each turn after the scope of the weights that it trains."""
+    found: dict[str, Recipe] = {}
+    for at, recipe in enumerate(recipes, 1):
+        scopes = [names.snake(scope) for scope in terms.common_scopes(recipe.updates)]
+        found[names.first_free([*scopes, f"turn{at}"], found) if recipes[1:] else ""] = recipe
+    return found
+
+
+def _modules(
+    model: Model, roots: Sequence[Term], fed: Mapping[Term, str], counts_rows: Collection[str]
+) -> tuple[Block, Modules, Hints]:
+    """`roots` are the losses, and then the next values of the model's states."""
+    ordered, count = terms.walk(roots), len(roots) - len(model.states)
+    results, stored = roots[:count], roots[count:]
+    inside, users = losses.model_part(ordered, stored), terms.users(ordered)
+    within = set(inside)
+    outputs = [x for x in inside if not within.issuperset(users[x]) or x in results]
+    outputs = [x for x in outputs if x.is_activation or "random" in x.sources]
     hints = losses.value_names(ordered, outputs, fed)
     root = Builder(inside, [*outputs, *stored], [x for x in ordered if x.op == "input"]).nested()
     holders = {x.variable: layer for layer in model.layers for x in layer.weights.values()}
-    root.outputs, root.stores = (
-        outputs,
-        {holders[name]: x for name, x in zip(model.states, stored, strict=True)},
-    )
-    root.inputs.sort(key=lambda term: list(fed).index(term))
-    extra = [x["layer"] for x in ordered if x.op == "read"] + [
-        x for x in model.layers if x not in root.layers and x.weights
-    ]
-    fields = Fields(roots)
-    modules = Modules(
+    root.outputs = outputs
+    root.stores = {holders[name]: x for name, x in zip(model.states, stored, strict=True)}
+    root.inputs.sort(key=list(fed).index)
+    extra = [x["layer"] for x in ordered if x.op == "read"] + [x for x in model.layers if x.weights]
+    return (
         root,
-        [x for x in extra if x not in root.layers],
-        fields,
+        Modules(root, [x for x in extra if x not in root.layers], Fields(roots), hints, counts_rows),
         hints,
-        [x for x, y in recipe.updates.items() if y.by_rows],
-    )
-    weights = modules.weights()
-    if odd := [
-        x.variable
-        for x in weights.values()
-        if x.variable in step.graph.variables and step.graph.variables[x.variable].dtype != terms.FLOAT
-    ]:
-        raise Unwritable(
-            f"keeps {odd[0]} as {step.graph.variables[odd[0]].dtype}, and ferry writes only float32 weights"
-        )
-
-    statistics = {
-        x.variable
-        for layer in model.layers
-        if isinstance(layer, layers.BatchNorm)
-        for x in (layer.mean, layer.var)
-    }
-    paths = {
-        x.variable: path
-        for path, x in weights.items()
-        if x.variable not in {*statistics, *model.constants, *model.states}
-    }
-    training = Training(recipe, step.graph.shards, paths, keys, Reach(modules, modules.root, own="model"))
-    definitions = [losses.loss_function(results, root, modules, keys, hints)]
-    for name, (kind, chosen) in penalties.items():
-        selector = training.selector("is_regularized", chosen, paths)
-        total = f"sum({losses.PENALTIES[kind]}.sum() for w in weights(model, {selector}))"
-        definitions.append(source(f"def {name}(model: Model) -> jax.Array:", [f"return {total}"]))
-    definitions += training.definitions(
-        len(results) > 1,
-        any(x.op == "step" for x in ordered) or any(x.sources >= {"input", "step"} for x in rates),
     )
 
-    inputs = {name: term["input"] for term, name in fed.items() if term.op == "input"}
-    sizes = {
-        name: tuple(None if isinstance(x, Size) else x for x in term.shape)
-        for term, name in fed.items()
-        if term.op == "input"
-    }
-    noise = sorted({x["kind"] for x in ordered if x.op == "random"})
+
+def _kept_statistics(step: Step, norms: Sequence[layers.BatchNorm], functions: Functions) -> dict[int, str]:
+    """Every turn runs the whole model. For the calls that moved only some batch norms, a test for the others."""
+    statistics, found = [x.variable for layer in norms for x in (layer.mean, layer.var)], {}
+    for at, call in enumerate(step.calls):
+        moved = {written(step.graph, x) for x in step.graph.needed(call.targets) if opsets.writes(x.op)}
+        if others := [name for name in statistics if name not in moved]:
+            found[at] = functions.selector("stays", others, statistics)
+    return found
+
+
+def _with_scripts(
+    project: Project,
+    definitions: Sequence[str],
+    trainings: Sequence[Training],
+    shards: int,
+    rows: int,
+    has_sequences: bool,
+) -> Project:
+    micro_batches = trainings[0].recipe.micro_batches
     flags = {
-        "records": _is_plain(pipeline, inputs, sizes) and recipe.micro_batches == 1,
-        "micro": recipe.micro_batches > 1,
-        "shards": step.graph.shards > 1,
+        "records": project.reads_records,
+        "micro": micro_batches > 1,
+        "calls": max(project.calls.values(), default=1) > 1,
+        "shards": shards > 1,
+        "turns": len(trainings) > 1,
+        "sequences": has_sequences,
+        "noise": bool(project.noise),
     }
-    chosen_flags = [name for name, holds in flags.items() if holds]
-    rows = next((term.shape[0] for term in fed if term.shape), 1) * step.graph.shards
+    chosen = [name for name, holds in flags.items() if holds]
+    constants = [f"SHARDS = {shards}  # the TPU cores that the run was built for"] if shards > 1 else []
+    constants += [line for each in trainings for line in each.constants]
+    values = {
+        "constants": "\n".join(constants),
+        "definitions": "\n\n\n".join([*definitions, *_with_helpers([*constants, *definitions])]),
+        "trained": trainings[0].trained,
+        "batch_size": rows,
+        "inputs": "\n".join(_inputs(project, micro_batches)),
+        "micro_batches": micro_batches,
+        "noise": ", ".join(f"{kind}=draw" for kind in project.noise),
+    }
     files = {
-        "model.py": _model_file(step, modules, fields),
-        "train.py": template(
-            "train.py",
-            chosen_flags,
-            definitions="\n\n\n".join(
-                filter(None, [*definitions, *_with_helpers([training.constants, *definitions])])
-            ),
-            constants=training.constants,
-            trained=training.trained,
-            rows_axis=int(flags["micro"]),
-            rows_spec='None, "rows"' if flags["micro"] else '"rows"',
-            batch_size=rows,
-        ),
-        "data.py": _data_file(inputs, sizes, recipe, chosen_flags),
-        "checkpoints.py": template("checkpoints.py"),
-        "test_model.py": template(
-            "test_model.py", ["noise"] if noise else [], noise=", ".join(f"{kind}=draw" for kind in noise)
-        ),
+        x: template(x, chosen, **values) for x in ("train.py", "data.py", "checkpoints.py", "test_model.py")
     }
-    has_dropout = any(
-        isinstance(x, layers.Dropout | layers.Attention) and expressions.takes_mode(x) for x in model.layers
-    )
-    return Project(
-        files, reported, inputs, sizes, weights, model.constants, recipe, has_dropout, noise, flags["records"]
-    )
+    files["data.py"] += f"\n\n{template('records.py')}" if project.reads_records else ""
+    return replace(project, files={**project.files, **files})
 
 
 def _refuse_unknown(results: Sequence[Term]) -> None:
+    if gradient := next((term for term in terms.walk(results) if term.op == "gradient"), None):
+        raise Unwritable(f"has a loss that is computed from gradients, at {gradient.name}")
     first: dict[str, Term] = {}
     for term in terms.walk(results):
         if term.op == "unknown" and (not first or not any("unknown" in arg.sources for arg in term.args)):
@@ -275,55 +315,40 @@ def _refuse_unknown(results: Sequence[Term]) -> None:
             raise Unwritable(
                 f"has dropout at {term.name} whose rate changes, {rate}; give it one value with --feed"
             )
-        elif term.op == "gradient":
-            raise Unwritable(f"has a loss that is computed from gradients, at {term.name}")
     if first:
         listed = (f"{op} at {x['node']}" + (f" ({x['why']})" if x["why"] else "") for op, x in first.items())
         raise Unwritable(f"has ops that ferry cannot write in Flax: {'; '.join(listed)}")
 
 
-def _model_file(step: Step, modules: Modules, fields: Fields) -> str:
-    classes = modules.definitions()
-    config = source("@dataclass(frozen=True)\nclass Config:", fields.lines() or ["pass"])
+def _model_file(step: Step, modules: Modules) -> str:
+    parts = classes.definitions(modules)
+    config = source("@dataclass(frozen=True)\nclass Config:", modules.fields.lines() or ["pass"])
     summary = f"The model of the TensorFlow graph {names.text(step.graph.path.name)}, in Flax NNX."
-    return (
-        "\n\n\n".join([_MODEL_HEAD.format(summary=summary), config, *_with_helpers(classes), *classes]) + "\n"
-    )
+    return "\n\n\n".join([_MODEL_HEAD.format(summary=summary), config, *_with_helpers(parts), *parts]) + "\n"
 
 
-def _is_plain(
-    pipeline: Sequence[Node], inputs: Mapping[str, Input], sizes: Mapping[str, Sequence[int | None]]
-) -> bool:
+def _is_plain(pipeline: Sequence[Node], inputs: Sequence[Term]) -> bool:
     """Whether the batches are the features of uncompressed tf.Examples, as they are."""
     texts = [x.attrs["value"] for x in pipeline if x.op == "Const" and x.attrs["value"].dtype.kind == "O"]
-    features = [each.feature for each in inputs.values()]
     return (
         any(node.op == "TFRecordDataset" for node in pipeline)
         and all(_PLAIN_PIPELINE.fullmatch(node.op) for node in pipeline)
         and not any(text.size == 1 and text.item() in (b"GZIP", b"ZLIB") for text in texts)
-        and all(features)
-        and not any(None in shape[1:] for shape in sizes.values())
+        and all(term["input"].feature for term in inputs)
+        and not any(isinstance(size, Size) for term in inputs for size in term.shape[1:])
     )
 
 
-def _data_file(
-    inputs: Mapping[str, Input],
-    sizes: Mapping[str, tuple[int | None, ...]],
-    recipe: Recipe,
-    flags: Collection[str],
-) -> str:
-    entries = []
-    for name, each in inputs.items():
+def _inputs(project: Project, micro_batches: int) -> Iterator[str]:
+    for name, each in project.inputs.items():
         dtype = np.dtype((each.dtype or terms.FLOAT).name.replace("64", "32").replace("bfloat16", "float32"))
-        aliases = tuple(
-            dict.fromkeys(
-                x for x in (each.feature, each.name, each.name.removesuffix(":0")) if x and x != name
-            )
-        )
-        feature = f", {each.feature!r}" if "records" in flags else ""
-        entries.append(f"{name!r}: Input(np.{dtype.name}, {sizes[name]!r}, {aliases!r}{feature}),")
-    shape = "(MICRO_BATCHES, *wanted.shape)" if "micro" in flags else "wanted.shape"
-    text = template(
-        "data.py", flags, inputs="\n".join(entries), micro_batches=recipe.micro_batches, shape=shape
-    )
-    return text + (f"\n\n{template('records.py')}" if "records" in flags else "")
+        known = (each.feature, each.name, each.name.removesuffix(":0"))
+        parts = [
+            f"np.{dtype.name}",
+            repr(project.shapes[name]),
+            repr(tuple(dict.fromkeys(x for x in known if x and x != name))),
+        ]
+        parts += [repr(each.feature)] if project.reads_records else []
+        if (count := project.calls[name]) > 1:
+            parts.append(f"calls={'MICRO_BATCHES' if count == micro_batches else count}")
+        yield f"{name!r}: Input({', '.join(parts)}),"

@@ -27,16 +27,15 @@ def readme(
         )
         rows.append(f"| `{own}` | {wanted.dtype or 'float32'} | [{shape}] | {known} |")
     notes = []
-    if project.recipe.micro_batches > 1:
-        notes.append(
-            f"Each array has a further first axis, for the step's {project.recipe.micro_batches} micro-batches."
-        )
+    if several := [f"`{own}` for {count}" for own, count in project.calls.items() if count > 1]:
+        parts = "turns" if len(project.recipes) > 1 else "micro-batches"
+        notes.append(f"A further first axis gives the step's {parts} an array each: {', '.join(several)}.")
     if shards > 1:
         notes.append(
             f"The rows are dealt to {shards} shards, as on the TPU, so their number must divide by {shards}."
         )
     if fixed := [
-        f"`{names.text(key)}` = {value.tolist()}" for key, value in settings.items() if value.size == 1
+        f"`{names.text(key)}` = {value.tolist()}" for key, value in settings.items() if value.size <= 8
     ]:
         notes.append(f"These are now part of the code, and a batch does not change them: {', '.join(fixed)}.")
     return template(
@@ -58,10 +57,15 @@ def left_to_do(project: Project) -> Iterator[str]:
         yield "Write a data pipeline that gives batches as the table above describes them: see `Batches` in `data.py`."
     if project.has_fixed_rows:
         yield "Free the batch size. A state or a constant in `model.py` still has the old run's number of rows."
+    if project.racing:
+        yield (
+            "Check the moving statistics of the batch norms that are applied several times in a step. Here each "
+            "application moves them. TensorFlow's updates raced, so they were not compared."
+        )
     if project.has_dropout or project.noise:
         yield "Random numbers come from JAX, so a run with dropout or noise follows the old one only on average."
-    if project.recipe.left_out:
-        listed = ", ".join(f"`{names.text(each)}`" for each in project.recipe.left_out[:5])
-        yield f"Left out are {len(project.recipe.left_out)} variables that training does not read, among them {listed}."
+    if project.left_out:
+        listed = ", ".join(f"`{names.text(each)}`" for each in project.left_out[:5])
+        yield f"Left out are {len(project.left_out)} variables that training does not read, among them {listed}."
     yield "Add evaluation. Only the training step was written; where the model takes `train`, give it `train=False`."
     yield "To train from scratch, set the layers' initializers. They are Flax's defaults."

@@ -13,6 +13,7 @@ from ferry_graph.analysis.model.terms import Term
 from ferry_graph.eject import expressions, names
 
 _VARIABLES = {"weight": "nnx.Param", "constant": "nnx.Variable", "state": "nnx.Cache"}
+_LAYOUTS = ("reshape", "transpose", "index", "pad", "row", "concat", "item", "split")
 _NEW_WIDTH = (layers.Dense, layers.Conv, layers.Embed)
 
 
@@ -164,7 +165,7 @@ class Fields:
             wish(term, 2, "embedding_size")
         elif term.op in ("cross_entropy", "sparse_cross_entropy", "softmax") and term.args[0] in self._widths:
             wish(term.args[0], 4, "num_classes")
-        elif term.op == "input" and not any(layer_of(user) for user in self._users[term]):
+        elif term.op == "input" and not any(x.args[0].behind(*_LAYOUTS) is term for x in self._uses.values()):
             wish(term, 6, "out_features")
         elif term.op == "input":
             wish(term, 5, "in_channels" if term.rank == 4 else "in_features")
@@ -180,7 +181,7 @@ class Fields:
             wish(first, 3, "mlp_size")
 
     def _sized(self, name: str, value: int, width: Width | None) -> Setting:
-        return Setting(name, value, *(width or (None, 1)), positional=True)
+        return Setting(name, int(value), *(width or (None, 1)), positional=True)
 
     def constructor(self, layer: layers.Layer, counts_rows: Collection[str]) -> Constructor:
         """The tables in `counts_rows` also measure the gradient of the rows that were looked up."""

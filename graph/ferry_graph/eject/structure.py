@@ -10,7 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from ferry_graph.analysis.model import layers, terms
-from ferry_graph.analysis.model.terms import Size, Term
+from ferry_graph.analysis.model.sizes import (
+    Size,
+    same,
+)
+from ferry_graph.analysis.model.terms import Term
 from ferry_graph.eject import expressions, names
 from ferry_graph.eject.expressions import Expression
 
@@ -98,7 +102,7 @@ def _values(used: Iterable[Term]) -> list[Term]:
 
 def has_size(size: int, among: Sequence[Term]) -> bool:
     """Whether it can be computed from these terms' shapes."""
-    if not isinstance(size, Size) or any(terms.same(size, each) for term in among for each in term.shape):
+    if not isinstance(size, Size) or any(same(size, each) for term in among for each in term.shape):
         return True
     return bool(size.args) and all(has_size(arg, among) for arg in size.args)
 
@@ -364,7 +368,7 @@ class Builder:
 
 def _shares_axis(size: int, term: Term) -> bool:
     return isinstance(size, Size) and (
-        any(terms.same(size, x) for x in term.shape) or any(_shares_axis(x, term) for x in size.args)
+        any(same(size, x) for x in term.shape) or any(_shares_axis(x, term) for x in size.args)
     )
 
 

@@ -1,4 +1,4 @@
-"""The part of train.py that is particular to one step: its schedules, its optimizer and its gradients."""
+"""The part of train.py that is particular to one step: its schedules, its optimizers and their gradients."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from ferry_graph.analysis.model import terms
 from ferry_graph.analysis.model.recipe import Recipe
+from ferry_graph.analysis.model.rules import Rule
 from ferry_graph.analysis.model.terms import Term
 from ferry_graph.analysis.model.updates import Stage
 from ferry_graph.eject import names
@@ -34,145 +35,147 @@ _ADAMS = {"tf": "scale_by_tf_adam", "optax": "optax.scale_by_adam", None: "scale
 _SELECTORS = {"decay": "is_decayed", "trust ratio": "has_trust_ratio", "average": "is_averaged"}
 _JOINS = ("shard_sum", "accumulated")
 
-_TRAIN_STEP = """@nnx.jit(donate_argnums=(0, 1))
-def train_step(model: Model, optimizer: nnx.Optimizer, batch: Batch, key: jax.Array) -> dict[str, jax.Array]:"""
-_ON_SHARDS = '''
-def summed_over_shards(model: Model, batch: Batch, key: jax.Array) -> tuple[jax.Array, nnx.State]:
-    """Each TPU core computed gradients from its own rows. The loss and any statistics are the first core's."""
-    graphdef, state = nnx.split(model)
-
-    def on_one_shard(shard: Batch, key: jax.Array):
-        copy = nnx.merge(graphdef, state, copy=True)
-        nnx.reseed(copy, default=key)
-        return *gradients(copy, shard), nnx.state(copy, nnx.BatchStat)
-
-    shards = jax.tree.map(lambda x: x.reshape(SHARDS, -1, *x.shape[1:]) if x.ndim else x.repeat(SHARDS), batch)
-    losses, grads, statistics = jax.vmap(on_one_shard)(shards, jax.random.split(key, SHARDS))
-    nnx.update(model, jax.tree.map(lambda x: x[0], statistics))
-    return losses[0], jax.tree.map(lambda x: x.sum(0), grads)
-'''
-_ACCUMULATED = '''
-def accumulated(model: Model, batch: Batch) -> tuple[jax.Array, nnx.State]:
-    """The sum of the micro-batches' gradients."""
-
-    @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=(nnx.Carry, 0))
-    def add(carry, micro_batch):
-        model, total = carry
-        loss, grads = gradients(model, micro_batch)
-        return (model, optax.tree.add(total, jax.tree.leaves(grads))), loss
-
-    zeros, structure = jax.tree.flatten(optax.tree.zeros_like(nnx.state(model, {trained})))
-    (_, total), losses = add((model, zeros), batch)
-    return {loss}, jax.tree.unflatten(structure, total)
-'''
-
 
 def source(head: str, body: Sequence[str]) -> str:
     return "\n".join([head, *(textwrap.indent(line, "    ") for line in body)])
 
 
+class Functions:
+    """The small functions that optimizers are given.
+
+    `paths` has each weight's path in the model, and `inputs` how a function reads each input from `batch`.
+    """
+
+    def __init__(self, paths: Mapping[str, str], inputs: Mapping[Term, str], holders: Holders) -> None:
+        self._paths, self._inputs, self._holders = paths, inputs, holders
+        self._names: dict[Any, str] = {}
+        self.definitions: list[str] = []
+
+    def _defined(self, key: Any, wish: str, signature: str, body: Sequence[str]) -> str:
+        if key not in self._names:
+            self._names[key] = names.first_free([wish], self._names.values())
+            self.definitions.append(source(f"def {self._names[key]}{signature}:", body))
+        return self._names[key]
+
+    def selector(self, wish: str, chosen: Collection[str], among: Collection[str]) -> str:
+        """The name of a function that tells these weights from the others."""
+        sides = [self._paths[x] for x in chosen], [self._paths[x] for x in among if x not in chosen]
+        tests = (
+            [names.selector(*sides), f"not {names.selector(*sides[::-1])}"]
+            if all(sides)
+            else [str(bool(chosen))]
+        )
+        test = min(tests, key=len)
+        return self._defined(test, wish, "(name: str) -> bool", [f"return {test}"])
+
+    def _lines(
+        self, results: Sequence[Term], given: Mapping[Term, str], hints: Mapping[Term, str]
+    ) -> list[str]:
+        block = Builder([x for x in terms.walk(results) if x not in given], results, []).flat()
+        return Function(given, self._holders, Hints(hints, hints)).lines(block.body, results)
+
+    def schedule(self, term: Term, wish: str) -> str:
+        is_fed = "input" in term.sources
+        given = {
+            x: self._inputs[x] if is_fed else "step" for x in terms.walk([term]) if x.op in ("step", "input")
+        }
+        signature = f"({'batch: Batch' if is_fed else 'step: jax.Array'}) -> jax.Array"
+        return self._defined(term, wish, signature, self._lines([term], given, {}))
+
+    def rule(self, rule: Rule) -> str:
+        own = ["weight", "grad"]
+        for slot in rule.slots:
+            wish = names.stem(slot)
+            own.append(names.first_free(["slot" if wish == "variable" else wish, "slot"], own))
+        ordered = terms.walk(rule.results)
+        given = {
+            x: "step" if x.op == "step" else self._inputs[x] for x in ordered if x.op in ("step", "input")
+        }
+        hints = {x: f"new_{name}" for x, name in zip(rule.results, ["weight", *own[2:]], strict=True)}
+        lines = self._lines(rule.results, given | dict(zip(rule.arguments, own, strict=True)), hints)
+        if not rule.slots:
+            lines[-1] += ","
+        fed = ["batch"] if any(x.op == "input" for x in ordered) else []
+        return self._defined(rule, "update_rule", f"({', '.join([*own, '*', 'step', *fed])})", lines)
+
+
 class Training:
-    """`paths` has each weight's path in the model, and `inputs` how a function reads each input from `batch`."""
+    """The optimizer and the gradients of one turn. `name` is empty if it is the only one."""
 
     def __init__(
         self,
+        name: str,
         recipe: Recipe,
         shards: int,
-        paths: Mapping[str, str],
-        inputs: Mapping[Term, str],
-        holders: Holders,
+        weights: Collection[str],
+        functions: Functions,
+        reports: bool,
     ) -> None:
-        self._holders = holders
-        self._recipe, self._shards, self._paths, self._inputs = recipe, shards, paths, inputs
-        self._selectors: dict[frozenset[str], str] = {}
-        self._schedules: dict[Term, str] = {}
-        self._definitions: list[str] = []
-        self.fed_rate: str | None = None
-        self.constants = ""
+        self.name, self.recipe, self.reports, self._functions = name, recipe, reports, functions
+        self.loss_fn = f"{name}_loss" if name else "loss_fn"
+        self.is_fed = any("input" in term.sources for term in terms_of(recipe))
         stages = [each for each in recipe.stages if each.name != "shard_sum" or shards > 1]
         joins = [each for each in stages if each.name in _JOINS]
-        needed = [
-            name for name, count in zip(_JOINS, (shards, recipe.micro_batches), strict=True) if count > 1
-        ]
-        if needed and (needed[1:] or [each.name for each in joins] != needed):
+        needed = [x for x, count in zip(_JOINS, (shards, recipe.micro_batches), strict=True) if count > 1]
+        if needed and (needed[1:] or name or [each.name for each in joins] != needed):
             raise Unwritable("neither sums its gradients once over its shards, nor once over micro-batches")
-        self._by_rows = [name for name, each in recipe.updates.items() if each.by_rows]
+        self._by_rows = [x for x, each in recipe.updates.items() if each.by_rows]
         if self._by_rows and stages[0].name != "global norm":
             raise Unwritable(f"changes the sparse gradient of {self._by_rows[0]} before it takes its norm")
         cut = stages.index(joins[0]) if joins else 1 if self._by_rows else 0
         self._early, self._late = stages[:cut], [each for each in stages[cut:] if each not in joins]
-        self._is_all = recipe.updates.keys() == paths.keys()
-        self.trained = "nnx.Param" if self._is_all else "TRAINED"
-
-    def selector(self, wish: str, chosen: Collection[str], among: Collection[str]) -> str:
-        """The name of a function that tells these weights from the others."""
-        if (key := frozenset(chosen)) not in self._selectors:
-            self._selectors[key] = name = names.first_free([wish], self._selectors.values())
-            sides = [self._paths[x] for x in chosen], [self._paths[x] for x in among if x not in key]
-            test = (
-                min(names.selector(*sides), f"not {names.selector(*sides[::-1])}", key=len)
-                if all(sides)
-                else str(bool(chosen))
+        self.trained, self.constants = "nnx.Param", list[str]()
+        if recipe.updates.keys() != set(weights):
+            self.trained = f"{name.upper()}_WEIGHTS" if name else "TRAINED"
+            test = functions.selector(f"is_in_{name}" if name else "is_trained", recipe.updates, weights)
+            self.constants.append(
+                f"{self.trained} = nnx.All(nnx.Param, lambda path, _: {test}(name_of(path)))"
             )
-            self._definitions.append(source(f"def {name}(name: str) -> bool:", [f"return {test}"]))
-        return self._selectors[key]
 
-    def _schedule(self, term: Term, wish: str) -> str:
-        if term not in self._schedules:
-            self._schedules[term] = name = names.first_free([wish], self._schedules.values())
-            ordered = terms.walk([term])
-            is_fed = "input" in term.sources
-            given = {x: self._inputs[x] if is_fed else "step" for x in ordered if x.op in ("step", "input")}
-            block = Builder([x for x in ordered if x not in given], [term], []).flat()
-            lines = Function(given, self._holders, Hints({}, ())).lines(block.body, [term])
-            self._definitions.append(
-                source(f"def {name}({'batch: Batch' if is_fed else 'step: jax.Array'}) -> jax.Array:", lines)
-            )
-        return self._schedules[term]
+    def _setting(self, stage: Stage, key: str, value: Any) -> str:
+        if not isinstance(value, Term):
+            return repr(value)
+        if not value.sources <= {"rate": {"step", "input"}, "average": {"step"}}.get(stage.name, set()):
+            raise Unwritable(f"has an optimizer whose {key} changes, at {value.name}")
+        return self._functions.schedule(value, key if stage.name == "rate" else "average_decay")
 
-    def _transform(self, stage: Stage) -> str:
-        settings: dict[str, Any] = stage.settings
+    def _call(self, stage: Stage) -> str:
+        settings = stage.settings
+        if rule := settings.get("rule"):
+            return f"by_rule({self._functions.rule(rule)}, slots={len(rule.slots)})"
         function = _ADAMS[settings.pop("correction")] if stage.name == "adam" else _TRANSFORMS[stage.name]
         if stage.name == "adagrad" and not settings["eps"]:
             function = "optax.scale_by_rss"
-        for key, value in settings.items():
-            if isinstance(value, Term) and (
-                stage.name not in ("rate", "average") or not value.sources <= {"step", "input"}
-            ):
-                raise Unwritable(f"has an optimizer whose {key} changes, at {value.name}")
-            settings[key] = (
-                self._schedule(value, key if stage.name == "rate" else "average_decay")
-                if isinstance(value, Term)
-                else repr(value)
-            )
-        if stage.name == "rate" and "input" in getattr(stage.settings["learning_rate"], "sources", ()):
-            if self.fed_rate:
-                raise Unwritable("is fed several learning rates")
-            function, self.fed_rate = "scale_by_fed_rate", f"{settings.pop('learning_rate')}(batch)"
+        if "input" in getattr(settings.get("learning_rate"), "sources", ()):
+            function = "scale_by_fed_rate"
+        is_named = len(settings) > 1 or stage.name == "adagrad"
         arguments = (
-            settings.values()
-            if len(settings) == 1 and stage.name != "adagrad"
-            else (f"{key}={x}" for key, x in settings.items())
+            (f"{key}=" if is_named else "") + self._setting(stage, key, x) for key, x in settings.items()
         )
-        call, chosen = f"{function}({', '.join(arguments)})", self._recipe.stages[stage]
-        if len(chosen) == len(self._recipe.updates):
+        return f"{function}({', '.join(arguments)})"
+
+    def _transform(self, stage: Stage) -> str:
+        call, chosen = self._call(stage), self.recipe.stages[stage]
+        call = f"on_seen_rows({call})" if stage.lazy else call
+        if len(chosen) == len(self.recipe.updates):
             return call
-        wish = _SELECTORS.get(stage.name, f"uses_{names.snake(stage.name)}")
-        return f"only({self.selector(wish, chosen, self._recipe.updates)}, {call})"
+        wish = "is_table" if stage.lazy else _SELECTORS.get(stage.name, f"uses_{names.snake(stage.name)}")
+        return f"only({self._functions.selector(wish, chosen, self.recipe.updates)}, {call})"
 
     def _gradients(self, has_aux: bool) -> Iterator[str]:
         wrt = f"nnx.Any({self.trained}, nnx.Perturbation)" if self._by_rows else self.trained
         options = [
-            "loss_fn",
-            *([f"argnums=nnx.DiffState(0, {wrt})"] if wrt != "nnx.Param" else []),
+            self.loss_fn,
+            *(["argnums=wanted"] if wrt != "nnx.Param" else []),
             *(["has_aux=True"] if has_aux else []),
         ]
+        if wrt != "nnx.Param":
+            yield f"wanted = nnx.DiffState(0, {wrt})"
         yield f"{'(_, loss)' if has_aux else 'loss'}, grads = nnx.value_and_grad({', '.join(options)})(model, batch)"
         early = list(self._early)
         if self._by_rows:
-            others = self.selector(
-                "is_dense", [x for x in self._recipe.updates if x not in self._by_rows], self._recipe.updates
-            )
+            dense = [x for x in self.recipe.updates if x not in self._by_rows]
+            others = self._functions.selector("is_dense", dense, self.recipe.updates)
             yield "# Clip by the global norm as TensorFlow took it: see MeasuredEmbed."
             yield "rows, grads = nnx.split_state(grads, nnx.Perturbation, ...)"
             yield f"norm = jnp.sqrt(sum(jax.tree.leaves(rows)) + sum(jnp.sum(g**2) for g in weights(grads, {others})))"
@@ -184,59 +187,31 @@ class Training:
             yield "grads, _ = transform.update(grads, transform.init(params), params)"
         yield "return loss, grads"
 
-    def definitions(self, has_aux: bool, reads_step: bool) -> list[str]:
-        constants = (
-            [f"SHARDS = {self._shards}  # the TPU cores that the run was built for"]
-            if self._shards > 1
-            else []
+    def definitions(self, has_aux: bool) -> list[str]:
+        prefix, chain = (
+            self.name and f"{self.name}_",
+            [f"    {self._transform(each)}," for each in self._late],
         )
-        if not self._is_all:
-            test = self.selector("is_trained", self._recipe.updates, self._paths)
-            constants.append(f"TRAINED = nnx.All(nnx.Param, lambda path, _: {test}(name_of(path)))")
-        chain = [f"    {self._transform(each)}," for each in self._late]
-        optimizer = source(
-            "def make_optimizer() -> optax.GradientTransformation:", ["return optax.chain(", *chain, ")"]
-        )
-        parts = [
-            optimizer,
+        head = f"def {prefix}gradients(model: Model, batch: Batch) -> tuple[jax.Array, nnx.State]:"
+        return [
             source(
-                "def gradients(model: Model, batch: Batch) -> tuple[jax.Array, nnx.State]:",
-                list(self._gradients(has_aux)),
+                f"def make_{prefix}optimizer() -> optax.GradientTransformation:",
+                ["return optax.chain(", *chain, ")"],
             ),
+            source(head, list(self._gradients(has_aux))),
         ]
-        body, count = (
-            ["nnx.reseed(model, default=key)", "loss, grads = gradients(model, batch)"],
-            self._recipe.micro_batches,
-        )
-        if self._shards > 1:
-            parts, body = [*parts, _ON_SHARDS], ["loss, grads = summed_over_shards(model, batch, key)"]
-        elif count > 1:
-            parts, body = (
-                [
-                    *parts,
-                    _ACCUMULATED.format(
-                        trained=self.trained,
-                        loss="losses.mean()" if self._recipe.reports_mean else "losses[-1]",
-                    ),
-                ],
-                [body[0], "loss, grads = accumulated(model, batch)"],
-            )
-        if reads_step:
-            shape = "data.MICRO_BATCHES" if count > 1 else "()"
-            body.insert(
-                0,
-                f'batch = {{**batch, "step": jnp.full({shape}, optimizer.step[...], jnp.int32)}}',
-            )
-        rates = [each.settings["learning_rate"] for each in self._late if each.name == "rate"]
-        rate = self.fed_rate or (
-            f"{self._schedules[rates[0]]}(optimizer.step[...].astype(jnp.int32))"
-            if isinstance(rates[0], Term)
-            else repr(rates[0])
-        )
-        body += [
-            f"rate = {rate}",
-            f"optimizer.update(model, grads{', rate=rate' if self.fed_rate else ''})",
-            'return {"loss": loss, "learning_rate": rate}',
-        ]
-        self.constants = "\n".join(constants)
-        return [*self._definitions, *parts, source(_TRAIN_STEP, body)]
+
+    def rate(self) -> str | None:
+        """As `train_step` reports it."""
+        if not (stage := next((each for each in self._late if each.name == "rate"), None)):
+            return None
+        text = self._setting(stage, "learning_rate", rate := stage.settings["learning_rate"])
+        if not isinstance(rate, Term):
+            return text
+        return f"{text}({'batch' if 'input' in rate.sources else 'optimizer.step[...].astype(jnp.int32)'})"
+
+
+def terms_of(recipe: Recipe) -> list[Term]:
+    """Its schedules, and the results of its rules."""
+    settings = [x for each in recipe.stages for _, x in each.pairs]
+    return [y for x in settings for y in (x.results if isinstance(x, Rule) else [x]) if isinstance(y, Term)]

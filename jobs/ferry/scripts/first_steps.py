@@ -18,8 +18,8 @@ from ferry_core.errors import UserError, some
 from ferry_core.scripts import Computed, Plan, Signature
 from ferry_graph import Graph, Node, Step, find_step, opsets
 from ferry_graph.analysis import recurrence
-from ferry_graph.analysis.candidates import is_gradient
-from ferry_graph.analysis.model.recipe import find_objective
+from ferry_graph.analysis.candidates import find_updates, is_gradient
+from ferry_graph.analysis.model.turns import find_turns
 from ferry_graph.analysis.model.updates import Unrecognized
 from ferry_graph.analysis.optimizers import written
 from ferry_graph.editing import make, with_nodes
@@ -27,6 +27,7 @@ from ferry_graph.graph import node_name
 from ferry_graph.staging.partition import Request
 
 _MOST_CALLS = 10_000  # that train, in all the steps that are watched
+_MOST_TURNS = 12  # updates in one step
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,24 @@ def first_steps(script: Script, count: int, loss: str | None, emit: events.Emit)
         recorder.watch(_MOST_CALLS)
     if not recorder.steps or not recorder.recording:
         raise UserError("made no training call that JAX can run", recorder.name)
-    planner, first = recorder.recording.plain, recorder.steps[0]
-    if odd := [step for step in recorder.steps if [x.writes for x in step] != [x.writes for x in first]]:
-        named = some([first[-1].writes[0], odd[0][-1].writes[0]])
-        raise UserError(
-            f"trains in turns, at {named}, and ferry eject writes one training step", recorder.name
+    planner, updates, period = recorder.recording.plain, recorder.steps, _period(recorder.steps)
+    if period > 1 and len(updates) < 2 * period:
+        named = some(dict.fromkeys(each[-1].writes[0] for each in updates))
+        raise UserError(f"trains in turns that do not repeat, at {named}", recorder.name)
+    if idle := recorder.idle():
+        said = (
+            f"the script's first {len(updates)} updates did not run {some(idle)}; the project does not either"
         )
+        emit(events.Note(said, warning=True))
+    starts = range(0, len(updates) - period + 1, period)[:count]
+    steps = [[run for each in updates[at : at + period] for run in each] for at in starts]
+    first = steps[0]
     # A TPU's infeed is fed here, and not by the host's nodes.
     graph = with_nodes(planner.graph, [replace(x, inputs=()) for x in planner.graph.of_type(*opsets.INFEEDS)])
-    calls = [*planner.resets(first), *(run.writes for run in first)]
+    calls = [*(planner.resets(first) if period == 1 else ()), *(run.writes for run in first)]
     nodes = graph.needed(name for call in calls for name in call)
     graph, loss = (graph, loss) if loss else _loss(graph, nodes, first, recorder.loss)
-    batches = list(map(_batch, recorder.steps))
+    batches = list(map(_batch, steps))
     # A recurrent state that is fed was carried over from the last step, unless it is always zeros.
     states = {x: y for x, y in recurrence.find_states(graph, nodes).items() if x in batches[0]}
     carry = {x: y for x, y in states.items() if any(batch[x].any() for batch in batches)}
@@ -77,6 +84,12 @@ def first_steps(script: Script, count: int, loss: str | None, emit: events.Emit)
     return FirstSteps(step, recorder.recording.state, batches)
 
 
+def _period(updates: Sequence[Sequence[_Run]]) -> int:
+    """After how many the same calls come again."""
+    kinds = [[run.writes for run in each] for each in updates]
+    return next(count for count in range(1, len(kinds) + 2) if kinds[count:] == kinds[:-count])
+
+
 def _batch(runs: Sequence[_Run]) -> dict[str, np.ndarray]:
     """An input that several calls read has a first axis for them."""
     fed = {name: [run.fed[name] for run in runs if name in run.fed] for each in runs for name in each.fed}
@@ -88,7 +101,8 @@ def _loss(graph: Graph, nodes: Sequence[Node], runs: Sequence[_Run], known: str 
     if known and graph.shards == 1 and known in runs[-1].outputs:
         return graph, known
     try:
-        first, *others = find_objective(graph, nodes)
+        last = {node.name for node in graph.needed(runs[-1].writes)}
+        first, *others = max(find_turns(graph, nodes), key=lambda turn: bool(turn.writes & last)).objective
     except (Unrecognized, ValueError) as error:
         raise UserError(f"has a step that {error}", graph.path, hint="name its loss with --loss") from None
     if not others:
@@ -176,5 +190,16 @@ class _Recorder(Watcher):
 
     def trained(self, session: int, loss: str | None) -> None:
         super().trained(session, loss)
-        if len(self.steps) >= self._count:
+        period = _period(self.steps)
+        if period > _MOST_TURNS:
             raise Enough
+        if len(self.steps) >= self._count * period and (len(self.steps) > _MOST_TURNS or not self.idle()):
+            raise Enough
+
+    def idle(self) -> list[str]:
+        """The graph's train ops whose weights the script has not changed yet. Their turn may still come."""
+        assert self.recording
+        graph = self.recording.plain.graph
+        changed = {written(graph, graph.nodes[x]) for step in self.steps for run in step for x in run.writes}
+        weights = {name for name, each in graph.variables.items() if each.trainable and each.shape} - changed
+        return [x.op for x in find_updates(graph) if x.trains and x.variables & weights] if weights else []

@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from ferry_convert.checkpoint import Checkpoint
 from ferry_core import events, files
 from ferry_core.errors import JobFailed, UserError
 from ferry_graph import Node, Step
-from ferry_graph.eject import names, project, readme
+from ferry_graph.eject import names, project, readme, settling
 from ferry_graph.eject.project import Project
 from ferry_graph.engine.coverage import check_runnable
-from ferry_graph.passes import noise
+from ferry_graph.passes import candidates, noise
 from ferry_graph.runner import Batch, Runner
 from ferry_parity.port.ejected import Ejected
 
@@ -32,7 +33,7 @@ OnTensorFlow = Callable[[Step, Mapping[str, Any]], AbstractContextManager[Runner
 @dataclass(frozen=True)
 class Start:
     step: Step
-    state: Mapping[str, np.ndarray]  # the variables after `number` steps
+    state: Checkpoint  # the variables after `number` steps, each read when it is needed
     number: int
     origin: str  # for the README
 
@@ -61,12 +62,12 @@ def write_checked(
     step, state, number = start.step, start.state, start.number
     if not batches or not step.inputs:
         raise UserError("has no batch to check the project on", step.graph.path, hint="give --batches")
-    step, batches = project.with_settings(step, batches)
+    step, batches = settling.with_settings(step, batches)
     written = project.write(step, number, batches[0], state, pipeline)
     check_runnable(step.graph, step.nodes)
-    for variable in written.recipe.left_out[:1]:
+    for variable in written.left_out[:1]:
         emit(events.Note(f"the project does not keep {variable} and its like: see its README", warning=True))
-    steady = replace(step, graph=noise.steadied(noise.without_dropout(step.graph)))
+    steady = replace(step, graph=candidates.steadied(noise.steadied(noise.without_dropout(step.graph))))
     name = names.snake(out.absolute().name).replace("_", "-") or "model"
     with files.replacing(out.absolute()) as folder:
         _write_sources(folder, written, name)
@@ -80,16 +81,15 @@ def write_checked(
                 )
             )
             written = replace(written, has_fixed_rows=True)
-        found = ejected.compare(batches, emit)
+        agreeing, failure = ejected.compare_layers(batches[0], emit)
+        if failure:
+            raise _mismatch(step, failure)
+        recorded = _recorded(replace(start, step=steady), batches, on_tensorflow, emit)
+        found = ejected.compare_training(batches, recorded, emit)
         if found.failure:
             raise _mismatch(step, found.failure)
-        reference, losses = _recorded(replace(start, step=steady), batches, on_tensorflow, emit) or (
-            "the graph in JAX",
-            list(found.engine_losses),
-        )
+        reference, losses = "TF 1.15" if recorded else "the graph in JAX", found.expected
         gap = float(np.max(np.abs(np.subtract(losses, found.losses))))
-        if not gap <= found.tolerance:
-            raise _mismatch(step, f"its losses are {found.losses}, and those of {reference} are {losses}")
         (folder / "recorded").mkdir()
         taken = [ejected.batch(batch) for batch in batches]
         if len({tuple(x.shape for x in batch.values()) for batch in taken}) > 1:
@@ -98,10 +98,11 @@ def write_checked(
         np.savez_compressed(folder / "recorded" / "batches.npz", **arrays)
         record = {"recorded_with": reference, "losses": losses, "tolerance": float(f"{found.tolerance:.2g}")}
         (folder / "recorded" / "losses.json").write_text(json.dumps(record, indent=2) + "\n")
+        size = f", which reach {largest:.2g}," if (largest := max(map(abs, found.expected))) > 100 else ""
         compared = [
-            f"On one batch, {found.layers:,} activations, the loss and the gradients agree with the graph's.",
+            f"On one batch, {agreeing} agree with the graph's.",
             f"Over {len(batches)} steps, {found.tensors:,} weights, statistics and optimizer slots change alike.",
-            f"The losses of those steps are within {gap:.1g} of those of {reference}.",
+            f"The losses of those steps{size} are within {gap:.1g} of those of {reference}.",
             *(["Dropout was off."] if written.has_dropout else []),
             *([f"Random numbers were all {noise.STEADY}."] if written.noise else []),
         ]
@@ -139,13 +140,13 @@ def _write_sources(folder: Path, written: Project, name: str) -> None:
 
 def _recorded(
     start: Start, batches: Sequence[Batch], on_tensorflow: OnTensorFlow, emit: events.Emit
-) -> tuple[str, list[float]] | None:
-    """TensorFlow's name and its losses, unless it cannot run here."""
+) -> list[float] | None:
+    """TensorFlow's losses, unless it cannot run here."""
     step = start.step
     try:
-        with on_tensorflow(step, {name: start.state[name] for name in step.variables}) as runner:
+        with on_tensorflow(step, start.state.only(step.variables)) as runner:
             results = (runner.train(batch, start.number + at) for at, batch in enumerate(batches))
-            return "TF 1.15", [result.scalar(step.loss) for result in results]
+            return [result.scalar(step.loss) for result in results]
     except (UserError, JobFailed) as error:
         emit(
             events.Note(

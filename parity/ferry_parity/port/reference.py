@@ -35,7 +35,7 @@ _SAME_NUMBERS = ("Reshape", "Squeeze", "ExpandDims", "Identity", "Cast", "Transp
 
 
 class Reference:
-    """`state` replaces the checkpoint. With `averaged`, a loss for each example counts as their mean."""
+    """`state` has the weights in place of the checkpoint. With `averaged`, a loss for each row counts as their mean."""
 
     def __init__(
         self, step: Step, output: str | None, seed: int, state: Arrays | None = None, averaged: bool = False
@@ -65,7 +65,7 @@ class Reference:
                 name not in is_slot and (graph.variables[name].trainable or name.rpartition("/")[0] in scopes)
             )
         ]
-        self.weights = [name for name in self.weights if state is None or name in state]
+        self.weights = self.weights if state is None else [name for name in real if name in state]
         names = dict.fromkeys([*self.read, *self.weights, *step.variables])
         self.state = engine.initial_state(graph, names, seed) if state is None else state
         self.values = {name: self.state[name] for name in self.weights}
@@ -189,7 +189,9 @@ def find_logits(graph: Graph, loss: str) -> Iterator[str]:
     products = [node for node in nodes if any(word in node.op for word in _PRODUCTS)]
     inner = {node.name for node in graph.needed(name for node in products for name in node.inputs)}
     last = [node for node in nodes if node.name not in inner and not frames[node.name]]
-    ends = [x.inputs[0] for x in last if x.op in _SOFTMAXES or x.name.endswith("logistic_loss/zeros_like")]
+    ends = [
+        x.inputs[0] for x in last if x.op in _SOFTMAXES or (x.op == "ZerosLike" and "logistic_loss" in x.name)
+    ]
     if not ends:
         layers = {node.name: f"{node.name}:0" for node in last if node in products}
         for node in last:

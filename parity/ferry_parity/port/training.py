@@ -20,6 +20,7 @@ from ferry_graph.analysis.anatomy import Anatomy
 from ferry_graph.analysis.model import find_model, given
 from ferry_graph.analysis.model.layers import BatchNorm, layer_of
 from ferry_graph.analysis.model.lifting import Lifter
+from ferry_graph.analysis.model.recipe import steps_of
 from ferry_graph.analysis.model.terms import walk
 from ferry_parity import comparison
 from ferry_parity.comparison import DIFFERS, Row, status_of
@@ -48,12 +49,10 @@ def kind_of(field: str, kinds: Collection[str]) -> str | None:
 
 
 def adam_count(step: Step, state: Mapping[str, Any], default: int) -> int:
-    """TensorFlow's Adam keeps a power of beta in place of a count, and that starts anew if it was not saved."""
+    """It starts anew if its power of beta was not saved."""
     beta = next((each.settings["beta2"] for each in step.optimizers if "beta2" in each.settings), None)
     powers = [float(state[name]) for name in state if re.search(r"beta2_power(_\d+)?$", name)]
-    if beta and beta < 1 and powers and powers[0] > 1e-30:
-        return round(math.log(powers[0]) / math.log(beta)) - 1
-    return default
+    return steps_of(powers[0], beta, default) if beta and beta < 1 and powers else default
 
 
 def visit_fields(state: Any, change: Callable[[str, Any, Any], Any]) -> Any:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -52,8 +53,8 @@ def losses():
 
 
 def check_project(folder, batches, expected, first_step):
-    """Two steps on two devices, and the rest after a resume on one."""
-    train(folder, f"--batches={batches}", f"--steps={first_step + 2}", devices=2)
+    """Two steps on eight devices, and the rest after a resume on one."""
+    train(folder, f"--batches={batches}", f"--steps={first_step + 2}", devices=8)
     assert len(losses()) == 2
     train(folder, f"--batches={batches}")
     np.testing.assert_allclose(losses(), expected, rtol=0, atol=1e-4)
@@ -78,7 +79,7 @@ def test_a_project_gives_tensorflows_losses_and_is_never_written_over(cli, small
 @pytest.mark.parametrize(
     ("program", "sizes", "loop"),
     [
-        ("fused_transformer", (2, 6), "for block in self.blocks"),
+        ("fused_transformer", (4, 24), "for block in self.blocks"),
         ("keras_layers", (3, 6), "for block in self.blocks"),
         ("unrolled_lstm", (4, 9), "@nnx.scan"),
     ],
@@ -111,8 +112,10 @@ def test_a_graphs_names_stay_out_of_the_code(small_run, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "status", "words"),
     [
-        ("sorted", 2, "TopKV2 at largest"),
-        ("ftrl", 2, "trains with Ftrl"),
+        ("determinant", 2, "MatrixDeterminant at volume"),
+        ("slope", 2, "computed from gradients"),
+        ("compacted", 2, "selects rows by a mask at kept/"),
+        ("add sign", 2, "trains with AddSign"),
         ("sign", 2, "changes the gradient of hidden/kernel at signed"),
         pytest.param("straight through", 1, "changes hidden/", marks=pytest.mark.slow),
     ],
@@ -139,6 +142,77 @@ def test_a_small_programs_project_trains_and_resumes(workdir, small_run, program
     old = small_run(program, size)
     ferry.eject_graph(old / "run", "mine", batches=old / "batches.npz", carry="none")
     check_project("mine", old / "batches.npz", np.load(old / "losses.npy"), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "code"),
+    [
+        (["resampled_images"], "kernel_dilation=(2, 2)"),
+        (["fine_tuned"], "nnx.RMSNorm"),
+        (["table", "momentum"], "on_seen_rows(optax.trace("),
+        (["table", "ftrl"], "on_seen_rows(by_rule("),
+        (["table", "nadam"], "by_rule("),
+        (["table", "lazy"], "on_seen_rows(scale_by_tf_adam("),
+        (["table", "adamw"], "optax.add_decayed_weights("),
+        (["own_optimizer"], "def update_rule(weight, grad, mean, peak"),
+        (["towers"], "optax.scale(0.5)"),
+        (["adversarial"], "def generator_loss("),
+        (["decoder"], "@nnx.scan"),
+        (["functional_loop"], "@nnx.scan"),
+        (["old_tutorial"], "@nnx.scan"),
+        (["floored_logarithm"], "1e-10"),
+        (["graph_convolution"], "segment_sum"),
+    ],
+    ids=str,
+)
+def test_a_habit_is_written_and_gives_tensorflows_losses(workdir, small_run, program, code):
+    old = small_run(*program)
+    turns = {"train_op": ["judge", "fool"]} if program == ["adversarial"] else {}
+    ferry.eject_graph(old / "run", "mine", batches=old / "batches.npz", carry="none", **turns)
+    assert code in Path("mine/model.py").read_text() + Path("mine/train.py").read_text()
+    train("mine", f"--batches={old}/batches.npz")
+    np.testing.assert_allclose(losses(), np.load(old / "losses.npy"), rtol=0, atol=1e-4)
+    subprocess.run([sys.executable, "-m", "ruff", "check", "--no-cache"], cwd="mine", check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "code"),
+    [
+        (["channels_first"], "BatchNorm("),
+        (["sampled", "nce_loss"], "hide_hits=False"),
+        (["sampled", "sampled_softmax_loss"], "hide_hits=True"),
+    ],
+    ids=str,
+)
+def test_a_graph_whose_own_run_cannot_be_repeated_passes_the_check_against_tensorflow(
+    workdir, small_run, program, code
+):
+    old, said = small_run(*program), []
+    ejection = ferry.eject_graph(old / "run", "mine", batches=old / "batches.npz", on_event=said.append)
+    assert "of those of TF 1.15" in ejection.summary() and code in Path("mine/model.py").read_text()
+    assert not [each for each in said if getattr(each, "warning", False)]
+
+
+def test_candidates_come_as_often_as_when_they_are_drawn_one_by_one():
+    (code,) = [
+        x for x in project.template("helpers.py").split("\n\n\n") if x.startswith("def sample_candidates")
+    ]
+    exec(code, scope := {"jax": jax, "jnp": jax.numpy})
+    chances, runs = np.array([0.6, 0.25, 0.1, 0.04, 0.01], np.float32), 4000
+    keys = jax.random.split(jax.random.key(0), runs)
+    sampled, expected = jax.jit(
+        jax.vmap(lambda key: scope["sample_candidates"](key, jax.numpy.array(chances), 3))
+    )(keys)
+    draws = np.random.default_rng(0).choice(5, (runs, 200), p=chances / chances.sum())
+    firsts = np.array([np.sort(np.unique(row, return_index=True)[1])[:3] for row in draws])
+    shares = [np.bincount(np.ravel(x)) / runs for x in (sampled, np.take_along_axis(draws, firsts, 1))]
+    np.testing.assert_allclose(*shares, atol=0.03)
+    tries = firsts[:, -1:] + 1
+    np.testing.assert_allclose(
+        expected.mean(0), np.where(tries == 3, 3 * chances, 1 - (1 - chances) ** tries).mean(0), rtol=0.05
+    )
 
 
 @pytest.mark.slow
@@ -216,4 +290,31 @@ def test_a_script_shows_its_feeds_and_the_order_of_its_calls(cli):
     assert "before the script" in cli("eject", "old.py", "--out=mine", status=2).stderr
     cli("eject", "--out=mine", "old.py")
     assert "MICRO_BATCHES = 3" in Path("mine/data.py").read_text()
+    check_project("mine", "batches.npy", np.loadtxt("seen.txt"), 0)
+
+
+TURNS = """
+import numpy as np, tensorflow as tf
+tf.set_random_seed(0)
+z = tf.placeholder(tf.float32, [None, 2], "z")
+score = tf.layers.dense(tf.layers.dense(z, 3, tf.tanh, name="actor"), 1, name="critic")
+judged, fooled = tf.reduce_mean(tf.square(score - z[:, :1])), tf.reduce_mean(tf.square(score - 1))
+judge = tf.train.AdamOptimizer(0.1).minimize(judged, var_list=tf.trainable_variables("critic"))
+fool = tf.train.AdamOptimizer(0.1, 0.5).minimize(fooled, var_list=tf.trainable_variables("actor"))
+batches, seen = np.random.RandomState(0).randn(5, 6, 4, 2), open("seen.txt", "w", 1)
+np.save("batches.npy", batches)
+with tf.Session() as session:
+    session.run(tf.global_variables_initializer())
+    for *others, last in batches:
+        for rows in others:
+            session.run(judge, {z: rows})
+        print(session.run([fooled, fool], {z: last})[0], file=seen)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_trains_a_critic_five_times_for_each_other_update_keeps_both(cli):
+    Path("old.py").write_text(TURNS)
+    cli("eject", "--out=mine", "old.py")
+    assert "for at in range(5):" in Path("mine/train.py").read_text()
     check_project("mine", "batches.npy", np.loadtxt("seen.txt"), 0)

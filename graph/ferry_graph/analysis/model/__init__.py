@@ -1,7 +1,8 @@
 """A graph's model as typed layers and plain arithmetic. The outline prints it, and `eject` writes it as Flax.
 
 `lifting` turns nodes into `terms`, `recurrence` rolls up unrolled RNNs, and `simplify` undoes TF1's detours.
-`recognition` then finds the `layers` with the matcher in `patterns`, and `recipe` reads the optimizer with it.
+`recognition` then finds the `layers` with the matcher in `patterns`, and `recipe` reads the optimizer of
+each of the step's `turns` with it.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferry_graph import opsets
-from ferry_graph.analysis.model import layers, recognition, recurrence, terms
+from ferry_graph.analysis.model import layers, loops, recognition, recurrence, terms
 from ferry_graph.analysis.model.lifting import Lifter
 from ferry_graph.analysis.model.simplify import simplify
 from ferry_graph.analysis.model.terms import Term
@@ -26,7 +27,7 @@ class Model:
     constants: Mapping[str, np.ndarray]  # the large ones, by their nodes' names
     states: Mapping[
         str, Term
-    ]  # the next value of each variable that the model itself writes, such as an RNN's state
+    ]  # the next value of each variable that the model writes, such as an RNN's state
 
     @property
     def layers(self) -> list[layers.Layer]:
@@ -55,6 +56,7 @@ def find_model(lift: Lifter, tensors: Sequence[str], running: Sequence[Node] = (
     results = [lift(tensor) for tensor in tensors]
     read = {term["variable"] for term in terms.walk(results) if term.op == "weight"}
     writes = [x for x in graph.nodes.values() if opsets.writes(x.op) and "Apply" not in x.op]
+    trained = {written(graph, x) for x in running if opsets.writes(x.op) and "Apply" in x.op}
     averaged, states = [], {}
     for node in sorted(writes, key=lambda node: node.name in ran):
         name, new = written(graph, node), lift(f"{node.name}:0")
@@ -67,18 +69,18 @@ def find_model(lift: Lifter, tensors: Sequence[str], running: Sequence[Node] = (
             continue
         if recognition.average_of(old := lift(f"{name}:0"), new):
             averaged.append((node, old, new))
-        elif node.name in ran and name in read:
+        elif node.name in ran and name in read - trained:
             states[name] = new
     count = len(results) + len(states)
     simple = simplify(
         recurrence.rolled([*results, *states.values(), *(x for _, *pair in averaged for x in pair)])
     )
-    averages = {}
-    for (node, *_), old, new in zip(averaged, simple[count::2], simple[count + 1 :: 2], strict=True):
+    averages, moved = {}, {written(graph, node) for node, *_ in averaged if node.name in ran}
+    for old, new in zip(simple[count::2], simple[count + 1 :: 2], strict=True):
         if found := recognition.average_of(old, new):
             statistic, average = found
-            averages[statistic] = (
-                average if node.name in ran else recognition.Average(average.variable, 1.0, 1.0)
-            )
+            is_moved = average.variable.variable in moved
+            averages[statistic] = average if is_moved else recognition.Average(average.variable, 1.0, 1.0)
     roots, constants = recognition.find_layers(simple[:count], averages, states)
+    roots = loops.pruned(roots)
     return Model(roots[: len(results)], constants, dict(zip(states, roots[len(results) :], strict=True)))

@@ -10,6 +10,10 @@ from ferry_graph.analysis.model import patterns, terms
 from ferry_graph.analysis.model.layers import Attention, Dropout, applied, layer_of
 from ferry_graph.analysis.model.patterns import cuts, short, value
 from ferry_graph.analysis.model.simplify import split_and_joined
+from ferry_graph.analysis.model.sizes import (
+    combine,
+    is_one,
+)
 from ferry_graph.analysis.model.terms import ELEMENTWISE, Term, elementwise, make, reshape, transpose
 
 _HIDDEN = -1e3  # a score that is lowered by more than this has no share in a softmax
@@ -66,13 +70,13 @@ def _for_one_head(mask: Term, heads: int) -> Term | None:
     if mask.op == "tile" and tuple(mask["reps"]) == (heads, *[1] * (mask.rank - 1)):
         return mask.args[0]
     if "input" not in mask.sources:
-        return mask if mask.rank < 3 or terms.is_one(mask.shape[0]) else None
+        return mask if mask.rank < 3 or is_one(mask.shape[0]) else None
     if mask.op not in (*ELEMENTWISE, "reshape", "index") or mask.attrs.get("key", (slice(None),))[0] != slice(
         None
     ):
         return None
     args = [_for_one_head(arg, heads) for arg in mask.args]
-    shape = (terms.combine("floordiv", mask.shape[0], heads), *mask.shape[1:])
+    shape = (combine("floordiv", mask.shape[0], heads), *mask.shape[1:])
     return mask.with_args(*filter(None, args), shape=shape) if all(args) else None
 
 

@@ -8,16 +8,12 @@ from typing import Any
 import numpy as np
 
 from ferry_graph.analysis.model import terms
-from ferry_graph.analysis.model.lifts import LIFTS, Lift, NotLifted, ints, lifts
-from ferry_graph.analysis.model.terms import (
-    INT,
-    Term,
+from ferry_graph.analysis.model.lifts import LIFTS, Lift, NotLifted, call, ints, lifts
+from ferry_graph.analysis.model.sizes import (
     combine,
-    const,
-    elementwise,
-    make,
-    reshape,
+    product,
 )
+from ferry_graph.analysis.model.terms import INT, Term, const, elementwise, make, reshape
 from ferry_graph.graph import Node
 
 
@@ -67,13 +63,33 @@ def _conv_transpose(node: Node, spatial: Spatial, sizes: Term, kernel: Term, x: 
         for span, stride in zip(kernel.shape, strides, strict=False)
     ]
     full = [
-        combine("add", terms.product(pair), more)
-        for *pair, more in zip(x.shape[1:-1], strides, extra, strict=True)
+        combine("add", product(pair), more) for *pair, more in zip(x.shape[1:-1], strides, extra, strict=True)
     ]
-    if list(spatial(ints(sizes))) != full or set(node.attrs.get("dilations", ())) - {1}:
-        raise NotLifted("its output has an odd size, or it is dilated")
-    shape = (x.shape[0], *full, kernel.shape[-2])
-    return make("conv_transpose", [x, kernel], shape, x.dtype, strides=strides, padding=padding)
+    if set(node.attrs.get("dilations", ())) - {1}:
+        raise NotLifted("it is dilated")
+    y = make(
+        "conv_transpose",
+        [x, kernel],
+        (x.shape[0], *full, kernel.shape[-2]),
+        x.dtype,
+        strides=strides,
+        padding=padding,
+    )
+    if (wanted := list(spatial(ints(sizes)))) == full:
+        return y
+    if padding != "SAME":
+        widths = ((0, 0), *((0, new - old) for new, old in zip(wanted, full, strict=True)), (0, 0))
+        return make("pad", [y], (y.shape[0], *wanted, y.shape[-1]), y.dtype, widths=widths, mode="constant")
+    # A smaller output means that the convolution that this one undoes had more padding.
+    spans = zip(kernel.shape, strides, full, wanted, strict=False)
+    starts = [
+        max(span - stride + old - new, 0) // 2 - max(span - stride, 0) // 2
+        for span, stride, old, new in spans
+    ]
+    return terms.index(
+        y,
+        [slice(None), *(slice(at, combine("add", new, at)) for at, new in zip(starts, wanted, strict=True))],
+    )
 
 
 def _pool(node: Node, spatial: Spatial, x: Term) -> Term:
@@ -102,7 +118,7 @@ def _batch_norm(
         axes = range(x.rank - 1)
         mean = terms.reduce("mean", x, axes)
         variance = terms.reduce("mean", elementwise("square", elementwise("sub", x, mean)), axes)
-        count = make("cast", [const(terms.product(x.shape[:-1]), INT)], (), x.dtype)
+        count = make("cast", [const(product(x.shape[:-1]), INT)], (), x.dtype)
         unbiased = elementwise("mul", variance, elementwise("div", count, elementwise("sub", count, 1.0)))
     root = elementwise("rsqrt", elementwise("add", variance, node.attrs.get("epsilon", 1e-4)))
     scaled = elementwise("mul", elementwise("mul", elementwise("sub", x, mean), root), scale)
@@ -121,29 +137,38 @@ LIFTS["BiasAdd"] = _channels_last(lambda node, _, x, bias: elementwise("add", x,
 @lifts("LRN")
 def _local_response_norm(node: Node, x: Term) -> Term:
     defaults = {"depth_radius": 5, "bias": 1.0, "alpha": 1.0, "beta": 0.5}
-    return make(
+    return call(
         "local_response_norm",
         [x],
         x.shape,
-        x.dtype,
-        **{key: node.attrs.get(key, defaults[key]) for key in defaults},
+        **{key: node.attrs.get(key, usual) for key, usual in defaults.items()},
     )
 
 
 @lifts("ResizeNearestNeighbor", "ResizeBilinear")
 def _resize(node: Node, x: Term, size: Term) -> Term:
     """jax.image.resize puts pixels at their centres, which TF1 does only if asked, or when it repeats them."""
-    sizes, is_nearest = ints(size), node.op == "ResizeNearestNeighbor"
-    repeats = is_nearest and all(new % old == 0 for new, old in zip(sizes, x.shape[1:3], strict=True))
-    if node.attrs.get("align_corners") or not (repeats or node.attrs.get("half_pixel_centers")):
-        raise NotLifted("jax.image.resize samples other points")
-    return make(
-        "resize",
-        [x],
-        (x.shape[0], *sizes, x.shape[3]),
-        x.dtype,
-        method="nearest" if is_nearest else "bilinear",
+    sizes, corners = tuple(ints(size)), node.attrs.get("align_corners", False)
+    shape, method = (x.shape[0], *sizes, x.shape[3]), "bilinear" if node.op == "ResizeBilinear" else "nearest"
+    repeats = method == "nearest" and all(
+        new % old == 0 for new, old in zip(sizes, x.shape[1:3], strict=True)
     )
+    if node.attrs.get("half_pixel_centers") or (repeats and not corners):
+        return call("jax.image.resize", [x], shape, shape, method, antialias=False)
+    return call("resize_as_tf1", [x], shape, sizes, method, align_corners=corners)
+
+
+def _rearranged(node: Node, _: Spatial, x: Term) -> Term:
+    block, (rows, *sides, depth) = node.attrs["block_size"], x.shape
+    if node.op == "DepthToSpace":
+        return call(
+            "depth_to_space", [x], (rows, *(product([n, block]) for n in sides), depth // block**2), block
+        )
+    shape = (rows, *(combine("floordiv", n, block) for n in sides), depth * block**2)
+    return call("space_to_depth", [x], shape, block)
+
+
+LIFTS |= dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _channels_last(_rearranged))
 
 
 @lifts("SpaceToBatchND")
@@ -151,7 +176,7 @@ def _space_to_batch(node: Node, x: Term, block: Term, paddings: Term) -> Term:
     rates, flat = tuple(ints(block)), ints(paddings)
     widths = tuple(zip(flat[::2], flat[1::2], strict=True))
     sizes = [(size + sum(pair)) // rate for size, pair, rate in zip(x.shape[1:], widths, rates, strict=False)]
-    shape = (terms.product([*rates, x.shape[0]]), *sizes, *x.shape[1 + len(rates) :])
+    shape = (product([*rates, x.shape[0]]), *sizes, *x.shape[1 + len(rates) :])
     return make("space_to_batch", [x], shape, x.dtype, rates=rates, widths=widths)
 
 

@@ -1,4 +1,4 @@
-"""Rules that give a kernel back its plain product, where an einsum or a recurrent layer had taken it apart."""
+"""Rules that give a kernel back its plain product, where an einsum, an RNN or a sampled loss had taken it apart."""
 
 from __future__ import annotations
 
@@ -9,7 +9,12 @@ import numpy as np
 
 from ferry_graph.analysis.model import terms
 from ferry_graph.analysis.model.layers import Dense, layer_of
-from ferry_graph.analysis.model.terms import Term, elementwise, reshape, same, transpose
+from ferry_graph.analysis.model.lifts import call
+from ferry_graph.analysis.model.sizes import (
+    is_one,
+    same,
+)
+from ferry_graph.analysis.model.terms import Term, elementwise, reshape, transpose
 
 
 def kernel_order(term: Term) -> Term | None:
@@ -121,3 +126,19 @@ def whole_features(term: Term) -> Term | None:
         and left.behind("add").op == "matmul"
     )
     return term.args[0].with_args(elementwise("add", left, right)) if is_gate else None
+
+
+def sampled_logits(term: Term) -> Term | None:
+    """Those of `tf.nn.nce_loss` and `tf.nn.sampled_softmax_loss`: of the true class, and then of the sampled ones."""
+    if term.op != "concat" or len(term.args) != 2 or term.rank != 2 or not is_one(term.args[0].shape[1]):
+        return None
+    near = terms.walk(term.args[1:], lambda x: x.op not in ("add", "sub", "log"))
+    found = {x.op: x for x in near}
+    if not found.keys() >= {"matmul", "index", "pick"} or found["pick"].args[1].op != "item":
+        return None
+    (x, rows), biases, (expected, sampled) = found["matmul"].args, found["index"].args[0], found["pick"].args
+    if (table := rows.behind("transpose", "index")).op != "take" or biases.op != "take":
+        return None
+    labels = reshape(table.args[1].args[0], x.shape[:1])
+    args = [x, table.args[0], biases.args[0], labels, sampled, expected]
+    return call("sampled_logits", args, (x.shape[0], term.shape[1]), hide_hits="where" in found)

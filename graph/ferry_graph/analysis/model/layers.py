@@ -28,6 +28,10 @@ class Layer:
         fields = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {name: each for name, each in fields if isinstance(each, Weight)}
 
+    def path(self, role: str) -> list[str]:
+        """From its module to a weight."""
+        return [role]
+
 
 @dataclass(frozen=True)
 class Parameter(Layer):
@@ -35,6 +39,9 @@ class Parameter(Layer):
 
     value: Weight
     kind: str = "weight"  # or "constant", or "state" if the model writes it
+
+    def path(self, role: str) -> list[str]:
+        return []
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,9 @@ class LSTMCell(Layer):
     kernel: Weight
     bias: Weight
     forget_bias: float
+
+    def path(self, role: str) -> list[str]:
+        return ["gates", role]
 
 
 def applied(layer: Layer, like: Term, *args: Term, **attrs: Any) -> Term:

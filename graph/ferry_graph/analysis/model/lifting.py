@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from ferry_graph import blocks, opsets
 from ferry_graph.analysis import dropout
 from ferry_graph.analysis.candidates import is_gradient
-from ferry_graph.analysis.model import rewriting, terms
-from ferry_graph.analysis.model.image_lifts import LIFTS
-from ferry_graph.analysis.model.lifts import NotLifted, ints
-from ferry_graph.analysis.model.terms import FLOAT, INT, Size, Term, const, elementwise, leaf, make
+from ferry_graph.analysis.model import loops, rewriting, terms
+from ferry_graph.analysis.model.lifts import NotLifted
+from ferry_graph.analysis.model.sizes import (
+    FIXED_ROWS,
+    Size,
+    is_one,
+)
+from ferry_graph.analysis.model.terms import FLOAT, INT, Term, const, elementwise, leaf, make
+from ferry_graph.analysis.model.text_lifts import LIFTS
 from ferry_graph.graph import ALIASES, Graph, Node, in_order, is_merge, node_name, output_index
 from ferry_graph.inputs import describe
 
@@ -23,14 +27,9 @@ _SAME = {
     *("ReadVariableOp", "Snapshot", "PreventGradient", "CheckNumerics", "Print", "EnsureShape", "LoopCond"),
     *("PlaceholderWithDefault", "NextIteration", "TPUReplicatedOutput", "GuaranteeConst"),
 }
-_CHANGES = {"Assign": None, "AssignAdd": "add", "AssignSub": "sub", "ScatterAdd": "add", "ScatterSub": "sub"}
-_EXAMPLE_SIZES = (
-    6,
-    10,
-    14,
-    22,
-    26,
-)  # for the axes that a graph leaves open, where there is no batch to look at
+_CHANGES = {"Assign": None, "AssignAdd": "add", "AssignSub": "sub"}
+_CHANGES |= {"ScatterUpdate": None, "ScatterAdd": "add", "ScatterSub": "sub"}
+_EXAMPLE_SIZES = (6, 10, 14, 22, 26)  # for a graph's open axes, where there is no batch to look at
 
 Branches = Mapping[str, bool]  # for each predicate of the conds around a node, which side it is on
 
@@ -58,6 +57,8 @@ class Lifter:
         self._branches: dict[str, Branches] = {}
         self._rows: int | None = None
         self._scans: dict[str, dict[str, Term]] = {}
+        self._padded_to: dict[Term, int] = {}  # for the lengths of a loop's rows, the number of its steps
+        self.sizing: list[Term] = []  # what was wanted as a size, and depends on the data
 
     def __call__(self, tensor: str) -> Term:
         """The term of a tensor or, for a write, the variable's new value."""
@@ -80,10 +81,17 @@ class Lifter:
                 found = self._lift(node)
             except (NotLifted, LookupError, ValueError, ZeroDivisionError) as error:
                 args = [self._term(each) for each in node.inputs if node_name(each) in self._outputs]
-                found = unknown(node, args, str(error) if isinstance(error, NotLifted) else "")
+                self.sizing += error.args[1:] if isinstance(error, NotLifted) else ()
+                found = unknown(node, args, error.args[0] if isinstance(error, NotLifted) else "")
             found = [found] if isinstance(found, Term) else found
             self._outputs[name] = [self._intern(each, name, self._positions[name]) for each in found]
         return self._term(tensor)
+
+    def longest_rows(self) -> dict[str, Term]:
+        """Where the longest of a loop's rows was wanted as a size: the loop's own length, for that tensor."""
+        wanted = {x: self._padded_to.get(x.args[0]) for x in terms.walk(self.sizing) if x.op == "max"}
+        nodes = (node.name for node in self.graph.of_type("Max") if node.name in self._outputs)
+        return {f"{x}:0": const(size, INT) for x in nodes if (size := wanted.get(self._outputs[x][0]))}
 
     def own(self, term: Term) -> Term:
         """The one object that stands for this given term."""
@@ -148,7 +156,7 @@ class Lifter:
                 raise NotLifted("it has a custom gradient")
             return args
         if op.startswith("TensorArray"):
-            return _tensor_array(node, *args)
+            return loops.tensor_array(node, *args)
         if (kind := op.removeprefix("Resource").removesuffix("VariableOp")) in _CHANGES:
             change = elementwise("densify", args[-1]) if kind.startswith("Scatter") else args[-1]
             return elementwise(how, args[0], change) if (how := _CHANGES[kind]) else change
@@ -157,28 +165,70 @@ class Lifter:
         return self._call(node, args)
 
     def _call(self, node: Node, args: Sequence[Term]) -> Term | Sequence[Term]:
-        """An op, or a function without control flow, such as `tf.nn.swish`."""
-        function = self.graph.functions.get(node.attrs["f"] if "PartitionedCall" in node.op else node.op)
-        if function is None:
-            if node.op not in LIFTS and node.op not in _SAME:
-                raise NotLifted()
-            return LIFTS[node.op](node, *args) if node.op in LIFTS else args[0]
-        values: dict[str, Sequence[Term]] = {
-            name: [arg] for name, arg in zip(map(node_name, function.parameters), args, strict=True)
-        }
-        for name, inner in function.nodes.items():
-            if name not in values:
-                found = self._call(inner, [values[node_name(x)][output_index(x)] for x in inner.inputs])
-                values[name] = [found] if isinstance(found, Term) else found
-        return [values[node_name(x)][output_index(x)] for x in function.results]
+        """An op, a functional cond, or a function such as `tf.nn.swish`."""
+        if node.op in ("If", "StatelessIf"):
+            yes, no = (self._inlined(node.attrs[f"{side}_branch"], args[1:]) for side in ("then", "else"))
+            return [_choice(args[0], *pair) for pair in zip(yes, no, strict=True)]
+        if node.op in ("While", "StatelessWhile"):
+            return self._functional_loop(node, args)
+        if node.op.startswith("TensorList"):
+            return loops.tensor_list(node, *args) or unknown(node)
+        if (name := node.attrs["f"] if "PartitionedCall" in node.op else node.op) in self.graph.functions:
+            return self._inlined(name, args)
+        if node.op in LIFTS:
+            return LIFTS[node.op](node, *args)
+        return args[0] if node.op in _SAME else unknown(node, args)
+
+    def _inlined(self, name: str, args: Sequence[Term]) -> list[Term]:
+        function = self.graph.functions[name]
+        if any(opsets.is_random(each.op) for each in function.nodes.values()):
+            raise NotLifted("its function draws random numbers")
+        values = dict(zip(function.parameters, args, strict=True))
+
+        def value(tensor: str) -> Term:
+            return values.get(tensor) or unknown(function.nodes[node_name(tensor)], at=output_index(tensor))
+
+        for inner in (x for x in function.nodes.values() if f"{x.name}:0" not in values):
+            found = self._call(inner, list(map(value, inner.inputs)))
+            values |= {
+                f"{inner.name}:{at}": x for at, x in enumerate([found] if isinstance(found, Term) else found)
+            }
+        return list(map(value, function.results))
+
+    def _functional_loop(self, node: Node, starts: Sequence[Term]) -> list[Term]:
+        """A first pass through its body shows which variables count, and which never change."""
+        loop, seen = node.name, [loops.carry(node.name, x, str(at)) for at, x in enumerate(starts)]
+        for at, new in enumerate(self._inlined(node.attrs["body"], seen)):
+            if (
+                new is seen[at] or "gradient" in starts[at].sources
+            ):  # the latter collect values for the gradient
+                seen[at] = starts[at]
+            elif (
+                starts[at].number == 0
+                and new.op == "add"
+                and new.args[0] is seen[at]
+                and new.args[1].number == 1
+            ):
+                seen[at] = leaf("time", loop, (), INT, loop=loop)
+        following = [
+            self._intern(x, loop, self._positions[loop]) for x in self._inlined(node.attrs["body"], seen)
+        ]
+        pairs = {str(at): (self.own(x), following[at]) for at, x in enumerate(seen) if x is not starts[at]}
+        ends = self._ends(loop, pairs, self._inlined(node.attrs["cond"], seen)[0])
+        return [ends.get(str(at), start) for at, start in enumerate(starts)]
+
+    def _ends(
+        self, loop: str, variables: Mapping[str, tuple[Term, Term]], condition: Term
+    ) -> dict[str, Term]:
+        length, lengths = loops.count_steps(loop, condition, [new for _, new in variables.values()])
+        self._padded_to |= dict.fromkeys(lengths, length)
+        return loops.final_values(loop, length, variables)
 
     def _dropout(self, found: dropout.Dropout) -> Term:
         x, level = self._term(found.input), self._term(found.level).number
         noise = self._term(f"{found.draw.name}:0").shape
         noise = (1,) * (x.rank - len(noise)) + noise
-        shared = tuple(
-            at for at, size in enumerate(noise) if terms.is_one(size) and not terms.is_one(x.shape[at])
-        )
+        shared = tuple(at for at, size in enumerate(noise) if is_one(size) and not is_one(x.shape[at]))
         fed = f"from {node_name(dropout.setting(self.graph, found.level))}"
         rate = fed if level is None else round(1 - level if found.level_keeps else level, 6)
         return make("dropout", [x], x.shape, x.dtype, rate=rate, shared=shared, node=found.draw.name)
@@ -195,7 +245,7 @@ class Lifter:
             for at, size in enumerate(example)
         ]
         if shape and self._rows is None:
-            self._rows = shape[0] if isinstance(shape[0], Size) else Size(shape[0], terms.FIXED_ROWS)
+            self._rows = shape[0] if isinstance(shape[0], Size) else Size(shape[0], FIXED_ROWS)
         if shape and shape[0] == self._rows:
             shape[0] = self._rows
         return leaf("input", "input", tuple(shape), described.dtype or FLOAT, input=described)
@@ -228,9 +278,7 @@ class Lifter:
         (tensor,) = [test for test in one if other.get(test, one[test]) != one[test]]
         test = self(tensor)
         yes, no = map(self._term, merge.inputs if one[tensor] else merge.inputs[::-1])
-        if test.number is not None or yes is no:
-            return yes if test.number else no
-        return elementwise("cond" if test.op == "train" else "where", test, yes, no)
+        return _choice(test, yes, no)
 
     @cached_property
     def _frames(self) -> dict[str, blocks.Frame]:
@@ -261,83 +309,20 @@ class Lifter:
         # A state of zeros for a fixed batch is given the batch's own size.
         if start.op == "broadcast" and start.rank > 1 and start.shape[0] == self._rows:
             start = terms.broadcast(start.args[0], (self._rows, *start.shape[1:]))
-        return carry(loop, start, merge.name)
+        return loops.carry(loop, start, merge.name)
 
     def _exit(self, node: Node) -> Term:
         merges, (condition,) = self._loop_of(node)
         loop = self._frames[merges[0].name][-1]
         if loop not in self._scans:
             pairs = {x.name: (self._term(f"{x.name}:0"), self._term(x.inputs[1])) for x in merges}
-            self._scans[loop] = _scan(loop, pairs, self._term(f"{condition.name}:0"))
+            self._scans[loop] = self._ends(loop, pairs, self._term(f"{condition.name}:0"))
         return self._scans[loop][node_name(self.graph.node(node.inputs[0]).inputs[0])]
 
 
-def carry(loop: str, start: Term, name: str) -> Term:
-    """A loop's state, as one iteration sees it. It counts as an activation, whatever it starts from."""
-    return Term(
-        "carry",
-        (start,),
-        start.shape,
-        start.dtype,
-        {"loop": loop, "id": name},
-        start.sources | {loop, "input", "weight"},
-    )
-
-
-def row(loop: str, sequence: Term, axis: int = 0) -> Term:
-    shape = (*sequence.shape[:axis], *sequence.shape[axis + 1 :])
-    return leaf("row", loop, shape, sequence.dtype, sequence, loop=loop, axis=axis)
-
-
-def scan(loop: str, length: int, states: Sequence[tuple[Term, Term]], outputs: Sequence[Term]) -> list[Term]:
-    """The last value of each state, which is a carry with its next value, and then each output for all steps."""
-    results = [(x.shape, x.dtype) for x, _ in states] + [((length, *x.shape), x.dtype) for x in outputs]
-    args = [*(x for x, _ in states), *(x for _, x in states), *outputs]
-    whole = make("scan", args, (length,), INT, loop=loop, axis=0, states=len(states), results=tuple(results))
-    return [terms.item(whole, at) for at in range(len(results))]
-
-
-def _scan(loop: str, variables: Mapping[str, tuple[Term, Term]], condition: Term) -> dict[str, Term]:
-    """Each variable's value after a loop that runs a number of times that the shapes decide."""
-    tests, limits = [condition], []
-    for test in tests:
-        if test.op == "logical_and":
-            tests += test.args
-        elif test.op == "less" and test.args[0].op == "time":
-            limits.append(test.args[1])
-        else:
-            raise NotLifted("its loop runs until the data says so")
-    fixed = [ints(limit)[0] for limit in limits if terms.static(limit) is not None]
-    # dynamic_rnn also stops after its longest row. Further steps would only copy states and write zeros.
-    others = [limit for limit in limits if terms.static(limit) is None]
-    if not fixed or not all(
-        x.op == "minimum" and x.args[1].op == "maximum" and x.args[1].args[1].op == "max" for x in others
-    ):
-        raise NotLifted("its loop runs until the data says so")
-    length = min(fixed)
-    states = {
-        name: pair for name, pair in variables.items() if pair[0].op == "carry" and pair[1].op != "write"
-    }
-    outputs = {name: new.args[0] for name, (_, new) in variables.items() if new.op == "write"}
-    results = scan(loop, length, list(states.values()), list(outputs.values()))
-    return dict.fromkeys(variables, const(length, INT)) | dict(zip([*states, *outputs], results, strict=True))
-
-
-def _tensor_array(node: Node, *args: Term) -> Term | Sequence[Term]:
-    """An array's flow stands for its contents, stacked."""
-    kind = node.op.removeprefix("TensorArray").removesuffix("V3")
-    if not kind:
-        return [leaf("array", "array", (), FLOAT, node=node.name)] * 2
-    if kind == "Size":
-        return const(args[1].shape[0], INT)
-    at: Any = args[1]
-    if kind in ("Scatter", "Gather") and at.op == "arange" and at["range"][0] == 0:
-        return args[2]
-    if kind == "Write" and at.op == "time":
-        return make("write", [args[2]], args[2].shape, args[2].dtype)
-    if kind == "Read" and at.op == "time":
-        return row(at["loop"], args[2])
-    if kind == "Read":
-        (place,) = ints(at)
-        return terms.index(args[2], [-1 if place == args[2].shape[0] - 1 else place])
-    raise NotLifted("the array is not filled one step at a time")
+def _choice(test: Term, yes: Term, no: Term) -> Term:
+    if test.op == "equal" and test.args[1].number == 1 and test.sources <= {"size", "example"}:
+        return no  # the other is a shortcut for a single step, as in tf.contrib.crf
+    if test.number is not None or yes is no:
+        return yes if test.number else no
+    return elementwise("cond" if test.op == "train" else "where", test, yes, no)

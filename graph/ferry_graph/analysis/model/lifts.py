@@ -10,17 +10,14 @@ from typing import Any
 import numpy as np
 
 from ferry_graph.analysis.model import terms
-from ferry_graph.analysis.model.terms import (
-    BOOL,
-    INT,
-    Term,
-    axis_of,
+from ferry_graph.analysis.model.sizes import (
+    Size,
     combine,
-    const,
-    elementwise,
-    make,
-    reshape,
+    factors,
+    is_one,
+    product,
 )
+from ferry_graph.analysis.model.terms import BOOL, INT, Term, axis_of, const, elementwise, make, reshape
 from ferry_graph.graph import Node
 
 Lift = Callable[..., Term | Sequence[Term]]
@@ -28,7 +25,7 @@ LIFTS: dict[str, Lift] = {}
 
 
 class NotLifted(Exception):
-    """This use of the op has no term. The message says why."""
+    """This use of the op has no term. The message says why, and a term may follow it: the size that is not known."""
 
 
 def lifts(*ops: str) -> Callable[[Lift], Lift]:
@@ -41,8 +38,13 @@ def lifts(*ops: str) -> Callable[[Lift], Lift]:
 
 def ints(term: Term) -> list[Any]:
     if (value := terms.static(term)) is None:
-        raise NotLifted("a size or an axis depends on the data")
+        raise NotLifted("a size or an axis depends on the data", term)
     return value.ravel().tolist()
+
+
+def call(function: str, args: Sequence[Term], shape: Sequence[int], *literals: Any, **keywords: Any) -> Term:
+    """A function of JAX or of the project's helpers, that no rule looks into."""
+    return make("call", args, shape, args[0].dtype, function=function, literals=literals, keywords=keywords)
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:
@@ -52,11 +54,12 @@ def _pairs(text: str) -> list[tuple[str, str]]:
 _ARITHMETIC = (
     "Add AddV2:add Sub Mul RealDiv:div FloorDiv FloorMod:mod Pow Neg Maximum Minimum Abs Sign Floor Ceil Round "
     "Rint:round Exp Expm1 Log Log1p Sqrt Rsqrt Square Sin Cos Tan Tanh Erf Sigmoid Relu Elu Selu Softplus "
-    "Softsign:soft_sign DivNoNan:div_no_nan ClipByValue:clip SelectV2:where"
+    "Softsign:soft_sign DivNoNan:div_no_nan ClipByValue:clip SelectV2:where Asin:arcsin Acos:arccos Atan:arctan "
+    "Atan2:arctan2 Sinh Cosh Asinh:arcsinh Atanh:arctanh"
 )
 _TESTS = (
     "Equal NotEqual:not_equal Less LessEqual:less_equal Greater GreaterEqual:greater_equal LogicalAnd:logical_and "
-    "LogicalOr:logical_or LogicalNot:logical_not IsFinite IsNan"
+    "LogicalOr:logical_or LogicalNot:logical_not IsFinite IsNan IsInf"
 )
 
 
@@ -89,12 +92,24 @@ _ONE_LINERS: dict[str, Any] = {
         make("stop_gradient", [x], x.shape, x.dtype) if "weight" in x.sources else x
     ),
     "L2Loss": lambda node, x: make("l2_loss", [x], (), x.dtype),
+    "Erfc": lambda node, x: call("jax.lax.erfc", [x], x.shape),
+    "Lgamma": lambda node, x: call("jax.lax.lgamma", [x], x.shape),
+    "Xlogy": lambda node, x, y: call("jax.scipy.special.xlogy", [x, y], elementwise("mul", x, y).shape),
+    "MatrixDiagPart": lambda node, x: call("jnp.linalg.diagonal", [x], x.shape[:-1]),
+    "DiagPart": lambda node, x: call("jnp.diag", [x], x.shape[:1]),
+    "Diag": lambda node, x: call("jnp.diag", [x], x.shape * 2),
+    "MatrixDiag": lambda node, x: elementwise(
+        "mul", reshape(x, (*x.shape, 1)), _identity(x.shape[-1], x.dtype)
+    ),
+    "LinSpace": lambda node, start, stop, count: call(
+        "jnp.linspace", [start, stop], ints(count), *ints(count)
+    ),
     "Softmax": lambda node, x: make("softmax", [x], x.shape, x.dtype),
     "LogSoftmax": lambda node, x: make("log_softmax", [x], x.shape, x.dtype),
     "CrossReplicaSum": lambda node, x, groups: terms.leaf("shard_sum", "shards", x.shape, x.dtype, x),
     "Shape": lambda node, x: const(x.shape, INT),
     "ShapeN": lambda node, *xs: [const(x.shape, INT) for x in xs],
-    "Size": lambda node, x: const(terms.product(x.shape), INT),
+    "Size": lambda node, x: const(product(x.shape), INT),
     "Rank": lambda node, x: const(x.rank, INT),
     "Reshape": lambda node, x, shape: (
         x if "gradient" in x.sources and not x.shape else reshape(x, ints(shape))
@@ -110,6 +125,10 @@ _ONE_LINERS: dict[str, Any] = {
     ],
 }
 LIFTS |= _ONE_LINERS
+
+
+def _identity(size: int, dtype: np.dtype) -> Term:
+    return make("one_hot", [make("arange", [], [size], INT, range=(0, size, 1))], (size, size), dtype)
 
 
 @lifts("Const")
@@ -146,7 +165,7 @@ def _expand_dims(node: Node, x: Term, axis: Term) -> Term:
 @lifts("Squeeze")
 def _squeeze(node: Node, x: Term) -> Term:
     axes = [at % x.rank for at in node.attrs.get("squeeze_dims", ())]
-    return reshape(x, [n for at, n in enumerate(x.shape) if not (at in axes if axes else terms.is_one(n))])
+    return reshape(x, [n for at, n in enumerate(x.shape) if not (at in axes if axes else is_one(n))])
 
 
 @lifts("Range")
@@ -163,8 +182,8 @@ def _range(node: Node, start: Term, stop: Term, step: Term) -> Term:
 @lifts("Tile")
 def _tile(node: Node, x: Term, multiples: Term) -> Term:
     reps = tuple(ints(multiples))
-    shape = tuple(terms.product(pair) for pair in zip(reps, x.shape, strict=True))
-    if all(terms.is_one(count) or terms.is_one(size) for count, size in zip(reps, x.shape, strict=True)):
+    shape = tuple(product(pair) for pair in zip(reps, x.shape, strict=True))
+    if all(is_one(count) or is_one(size) for count, size in zip(reps, x.shape, strict=True)):
         return terms.broadcast(x, shape)
     return make("tile", [x], shape, x.dtype, reps=reps)
 
@@ -203,7 +222,12 @@ def _stack(node: Node, *args: Term) -> Term:
 
 
 def _split(x: Term, axis: int, sizes: Sequence[int]) -> list[Term]:
-    at = axis % x.rank
+    at, (first, *others) = axis % x.rank, factors(x.shape[:1]) or [1]
+    if (
+        at == 0 and others and first == len(sizes) and len(set(sizes)) == 1
+    ):  # steps in time, that were flattened
+        steps = reshape(x, (first, product(others), *x.shape[1:]))
+        return [terms.index(steps, [step]) for step in range(first)]
     if all(size == 1 for size in sizes) or "input" not in x.sources:  # steps in time, or blocks of a kernel
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
         return [terms.index(x, [*[slice(None)] * at, slice(*span)]) for span in edges]
@@ -250,7 +274,7 @@ def _slice(node: Node, x: Term, begin: Term, size: Term) -> Term:
         slice(
             at,
             None
-            if count == -1 or (count == whole and not isinstance(count, terms.Size))
+            if count == -1 or (count == whole and not isinstance(count, Size))
             else combine("add", count, at),
         )
         for at, count, whole in spans
@@ -287,29 +311,62 @@ def _pad(node: Node, x: Term, paddings: Term, value: Term | None = None) -> Term
 def _gather(node: Node, x: Term, at: Term, axis: Term | None = None) -> Term:
     if "gradient" in at.sources:  # an optimizer reads the rows of a slot that a sparse gradient has
         return x
-    if node.attrs.get("batch_dims"):
-        raise NotLifted("it has batch_dims")
     along = ints(axis)[0] % x.rank if axis else 0
+    if count := node.attrs.get("batch_dims", 0) % max(at.rank, 1):
+        if along != count:
+            raise NotLifted("its axis does not follow its batch_dims")
+        rows = [make("arange", [], [size], INT, range=(0, size, 1)) for size in x.shape[:count]]
+        rows = [reshape(each, (*each.shape, *[1] * (at.rank - 1 - k))) for k, each in enumerate(rows)]
+        return make("pick", [x, *rows, at], (*at.shape, *x.shape[count + 1 :]), x.dtype)
     return make("take", [x, at], (*x.shape[:along], *at.shape, *x.shape[along + 1 :]), x.dtype, axis=along)
 
 
 @lifts("GatherNd")
 def _gather_nd(node: Node, x: Term, at: Term) -> Term:
-    count = at.shape[-1]
-    is_stacked = at.op == "stack" and at["axis"] == -1
-    columns = (
-        at.args
-        if is_stacked
-        else [terms.index(at, [*[slice(None)] * (at.rank - 1), k]) for k in range(count)]
+    shape = (*at.shape[:-1], *x.shape[at.shape[-1] :])
+    if at.op == "positions":
+        flat = reshape(x, (product(x.shape[: at.shape[-1]]), *shape[1:]))
+        return make("selected", [flat, at.args[0]], shape, x.dtype)
+    return make("pick", [x, *columns(at)], shape, x.dtype)
+
+
+def columns(at: Term) -> Sequence[Term]:
+    if at.op == "stack" and at["axis"] == -1:
+        return at.args
+    return [terms.index(at, [*[slice(None)] * (at.rank - 1), k]) for k in range(at.shape[-1])]
+
+
+@lifts("Where")
+def _positions(node: Node, mask: Term) -> Term:
+    """Their number depends on the data, so they can be written only where `selections` makes a mask of them."""
+    flat = reshape(mask if mask.dtype == BOOL else elementwise("not_equal", mask, 0, dtype=BOOL), [-1])
+    return make("positions", [flat], (Size(flat.shape[0], "selected"), mask.rank), INT)
+
+
+@lifts("TopKV2")
+def _top_k(node: Node, x: Term, k: Term) -> list[Term]:
+    shape = (*x.shape[:-1], *ints(k))
+    results = ((shape, x.dtype), (shape, INT))
+    whole = make(
+        "call",
+        [x],
+        shape,
+        x.dtype,
+        function="jax.lax.top_k",
+        literals=shape[-1:],
+        keywords={},
+        results=results,
     )
-    return make("pick", [x, *columns], (*at.shape[:-1], *x.shape[count:]), x.dtype)
+    return [terms.item(whole, at) for at in range(2)]
 
 
 @lifts("OneHot")
 def _one_hot(node: Node, at: Term, depth: Term, on: Term, off: Term) -> Term:
-    if node.attrs.get("axis", -1) not in (-1, at.rank):
-        raise NotLifted("its axis is not the last")
-    hot = make("one_hot", [at], (*at.shape, *ints(depth)), on.dtype)
+    hot, axis = (
+        make("one_hot", [at], (*at.shape, *ints(depth)), on.dtype),
+        node.attrs.get("axis", -1) % (at.rank + 1),
+    )
+    hot = terms.transpose(hot, [*range(axis), at.rank, *range(axis, at.rank)])
     return (
         hot
         if (on.number, off.number) == (1, 0)
@@ -333,15 +390,27 @@ def _arg_extreme(node: Node, x: Term, axis: Term) -> Term:
 @lifts("Cumsum")
 def _cumsum(node: Node, x: Term, axis: Term) -> Term:
     at, reverse = ints(axis)[0] % x.rank, node.attrs.get("reverse", False)
-    total = make("cumsum", [x], x.shape, x.dtype, axis=at, reverse=reverse)
+    total = call("jax.lax.cumsum", [x], x.shape, axis=at, reverse=reverse)
     return elementwise("sub", total, x) if node.attrs.get("exclusive") else total
+
+
+@lifts("Cumprod")
+def _cumprod(node: Node, x: Term, axis: Term) -> Term:
+    if node.attrs.get("exclusive"):
+        raise NotLifted("it is exclusive")
+    return call(
+        "jax.lax.cumprod", [x], x.shape, ints(axis)[0] % x.rank, reverse=node.attrs.get("reverse", False)
+    )
 
 
 @lifts("MatrixBandPart")
 def _band_part(node: Node, x: Term, lower: Term, upper: Term) -> Term:
-    if (band := (*ints(lower), *ints(upper))) not in ((-1, 0), (0, -1)):
-        raise NotLifted("its band is not a triangle")
-    return make("triangle", [x], x.shape, x.dtype, lower=band == (-1, 0))
+    for is_lower, (width,) in ((True, ints(upper)), (False, ints(lower))):
+        if width > 0:
+            x = call("jnp.tril" if is_lower else "jnp.triu", [x], x.shape, width if is_lower else -width)
+        elif width == 0:
+            x = make("triangle", [x], x.shape, x.dtype, lower=is_lower)
+    return x
 
 
 @lifts("MatMul", "BatchMatMul", "BatchMatMulV2")
@@ -357,7 +426,7 @@ def _matmul(node: Node, left: Term, right: Term) -> Term:
 @lifts("SparseSoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropyWithLogits")
 def _cross_entropy(node: Node, logits: Term, labels: Term) -> list[Term]:
     op = "sparse_cross_entropy" if node.op.startswith("Sparse") else "cross_entropy"
-    return [make(op, [logits, labels], logits.shape[:-1], logits.dtype)]
+    return [make(op, [logits, labels], logits.shape[:-1], logits.dtype, fused=True)]
 
 
 @lifts("RandomUniform", "RandomStandardNormal", "TruncatedNormal")

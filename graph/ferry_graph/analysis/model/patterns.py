@@ -92,7 +92,8 @@ def activation(root: Term) -> tuple[Term, str, float | None] | None:
         )
         found = value(root, {x: GRID})
         for name, function in known.items():
-            if np.allclose(found, function(GRID), rtol=2e-5, atol=2e-5):
+            # A floor of 1e-10 under a logarithm is no ReLU, so at 0 they must be equal.
+            if np.allclose(found, function(GRID), rtol=2e-5, atol=2e-5 * (GRID != 0)):
                 largest = x, name, slope if name == "leaky relu" else None
     return largest
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,19 +15,19 @@ import numpy as np
 from ferry_graph import opsets, saving
 from ferry_graph.analysis import model
 from ferry_graph.analysis.candidates import is_gradient
-from ferry_graph.analysis.model import patterns, rewriting, terms, updates
+from ferry_graph.analysis.model import patterns, rewriting, rules, terms, updates
 from ferry_graph.analysis.model.lifting import Lifter
 from ferry_graph.analysis.model.simplify import simplify
 from ferry_graph.analysis.model.terms import INT, Term, elementwise
+from ferry_graph.analysis.model.turns import Turn, find_turns
 from ferry_graph.analysis.model.updates import Stage, Unrecognized, Update
 from ferry_graph.analysis.optimizers import input_names, written
 from ferry_graph.analysis.step import Step
-from ferry_graph.graph import ALIASES, Graph, Node, in_order, node_name
+from ferry_graph.graph import Node, in_order, node_name
 
-_SEED = re.compile(r"(.*gradients(?:_\d+)?/)(Fill|grad_ys_\d+)")
 _APPLY = re.compile(r"(?:Resource)?(Sparse)?Apply(\w+)")
-# With sparse gradients the others leave the slots of unseen rows as they are, which Optax does not.
-_SAME_IF_SPARSE = ("Adagrad", "AdagradV2")
+# A row whose gradient is zero is not changed by these. The others must be told to skip it, if gradients are sparse.
+_SAME_IF_SPARSE = ("adagrad", "rate")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Recipe:
     updates: Mapping[str, Update]  # by weight
     micro_batches: int
     reports_mean: bool  # of the micro-batches' losses, and not the last
-    left_out: Sequence[str]  # variables that the step writes, and that training does not read
+    calls: Sequence[int]  # the places of the step's calls that compute its gradients
 
     @functools.cached_property
     def stages(self) -> dict[Stage, list[str]]:
@@ -49,25 +51,10 @@ class Recipe:
             raise Unrecognized("treats its weights' gradients in different orders") from None
 
 
-def find_objective(graph: Graph, nodes: Sequence[Node]) -> list[str]:
-    """The tensors whose sum `tf.gradients` was called on. It names each of its ops after the one it differentiates."""
-    seeds = [
-        (node, match[1]) for node in nodes if node.op != "Const" and (match := _SEED.fullmatch(node.name))
-    ]
-    if len(seeds) != 1:
-        raise Unrecognized(
-            f"differentiates {len(seeds)} losses, not one" if seeds else "never calls tf.gradients"
-        )
-    (seed, prefix), names = seeds[0], dict[str, None]()
-    for user in (reached := list(graph.consumers[seed.name])):
-        match = re.match(r"(.+?)_grad(_\d+)?/", user.name.removeprefix(prefix))
-        if match and match[1] in graph.nodes:
-            names[match[1]] = None
-        elif user.op in ALIASES:
-            reached += graph.consumers[user.name]
-    # A sum hands the seed on to its terms.
-    inner = {node.name for name in names for node in graph.needed(graph.nodes[name].inputs)}
-    return [f"{name}:0" for name in names if name not in inner]
+def steps_of(power: float, beta: float, number: int) -> int:
+    """TensorFlow's Adam keeps a power of beta in place of a count. Once that is 0, any large count will do."""
+    count = round(math.log(max(power, 1e-30)) / math.log(beta)) - 1
+    return count if power > 1e-30 else max(count, number)
 
 
 class Reader:
@@ -87,7 +74,7 @@ class Reader:
         for node in step.nodes:
             if opsets.writes(node.op):
                 self._writes.setdefault(self._variable_of(node), []).append(node)
-        self._offsets = {0}
+        self._offsets, self._turns = {0}, find_turns(self._graph, step.nodes)
         given = model.given(step.constants)
         plain = Lifter(self._graph, given, shapes)
         self._counter = terms.leaf("step", "step", (), INT)
@@ -99,7 +86,11 @@ class Reader:
             given[f"{held['variable']}:0"] = terms.leaf(
                 "weight", "weight", tuple(map(int, old.shape)), held.dtype, **held.attrs
             )
-        self._sums = self._accumulators(Lifter(self._graph, given, shapes))
+        lift = Lifter(self._graph, given, shapes)
+        self._sums = {} if self._turns[1:] else self._accumulators(lift)
+        for tensor in (x for turn in self._turns for x in turn.objective):
+            lift(tensor)
+        given |= lift.longest_rows()
         summed = {
             name: terms.leaf("accumulated", "gradient", (), x.dtype, x) for name, x in self._sums.items()
         }
@@ -107,6 +98,7 @@ class Reader:
             f"{name}:0": term for name, term in summed.items() if "gradient" in self._sums[name].sources
         }
         self.lift = Lifter(self._graph, given, shapes)
+        self._rules = rules.Rules()
 
     def _variable_of(self, write: Node) -> str:
         while opsets.writes((target := self._graph.node(written(self._graph, write))).op):
@@ -122,16 +114,16 @@ class Reader:
         state = saving.restore(graph, names) if state is None and graph.checkpoint else state or {}
         if finds_number and self._step.global_step in state:
             self._number = int(state[self._step.global_step or ""])
-        found, powers = {}, {}
+        found, powers = {}, dict[str, dict[str, tuple[float, float]]]()
         for name in names:
             old, initial = lift(f"{name}:0"), graph.variables[name].initial_value
             start = float(state[name]) if name in state else initial and lift(initial).number
             if not isinstance(start, float) or len(self._writes.get(name, ())) > 1:
                 continue
+            if any("Apply" in node.op for node in graph.consumers[name]):  # a weight, or one of its slots
+                continue
             if name not in self._writes:
                 found[name] = terms.const(start if old.dtype.kind != "i" else int(start), old.dtype)
-                continue
-            if "Apply" in self._writes[name][0].op:
                 continue
             after = patterns.value(
                 lift(f"{self._writes[name][0].name}:0"), {old: np.array([1.0, 3.0])}
@@ -144,14 +136,12 @@ class Reader:
                     else self._plus(offset)
                 )
             elif isinstance(after, list) and 0 < after[0] < 1 and math.isclose(after[1], 3 * after[0]):
-                powers[name] = after[0], start
-        if powers:  # the smaller beta's power is soon 0
-            beta, power = max(powers.values())
-            self._offsets.add(
-                offset := round(math.log(power) / math.log(beta)) - 1 - self._number if power > 1e-30 else 0
-            )
+                powers.setdefault(re.sub(r"beta\d", "", name), {})[name] = after[0], start
+        for pair in powers.values():
+            beta, power = max(pair.values())  # the smaller beta's power is soon 0
+            self._offsets.add(offset := steps_of(power, beta, self._number) - self._number)
             count = terms.make("cast", [self._plus(offset + 1)], (), terms.FLOAT)
-            found |= {name: elementwise("pow", beta, count) for name, (beta, _) in powers.items()}
+            found |= {name: elementwise("pow", beta, count) for name, (beta, _) in pair.items()}
         return {f"{name}:0": term for name, term in found.items()}
 
     def _plus(self, offset: int) -> Term:
@@ -180,33 +170,63 @@ class Reader:
                     found[name] = new.args[1]
         return found
 
-    def losses(self) -> tuple[list[str], str]:
-        """The tensors whose sum is differentiated, and the one that is reported."""
-        parts, reported = find_objective(self._graph, self._step.nodes), self._step.loss
-        if "input" not in self.lift(reported).sources:  # a mean over micro-batches, from variables
+    def losses(self) -> tuple[list[Sequence[str]], str]:
+        """For each turn, the tensors whose sum is differentiated. And the one that is reported."""
+        objectives, reported = [turn.objective for turn in self._turns], self._step.loss
+        if (
+            "input" not in self.lift(reported).sources and self._sums
+        ):  # a mean over micro-batches, from variables
             read = [term["variable"] for term in terms.walk([self.lift(reported)]) if term.op == "weight"]
             added = [
                 self._sums[name] for name in read if name in self._sums and self._sums[name].is_activation
             ]
-            reported = f"{added[0].name}:0" if added else parts[0]
-        is_same = _summands([self.lift(reported)]) == _summands(list(map(self.lift, parts)))
-        return [reported] if is_same else parts, reported
+            reported = f"{added[0].name}:0" if added else objectives[0][0]
+        own = _summands([self.lift(reported)])
+        return [[reported] if own == _summands(list(map(self.lift, x))) else x for x in objectives], reported
 
-    def recipe(self, found: model.Model, any_calls: bool = False) -> Recipe:
-        """With `any_calls`, the step's calls need not be in their order."""
-        held = {weight.variable: layer for layer in found.layers for weight in layer.weights.values()}
-        moving = {
-            x.variable
-            for layer in held.values()
-            if isinstance(layer, model.layers.BatchNorm)
-            for x in (layer.mean, layer.var)
+    def recipes(self, found: model.Model, any_calls: bool = False) -> list[Recipe]:
+        """One for each turn. With `any_calls`, the step's calls need not be in their order."""
+        ran = [{node.name for node in self._graph.needed(call.targets)} for call in self._step.calls]
+        if self._turns[1:]:
+            return [self._recipe_of_turn(found, turn, ran) for turn in self._turns]
+        readers = {at: call.targets for at, call in enumerate(self._step.calls) if call.inputs}
+        if not any_calls and len(readers) > 1 and (not self._sums or len(set(readers.values())) > 1):
+            raise Unrecognized(f"runs several ops that train in one step: {', '.join(self._step.train_ops)}")
+        reports_mean = "input" not in self.lift(self._step.loss).sources
+        return [Recipe(self._updates(found), max(len(readers), 1), reports_mean, list(readers))]
+
+    def _recipe_of_turn(self, found: model.Model, turn: Turn, ran: Sequence[set[str]]) -> Recipe:
+        calls = [at for at, names in enumerate(ran) if names & turn.writes]
+        if any(not turn.writes <= ran[at] for at in calls):
+            raise Unrecognized(
+                f"trains in turns, and applies the gradients of {turn.objective[0]} in several calls"
+            )
+        own, foreign = copy.copy(self), {x for each in self._turns if each is not turn for x in each.writes}
+        kept = ran[calls[0]].union(*ran[self._applying + 1 :]) - foreign
+        own._writes = {
+            name: nodes for name, x in self._writes.items() if (nodes := [y for y in x if y.name in kept])
         }
+        trained = own._updates(found)
+        # A schedule counts the turn's own updates, so a count that another turn keeps must keep pace with those.
+        counters = [self._writes[x][0].name for x in self._counted & ran[calls[0]] & self._writes.keys()]
+        places = [[at for at, names in enumerate(ran) if write in names] for write in counters]
+        if others := [each for each in places if each != calls]:
+            if any(each[1:] for each in (calls, *others)):
+                raise Unrecognized(
+                    "trains in turns, of which one follows the count of a turn that runs more or less often"
+                )
+            trained = _mapped(trained, _a_step_later) if others[0] < calls else trained
+        return Recipe(trained, 1, False, calls)
+
+    def _updates(self, found: model.Model) -> dict[str, Update]:
+        held = {weight.variable for layer in found.layers for weight in layer.weights.values()}
+        norms = [layer for layer in found.layers if isinstance(layer, model.layers.BatchNorm)]
+        others = {*found.states, *(x.variable for layer in norms for x in (layer.mean, layer.var))}
         step = self.lift.own(self._counter)
         hand_written = updates.HandWritten(step, sorted(self._offsets))
+        weights = held - others
         trained = {
-            name: self._update(name, held, hand_written, step)
-            for name in held
-            if name in self._writes and name not in {*moving, *found.states}
+            name: self._update(name, weights, hand_written, step) for name in self._writes if name in weights
         }
         if not trained:
             raise Unrecognized("trains no weight of its model")
@@ -214,35 +234,26 @@ class Reader:
             *held,
             *self._counted,
             *self._sums,
-            *(name for each in trained.values() for name in each.slots.values()),
+            *(x for each in trained.values() for x in each.slots.values()),
         }
-        left_out = []
         for name in (name for name in self._writes if name not in known):
-            if average := self._average(name, trained, step):
+            if average := self._average(name, trained):
                 weight, each = average
                 old = trained[weight]
                 trained[weight] = replace(
                     old, stages=(*old.stages, each), slots={**old.slots, "average": name}
                 )
-            elif (
-                not self._graph.variables[name].local
-                and self._graph.variables[name].shape
-                and not self._is_idle_slot(name)
-            ):
-                left_out.append(name)
-        readers = [call for call in self._step.calls if call.inputs]
-        if (
-            not any_calls
-            and len(readers) > 1
-            and (not self._sums or len({call.targets for call in readers}) > 1)
-        ):
-            raise Unrecognized(f"runs several ops that train in one step: {', '.join(self._step.train_ops)}")
-        return Recipe(
-            _simplified(trained),
-            max(len(readers), 1),
-            "input" not in self.lift(self._step.loss).sources,
-            left_out,
-        )
+        return _mapped(trained, simplify)
+
+    def left_out(self, found: model.Model, recipes: Sequence[Recipe]) -> list[str]:
+        """The variables that the step writes, and that training does not read."""
+        known = {
+            *self._sums,
+            *(weight.variable for layer in found.layers for weight in layer.weights.values()),
+        }
+        known |= {x for recipe in recipes for each in recipe.updates.values() for x in each.slots.values()}
+        others = (self._graph.variables[name] for name in self._writes if name not in known)
+        return [x.name for x in others if x.shape and not x.local and not self._is_idle_slot(x.name)]
 
     def _is_idle_slot(self, name: str) -> bool:
         """RMSProp keeps a momentum even if that is 0."""
@@ -257,15 +268,16 @@ class Reader:
         weight, write = self.lift(f"{name}:0"), self._writes[name][-1]
         if match := _APPLY.fullmatch(write.op):
             is_sparse, kind = match.groups()
-            if is_sparse and kind not in _SAME_IF_SPARSE:
-                raise Unrecognized(
-                    f"updates only some rows of {name}'s slots, with {write.op} ({write.name})"
-                )
             pairs = list(zip(input_names(write.op), write.inputs, strict=False))
             slots = [node_name(self._graph.origin(tensor)) for role, tensor in pairs if role == "slot"]
             inputs = {role: self.lift(tensor) for role, tensor in pairs if role != "indices"}
-            update = updates.stock_update(kind, inputs, slots, write.attrs.get("use_nesterov", False), step)
-            update = updates.with_gradient(update, weight, inputs["grad"], bool(is_sparse))
+            nesterov = write.attrs.get("use_nesterov", False)
+            if not (update := updates.stock_update(kind, inputs, slots, nesterov, step)):
+                held = [self.lift(tensor) for role, tensor in pairs if role == "slot"]
+                update = self._rules.stock(kind, inputs, held)
+            update = updates.with_gradient(
+                _lazy(update) if is_sparse else update, weight, inputs["grad"], bool(is_sparse)
+            )
             return self._with_decay(update, weight, self._writes[name][:-1])
         new = {weight: self._new(name)}
         if "gradient" not in new[weight].sources:
@@ -277,8 +289,20 @@ class Reader:
             for each in slots
             if each in self._writes and each not in weights
         }
-        update, gradient = hand_written.find(weight, new)
-        return updates.with_gradient(update, weight, gradient, "Scatter" in write.op)
+        is_lazy = any(self._writes[term["variable"]][-1].op.endswith("ScatterUpdate") for term in new)
+        gradients = updates.entries(list(new.values()))
+        known = ((x, hand_written.find(weight, new, x)) for x in gradients)
+        own = ((x, self._rules.of(weight, new, x)) for x in gradients)
+        error = Unrecognized(f"updates {name} by a rule that ferry cannot write, at {write.name}")
+        for gradient, update in itertools.chain(known, own):
+            try:
+                if update:
+                    return updates.with_gradient(
+                        _lazy(update) if is_lazy else update, weight, gradient, "Scatter" in write.op
+                    )
+            except Unrecognized as unknown:
+                error = unknown
+        raise error
 
     def _with_decay(self, update: Update, weight: Term, earlier: Sequence[Node]) -> Update:
         """tf.contrib's AdamW and MomentumW shrink a weight before they update it."""
@@ -290,7 +314,7 @@ class Reader:
             update = replace(update, stages=(*update.stages, updates.stage("decay", weight_decay=-shrink)))
         return update
 
-    def _average(self, name: str, trained: Mapping[str, Update], step: Term) -> tuple[str, Stage] | None:
+    def _average(self, name: str, trained: Mapping[str, Update]) -> tuple[str, Stage] | None:
         """`tf.train.ExponentialMovingAverage` of a weight, after its update."""
         write = self._writes[name][-1]
         new, shadow = self._new(name), self.lift(f"{name}:0")
@@ -306,10 +330,7 @@ class Reader:
         ):
             return None
         if is_later:  # the step has been counted by then
-            (share,) = rewriting.rewrite_largest(
-                [share],
-                [lambda x: elementwise("add", terms.leaf("step", "step", (), INT), 1) if x is step else None],
-            )
+            (share,) = _a_step_later([share])
         decay = (
             share.args[1]
             if share.op == "sub" and share.args[0].number == 1
@@ -325,24 +346,24 @@ def _summands(roots: Sequence[Term]) -> set[Term]:
     }
 
 
-def _simplified(found: Mapping[str, Update]) -> dict[str, Update]:
-    schedules = list(
-        {
-            x: None
-            for each in found.values()
-            for part in each.stages
-            for _, x in part.pairs
-            if isinstance(x, Term)
-        }
+def _a_step_later(roots: Sequence[Term]) -> list[Term]:
+    later = elementwise("add", terms.leaf("step", "step", (), INT), 1)
+    return rewriting.rewrite_largest(roots, [lambda term: later if term.op == "step" else None])
+
+
+def _lazy(update: Update) -> Update:
+    return replace(
+        update, stages=tuple(replace(x, lazy=x.name not in _SAME_IF_SPARSE) for x in update.stages)
     )
-    simple = dict(zip(schedules, simplify(schedules), strict=True))
-    return {
-        name: replace(
-            each,
-            stages=tuple(
-                Stage(part.name, tuple((key, simple.get(x, x)) for key, x in part.pairs))
-                for part in each.stages
-            ),
-        )
-        for name, each in found.items()
-    }
+
+
+def _mapped(found: Mapping[str, Update], change: Callable[[Sequence[Term]], list[Term]]) -> dict[str, Update]:
+    """With other terms for their schedules."""
+    settings = (x for each in found.values() for part in each.stages for _, x in part.pairs)
+    schedules = list(dict.fromkeys(x for x in settings if isinstance(x, Term)))
+    new = dict(zip(schedules, change(schedules), strict=True))
+
+    def changed(stage: Stage) -> Stage:
+        return replace(stage, pairs=tuple((key, new.get(x, x)) for key, x in stage.pairs))
+
+    return {name: replace(each, stages=tuple(map(changed, each.stages))) for name, each in found.items()}

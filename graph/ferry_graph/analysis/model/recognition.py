@@ -27,6 +27,7 @@ from ferry_graph.analysis.model.layers import (
     applied,
     layer_of,
 )
+from ferry_graph.analysis.model.lifts import call
 from ferry_graph.analysis.model.patterns import computes, cuts, probes, short, value
 from ferry_graph.analysis.model.simplify import simplify
 from ferry_graph.analysis.model.terms import ELEMENTWISE, Shape, Term, make, reshape
@@ -200,11 +201,8 @@ class _Finder:
             return None
         for edge in cuts(term, most=9):
             gates = [each for each in edge if each.op == "item" and each.args[0].op == "split"]
-            if (
-                len(edge) == 4
-                and sorted(gate["at"] for gate in gates) == [0, 1, 2]
-                and len(gates[0].args[0]["results"]) == 4
-            ):
+            gates = [gate for gate in gates if len(gate.args[0]["results"]) == 4]
+            if len(edge) == 4 and sorted(gate["at"] for gate in gates) == [0, 1, 2]:
                 return self._lstm(
                     term, sorted(gates, key=lambda gate: gate["at"]), next(x for x in edge if x not in gates)
                 )
@@ -290,6 +288,25 @@ def _softmax(term: Term) -> Term | None:
     )
 
 
+def _logsumexp(term: Term) -> Term | None:
+    """TensorFlow shifts it by the largest number, where that is finite."""
+    if term.op != "add" or term.args[0].op != "log" or (total := term.args[0].args[0]).op != "sum":
+        return None
+    if total.args[0].op != "exp" or (shifted := total.args[0].args[0]).op != "sub":
+        return None
+    x, shift = shifted.args
+    if shift.op != "stop_gradient" or term.args[1].behind("reshape") is not shift:
+        return None
+    options = {"keepdims": True} if total["keepdims"] else {}
+    return call(
+        "nnx.logsumexp",
+        [x],
+        term.shape,
+        axis=total["axes"] if total["axes"][1:] else total["axes"][0],
+        **options,
+    )
+
+
 def _cross_entropy(term: Term) -> Term | None:
     if (
         term.op == "neg"
@@ -300,6 +317,12 @@ def _cross_entropy(term: Term) -> Term | None:
             if logs.op == "log_softmax" and labels.shape == logs.shape:
                 return make("cross_entropy", [logs.args[0], labels], term.shape, term.dtype)
     if term.op == "add" and term.args[1].op == "log1p":
+        for edge in (edge for edge in cuts(term, most=14) if len(edge) == 1):  # its labels are one number
+            softplus = np.logaddexp(patterns.GRID, 0)
+            label = short(1 - value(term, {edge[0]: 1e6}) / 1e6)
+            if label and computes(term, {edge[0]: patterns.GRID}, softplus - label * patterns.GRID, 1.0):
+                labels = terms.broadcast(terms.const(label), term.shape)
+                return make("sigmoid_cross_entropy", [edge[0], labels], term.shape, term.dtype)
         for edge in (edge for edge in cuts(term, most=14) if len(edge) == 2):
             for logits, labels in itertools.permutations(edge):
                 given = {logits: patterns.GRID, labels: 0.3}
@@ -347,6 +370,8 @@ def find_layers(
         finder.embedding(term)
 
     rules = (finder.mode, finder.embedding, finder.lstm, finder.norm, finder.product)
-    roots = rewriting.rewrite_largest(roots, (*rules, _softmax, _cross_entropy, _activation, _dropout))
+    roots = rewriting.rewrite_largest(
+        roots, (*rules, _softmax, _logsumexp, _cross_entropy, _activation, _dropout)
+    )
     roots = simplify(rewriting.rewrite(roots, [attention]))
     return simplify(rewriting.rewrite(roots, [_plain_uses(finder.owners, constants, states)])), constants

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ferry_graph.analysis.model import rewriting, terms
-from ferry_graph.analysis.model.lifting import carry, row, scan
+from ferry_graph.analysis.model.loops import carry, row, scan
 from ferry_graph.analysis.model.terms import Term, reshape, transpose
 
 _LEAST_STEPS = 3

@@ -7,33 +7,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ferry_graph.analysis.model import kernels, rewriting, terms
-from ferry_graph.analysis.model.lifting import row
+from ferry_graph.analysis.model import kernels, rewriting, selections, terms
+from ferry_graph.analysis.model.loops import row
+from ferry_graph.analysis.model.sizes import (
+    FIXED_ROWS,
+    Size,
+    factors,
+    is_one,
+    product,
+    same,
+)
 from ferry_graph.analysis.model.terms import (
     ELEMENTWISE,
     REDUCTIONS,
-    Size,
     Term,
     broadcast,
     const,
     elementwise,
-    is_one,
     make,
     reshape,
-    same,
     transpose,
 )
 
 _NEUTRAL = {"add": (0, 0), "mul": (1, 1), "sub": (None, 0), "div": (None, 1), "pow": (None, 1)}
-_ALONG_ROWS = (
-    "softmax",
-    "log_softmax",
-    "cross_entropy",
-    "sparse_cross_entropy",
-    "one_hot",
-    "stop_gradient",
-    "dropout",
-)
 
 
 def simplify(roots: Sequence[Term]) -> list[Term]:
@@ -50,7 +46,7 @@ def _layouts(term: Term) -> Term | None:
         return x
     if term.op == x.op != "index":
         return term.with_args(x.args[0])
-    if x.op == "broadcast" and not x.args[0].shape:
+    if _is_filled(x):
         return broadcast(x.args[0], term.shape)
     if term.op == "index" and x.op == "stack" and x["axis"] == 0 and isinstance(term["key"][0], int):
         return terms.index(x.args[term["key"][0]], term["key"][1:])
@@ -117,6 +113,8 @@ def _arithmetic(term: Term) -> Term | None:
             return term.args[1 - at]
     if term.op == "matmul" and is_one(term.args[0].shape[-1]) and "weight" not in term.args[1].sources:
         return elementwise("mul", *term.args)
+    if term.op == "matmul" and is_one(term.shape[-1]) and term.args[1].behind("broadcast").number == 1:
+        return terms.reduce("sum", term.args[0], [-1], keepdims=True)
     if term.op == "pow" and term.args[1].number in (0.5, -0.5) and term.shape:
         return elementwise("sqrt" if term.args[1].number == 0.5 else "rsqrt", term.args[0])
     if term.op in REDUCTIONS and not term.shape and term.args[0].op == "reshape":
@@ -198,12 +196,22 @@ def _implicit_broadcasts(term: Term) -> Term | None:
         table, at = term.args[0], term.args[1].args[0]
         rows = term.with_args(table, at, shape=(*at.shape, *table.shape[1:]))
         return make(term.args[1].op, [rows], term.shape, term.dtype)
-    if term.op in ("sum", "mean") and term.args[0].op == "broadcast" and not term.args[0].args[0].shape:
-        count = terms.product(term.args[0].shape[at] for at in term["axes"]) if term.op == "sum" else 1
+    if term.op in ("sum", "mean") and _is_filled(term.args[0]):
+        count = product(term.args[0].shape[at] for at in term["axes"]) if term.op == "sum" else 1
         total = elementwise(
             "mul", term.args[0].args[0], make("cast", [const(count, terms.INT)], (), term.dtype)
         )
         return broadcast(total, term.shape)
+    if term.op == "concat" and term["axis"] == -1 and term.rank > 1 and all(map(_is_filled, term.args)):
+        parts = [broadcast(x.args[0], x.shape[-1:]) for x in term.args]
+        return broadcast(term.with_args(*parts, shape=term.shape[-1:]), term.shape)
+    if term.op == "cross_entropy" and (labels := term.args[1]).op == "broadcast":
+        logits = term.args[0]
+        return (
+            None
+            if same(labels.shape, logits.shape)
+            else term.with_args(logits, broadcast(labels, logits.shape))
+        )
     if term.op not in ELEMENTWISE:
         return None
     args = [_unbroadcast(arg) for arg in term.args]
@@ -213,6 +221,10 @@ def _implicit_broadcasts(term: Term) -> Term | None:
     if shape != term.shape and all(old.op != "broadcast" for old in term.args):
         return None
     return broadcast(term.with_args(*args, shape=shape), terms.broadcast_shapes([shape, term.shape]))
+
+
+def _is_filled(x: Term) -> bool:
+    return x.op == "broadcast" and not x.args[0].shape
 
 
 def _unbroadcast(x: Term) -> Term:
@@ -227,7 +239,7 @@ def _rows_of(x: Term) -> terms.Shape | None:
         return None
     source = x.args[0].shape
     starts = (source[:count] for count in range(2, len(source) + 1))
-    leading = next((start for start in starts if same(terms.product(start), x.shape[0])), ())
+    leading = next((start for start in starts if same(product(start), x.shape[0])), ())
     return leading if len(_wide(leading)) > 1 else None
 
 
@@ -253,7 +265,7 @@ def _unflatten(term: Term) -> Term | None:
         with_rows = term.args[:1]
     elif term.op in ELEMENTWISE:
         with_rows = tuple(x for x in term.args if x.shape and x.rank == term.rank and not is_one(x.shape[0]))
-    elif (term.op in _ALONG_ROWS and not term.attrs.get("shared")) or (along_last and term.rank > 1):
+    elif (term.op in terms.ALONG_ROWS and not term.attrs.get("shared")) or (along_last and term.rank > 1):
         with_rows = term.args
     else:
         return None
@@ -295,11 +307,9 @@ def _means(term: Term) -> Term | None:
     """A sum that is divided by its number of terms. A constant is that number only if the batch could not change."""
     if term.op != "div" or (total := term.args[0]).op != "sum" or not total["axes"]:
         return None
-    count = terms.product(total.args[0].shape[at] for at in total["axes"])
+    count = product(total.args[0].shape[at] for at in total["axes"])
     divisor = term.args[1].behind("cast")
-    is_fixed = all(
-        not isinstance(part, Size) or part.op == terms.FIXED_ROWS for part in terms.factors([count])
-    )
+    is_fixed = all(not isinstance(part, Size) or part.op == FIXED_ROWS for part in factors([count]))
     if (
         divisor.op == "const"
         and not divisor.shape
@@ -367,6 +377,7 @@ def _convolutions(term: Term) -> Term | None:
 
 
 _RULES = (
+    selections.masked,
     _layouts,
     _transposed_units,
     _arithmetic,
@@ -379,6 +390,7 @@ _RULES = (
     _through_transposes,
     kernels.whole_features,
     kernels.gates,
+    kernels.sampled_logits,
     _means,
     _rows_by_position,
     _convolutions,

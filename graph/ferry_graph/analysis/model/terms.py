@@ -2,90 +2,26 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ferry_graph.analysis.model.sizes import (
+    SIZE_OPS,
+    Size,
+    combine,
+    factors,
+    product,
+    same,
+)
+
 FLOAT, INT, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
-FIXED_ROWS = "rows"  # the `Size` of a batch, in a graph that was built for one number of rows
-
-_SIZE_OPS: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "maximum": max,
-    "minimum": min,
-}
-
-
-class Size(int):
-    """A size that may change from batch to batch. Its value is only an example.
-
-    It is an axis of an input, which `op` names, or else arithmetic on other sizes.
-    """
-
-    op: str
-    args: tuple[int, ...]
-
-    def __new__(cls, value: int, op: str, *args: int) -> Size:
-        size = super().__new__(cls, value)
-        size.op, size.args = op, args
-        return size
-
-    def __repr__(self) -> str:
-        return f"{self.op}{list(self.args) or ''}"
-
-
-def combine(op: str, left: int, right: int) -> int:
-    value = _SIZE_OPS[op](int(left), int(right))
-    if not isinstance(left, Size) and not isinstance(right, Size):
-        return value
-    if op == "mul":
-        return product([left, right])
-    symbols = [[x for x in factors([side]) if isinstance(x, Size)] for side in (left, right)]
-    numbers = [math.prod(x for x in factors([side]) if not isinstance(x, Size)) for side in (left, right)]
-    if op in ("add", "sub", "floordiv") and same(*symbols):  # multiples of one size
-        count = _SIZE_OPS[op](*numbers)
-        return count if op == "floordiv" or not count else product([count, *symbols[0]])
-    if op == "floordiv" and not symbols[1] and numbers[0] % numbers[1] == 0 and right != 1:
-        return product([numbers[0] // numbers[1], *symbols[0]])
-    is_neutral = not isinstance(right, Size) and (op, right) in (("add", 0), ("sub", 0), ("floordiv", 1))
-    return left if is_neutral else Size(value, op, left, right)
-
-
-def factors(sizes: Iterable[int]) -> list[int]:
-    """The factors of these sizes in order, with neighbouring constants multiplied."""
-    found: list[int] = []
-    for size in sizes:
-        for part in size.args if isinstance(size, Size) and size.op == "mul" else (size,):
-            if isinstance(part, Size) or not found or isinstance(found[-1], Size):
-                found.append(part)
-            else:
-                found[-1] *= part
-    return [part for part in found if not is_one(part)]
-
-
-def product(sizes: Iterable[int]) -> int:
-    parts = factors(sizes)
-    return Size(math.prod(parts), "mul", *parts) if len(parts) > 1 else parts[0] if parts else 1
-
-
-def is_one(size: int) -> bool:
-    return size == 1 and not isinstance(size, Size)
-
-
-def same(left: Any, right: Any) -> bool:
-    """For sizes and shapes: whether they are equal in every batch."""
-    return repr(left) == repr(right)
-
 
 Shape = tuple[int, ...]
 
@@ -150,7 +86,8 @@ def _sigmoid(x: Any) -> Any:
 
 _AS_IN_NUMPY = (
     "abs ceil cos exp expm1 floor log log1p sign sin sqrt square tan tanh maximum minimum mod where isfinite isnan "
-    "equal not_equal less less_equal greater greater_equal logical_and logical_or logical_not round clip"
+    "equal not_equal less less_equal greater greater_equal logical_and logical_or logical_not round clip "
+    "isinf arcsin arccos arctan arctan2 sinh cosh arcsinh arctanh"
 )
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
@@ -177,6 +114,16 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "densify": lambda x: x,  # the rows of a sparse gradient, summed into their table's shape
 }
 REDUCTIONS = ("sum", "mean", "max", "min", "prod", "any", "all")
+# These treat each row alone.
+ALONG_ROWS = (
+    "softmax",
+    "log_softmax",
+    "cross_entropy",
+    "sparse_cross_entropy",
+    "one_hot",
+    "stop_gradient",
+    "dropout",
+)
 
 _OTHERS: dict[str, Callable[..., Any]] = {
     "const": lambda term: term["value"],
@@ -229,6 +176,20 @@ def elementwise(op: str, *given: Term | float, dtype: np.dtype | None = None) ->
     like = next(arg for arg in reversed(given) if isinstance(arg, Term))
     args = [arg if isinstance(arg, Term) else const(arg, like.dtype) for arg in given]
     return make(op, args, broadcast_shapes(arg.shape for arg in args), dtype or like.dtype)
+
+
+def formula(text: str, /, **given: Term) -> Term:
+    """One of ferry's own expressions, in Python's arithmetic and the functions of `ELEMENTWISE`."""
+
+    def build(node: Any) -> Term:
+        if isinstance(node, ast.BinOp):
+            op = type(node.op).__name__.lower().replace("mult", "mul")
+            return elementwise(op, build(node.left), build(node.right))
+        if isinstance(node, ast.Call):
+            return elementwise(node.func.id, *map(build, node.args))  # type: ignore[attr-defined]
+        return given[node.id] if isinstance(node, ast.Name) else const(node.value)
+
+    return build(ast.parse(text, mode="eval").body)
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
@@ -372,7 +333,7 @@ def _apply(term: Term, args: list[np.ndarray]) -> Any:
         op = {"prod": "mul", "sum": "add"}.get(term.op, term.op)
         if op == "cast":
             return args[0]
-        if op not in _SIZE_OPS:
+        if op not in SIZE_OPS:
             raise LookupError(op)
         function = np.frompyfunc(functools.partial(combine, op), 2, 1)
         return np.array(

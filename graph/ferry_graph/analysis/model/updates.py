@@ -27,6 +27,7 @@ class Stage:
 
     name: str
     pairs: tuple[tuple[str, Any], ...] = ()
+    lazy: bool = False  # whether it leaves the rows of a table alone that were not looked up
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -47,22 +48,20 @@ class Update:
     slots: Mapping[str, str] = field(default_factory=dict)  # the variable for each field of Optax's state
     negated: tuple[str, ...] = ()  # the fields that Optax keeps with the other sign
     adam_offset: int = 0  # how many more steps Adam has counted than the run
-    by_rows: bool = (
-        False  # whether a global norm takes this table's gradient before duplicate rows are summed
-    )
+    by_rows: bool = False  # whether a global norm takes its gradient before duplicate rows are summed
 
 
 def stock_update(
     kind: str, inputs: Mapping[str, Term], slots: Sequence[str], nesterov: bool, step: Term
-) -> Update:
-    """For one of TensorFlow's Apply ops."""
+) -> Update | None:
+    """For one of TensorFlow's Apply ops, if Optax has its like."""
     rate = stage("rate", learning_rate=inputs["rate"])
     if kind == "GradientDescent":
         return Update((rate,))
     if kind in ("Momentum", "KerasMomentum"):
         trace = stage("momentum", decay=inputs["momentum"], nesterov=nesterov)
         return Update((trace, rate) if kind == "Momentum" else (rate, trace), {"trace": slots[0]})
-    if kind == "Adam":
+    if kind == "Adam" and not nesterov:
         adam = stage("adam", b1=inputs["beta1"], b2=inputs["beta2"], eps=inputs["epsilon"], correction="tf")
         powers = [term for term in terms.walk([inputs["slot"]]) if term.op == "pow"]
         offset = round(float(value(powers[0].args[1], {step: 0}))) - 1 if powers else 0
@@ -87,7 +86,7 @@ def stock_update(
             return Update((rms, rate), held)
         trace = stage("momentum", decay=inputs["momentum"], nesterov=False)
         return Update((rms, rate, trace), {**held, "trace": slots[-1]}, ("trace",))
-    raise Unrecognized(f"trains with {kind}, which Optax lacks")
+    return None
 
 
 def _run(stages: Sequence[Stage], w: Any, g: Any, state: dict[str, Any], count: int, rate: float) -> Any:
@@ -148,6 +147,15 @@ def _rules(
             yield ("mu", "nu"), [*chain, *([Stage("trust ratio")] if trust else []), rate]
 
 
+def entries(new: Sequence[Term]) -> list[Term]:
+    """The terms through which all that is known of gradients reaches these new values, the last first."""
+    edge, found = set(new), list[Term]()
+    while edge and (last := max(edge, key=lambda term: term.order)).op not in ("gradient", "accumulated"):
+        edge = edge - {last} | {arg for arg in last.args if "gradient" in arg.sources}
+        found += edge if len(edge) == 1 else ()
+    return found
+
+
 class HandWritten:
     """Tells an optimizer that is spelt out in plain ops by what it does to probes."""
 
@@ -155,21 +163,9 @@ class HandWritten:
         self._step, self._offsets = step, offsets
         self._known: dict[Any, tuple[list[Stage], tuple[str, ...], tuple[int, ...], int, int] | None] = {}
 
-    def find(self, weight: Term, new: Mapping[Term, Term]) -> tuple[Update, Term]:
-        """`new` has the next value of the weight and of each of its slots. Also gives the gradient that goes in."""
+    def find(self, weight: Term, new: Mapping[Term, Term], gradient: Term) -> Update | None:
+        """`new` has the next value of the weight and of each of its slots."""
         slots = [term for term in new if term is not weight]
-        edge = set(new.values())
-        while edge and (last := max(edge, key=lambda term: term.order)).op not in ("gradient", "accumulated"):
-            edge = edge - {last} | {arg for arg in last.args if "gradient" in arg.sources}
-            if len(edge) == 1 and (found := self._fit(weight, slots, new, *edge)):
-                return found, min(edge, key=lambda term: term.order)
-        raise Unrecognized(
-            f"updates {weight['variable']} by a rule that is none of Optax's, at {new[weight].name}"
-        )
-
-    def _fit(
-        self, weight: Term, slots: Sequence[Term], new: Mapping[Term, Term], gradient: Term
-    ) -> Update | None:
         inside = _in_use_order([new[weight], *(new[slot] for slot in slots)], gradient)
         slots = sorted(slots, key=inside.index)
         rates = [
@@ -264,10 +260,27 @@ def with_gradient(update: Update, weight: Term, gradient: Term, is_sparse: bool)
         if gradient.op == "densify":
             gradient, is_sparse = gradient.args[0], True
             continue
+        if share := _share_of_towers(gradient):
+            scaling = [stage("scale", step_size=share)] if share != 1 else []
+            return replace(update, stages=(*scaling, *update.stages))
         found, gradient = _outermost(weight, gradient)
         by_rows = update.by_rows or (is_sparse and found.name == "global norm")
         update = replace(update, stages=(found, *update.stages), by_rows=by_rows)
     return update
+
+
+def _share_of_towers(gradient: Term) -> float | None:
+    """What it multiplies a sum of several losses' gradients by."""
+    joins = ("add", "mul", "div", "reshape", "densify", "stack", "concat", "mean", "sum")
+    behind = terms.walk([gradient], lambda term: term.op not in joins)
+    towers = [term for term in behind if term.op == "gradient"]
+    if len(towers) < 2 or any(term.op not in (*joins, "gradient", "const") for term in behind):
+        return None
+    share, given = (
+        short(value(gradient, dict.fromkeys(towers, 1.0)) / len(towers), 7),
+        patterns.probes(len(towers), ()),
+    )
+    return share if computes(gradient, dict(zip(towers, given, strict=True)), share * sum(given)) else None
 
 
 def _outermost(weight: Term, gradient: Term) -> tuple[Stage, Term]:
