@@ -154,6 +154,8 @@ class Session:
         self.devices = self._devices_for(graph)
         self._compiled: dict[Any, _Compiled] = {}
         self._room = 1
+        # Gets the nodes' count and the compilation, which it must call. That changes nothing, and suits any thread.
+        self.compiling: Callable[[int, Callable[[], None]], None] | None = None
         self.variables = Store(layout(self.devices))
         self.expect(graph)
         self.assign(variables)
@@ -216,9 +218,13 @@ class Session:
             placed = [self._placed(mesh, each) for each in feeds]
             shapes = tuple(value.shape for each in feeds for value in each.values())
             while self._room <= MAX_ROOM:
-                function, names, groups = self._recall(graph, calls, constants, everything, shapes)
-                used = self.variables.take(names, groups)
-                after, (outcome, end) = function(used, placed, np.array([self.seed, number], np.uint64))
+                (function, names, groups, size), is_new = self._recall(
+                    graph, calls, constants, everything, shapes
+                )
+                inputs = self.variables.take(names, groups), placed, np.array([self.seed, number], np.uint64)
+                if is_new and self.compiling:
+                    self.compiling(size, functools.partial(_compile_ahead, function, inputs))
+                after, (outcome, end) = function(*inputs)
                 self.variables.keep(after, groups)
                 if outcome.overflow is None or not outcome.overflow:
                     return Result(graph, outcome, end)
@@ -246,7 +252,7 @@ class Session:
         """What `execute` would compile. Of `variables` and `feeds`, only the shapes and dtypes are looked at."""
         mesh = self._mesh_for(step.graph)
         with jax.enable_x64(True), platforms.targeting(platform or self.devices[0].platform):
-            function, names, groups = self._compile(step.graph, step.calls, step.constants, False)
+            function, names, groups, _ = self._compile(step.graph, step.calls, step.constants, False)
 
             def like(value: Any, place: Callable[..., Any], *leading: int) -> jax.ShapeDtypeStruct:
                 shape = (*leading, *value.shape)
@@ -278,14 +284,15 @@ class Session:
         constants: Mapping[str, np.ndarray],
         everything: bool,
         shapes: Hashable,
-    ) -> _Compiled:
+    ) -> tuple[_Compiled, bool]:
+        """Also whether it is new."""
         fixed = tuple((name, value.shape, value.tobytes()) for name, value in constants.items())
         known = graph, calls, fixed, everything, self._room, shapes
-        compiled = self._compiled.pop(known, None) or self._compile(graph, calls, constants, everything)
-        self._compiled[known] = compiled
+        kept = self._compiled.pop(known, None)
+        self._compiled[known] = compiled = kept or self._compile(graph, calls, constants, everything)
         if len(self._compiled) > MOST_COMPILED:
             self._compiled.pop(next(iter(self._compiled))).function.clear_cache()
-        return compiled
+        return compiled, kept is None
 
     def _compile(
         self, graph: Graph, calls: tuple[Call, ...], constants: Mapping[str, np.ndarray], everything: bool
@@ -329,10 +336,16 @@ class Session:
             compiler_options=xla.step_options(self.devices[0].platform),
         )
         names = [node.name for node in nodes if node.op in opsets.VARIABLES and node.name not in members]
-        return _Compiled(function, names, list(groups.values()))
+        return _Compiled(function, names, list(groups.values()), len(nodes))
 
 
 class _Compiled(NamedTuple):
     function: Any
     names: list[str]  # of the variables that it uses, but for those in `groups`
     groups: list[Group]
+    size: int  # in nodes
+
+
+def _compile_ahead(function: Any, inputs: Sequence[Any]) -> None:
+    with jax.enable_x64(True):
+        function.lower(*inputs).compile()

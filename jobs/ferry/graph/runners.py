@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from ferry import backends
+from ferry.backends import waiting
 from ferry.graph.options import TrainingDevices
 from ferry_convert.checkpoint import Checkpoint, Tensors, without_bfloat16
-from ferry_core import events, network
+from ferry_core import events, network, stopping
 from ferry_core.checkpoints import in_parts
 from ferry_core.errors import UserError, some
 from ferry_core.hardware import precision_for
@@ -72,10 +74,13 @@ def start(
     with backends.start("jax", emit), jax_devices.explaining_exhaustion(), suggesting_tf1():
         chosen = jax_devices.choose(devices.max_cores, devices.platform)
         device = JaxRunner(step, restored, seed, chosen, precision_for(devices.precision), devices.fsdp)
-        if not (lacking := hosting.lacking(step)):
+        lacking, is_spread = hosting.lacking(step), len({each.process_index for each in chosen}) > 1
+        # A pod's hosts must stop together, and a step in stages may be half done.
+        device._session.compiling = partial(_compile, emit, itertools.count(), not (lacking or is_spread))
+        if not lacking:
             yield device
             return
-        if len({each.process_index for each in chosen}) > 1:
+        if is_spread:
             cause = (
                 f"needs TF 1.15 for {some(lacking)} in the middle of its step, which works only on one host"
             )
@@ -86,6 +91,21 @@ def start(
             )
         with sealed_tf1(emit) as child:
             yield staged(step, device, child, seed)
+
+
+def _compile(
+    emit: events.Emit, turns: Iterator[int], can_stop: bool, nodes: int, work: Callable[[], None]
+) -> None:
+    if nodes > waiting.QUIET_NODES:
+        again = " again, for other shapes or fetches" if next(turns) else ""
+        emit(events.Note(f"Compiling the step ({nodes:,} nodes){again}"))
+    if not can_stop:
+        work()
+        return
+    with stopping.stop_request() as stop:
+        waiting.until(stop.is_set, work)
+    if stop.is_set():
+        raise waiting.StoppedCompiling
 
 
 def staged(step: Computation, device: JaxRunner, child: backends.Backend, seed: int) -> Runner:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ferry.backends.waiting import StoppedCompiling
 from ferry.graph import pod, prepare, runners, saves
 from ferry.graph.options import Job, TrainingDevices, as_words
 from ferry.graph.saves import Position, Writer
@@ -164,8 +165,10 @@ class _Trainer(training.Trainer):
         return self.vote(stop, save)
 
     def is_intact_after(self, error: Exception) -> bool:
-        """A batch is read and checked before any variable changes."""
-        return isinstance(error, UserError) or (self.is_reading and isinstance(error, JobFailed))
+        """A batch is read and checked, and its step compiled, before any variable changes."""
+        return isinstance(error, UserError | StoppedCompiling) or (
+            self.is_reading and isinstance(error, JobFailed)
+        )
 
     def _metrics(self, result: Result, number: int) -> training.Metrics:
         step, name = self.training_step, self.training_step.learning_rate

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from ferry.backends.waiting import QUIET_NODES
 from ferry.scripts.planning import Part
 from ferry.scripts.stores import Begun, Store
 from ferry_convert.checkpoint import Tensors
@@ -33,7 +34,6 @@ MOST_UNROLLED = 8
 # A recurrence that the program unrolled has many nodes with little work in each. It must earn its compilation first.
 UNROLLED_NODES, UNROLLED_PRODUCTS, UNROLLED_WAIT = 6000, 64, 3000
 LARGEST_SHAPE = 8  # elements
-QUIET_NODES = 300  # a smaller computation compiles before anyone wonders
 
 T = TypeVar("T")
 

@@ -7,15 +7,13 @@ import functools
 import itertools
 import os
 import secrets
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ferry import backends
-from ferry.backends import packages
+from ferry.backends import packages, waiting
 from ferry.backends.child import Child, Early
 from ferry.graph import runners
 from ferry.runs import buckets, folders
@@ -34,7 +32,6 @@ from ferry_graph.passes.seeding import number_for
 from ferry_jax import devices as jax_devices
 
 _STOPPED = "stopped; the same command goes on from the last save"
-_POLL_SECONDS = 0.2
 
 T = TypeVar("T")
 
@@ -85,7 +82,7 @@ class Server(contextlib.ExitStack):
             try:
                 status = self._child.serve(self, self._child.find("scripts.main:run"), setup)
             except _Abandoned:
-                raise JobFailed("stopped while compiling") from None
+                raise waiting.StoppedCompiling from None
         if self._has_trained and status - 128 in stopping.SIGNALS:
             raise JobFailed(_STOPPED)
         return status
@@ -99,26 +96,21 @@ class Server(contextlib.ExitStack):
         """An Estimator saves first. Any other program gets the signal, since only it knows how it saves."""
         if self._training and self._training.has_begun and not (is_repeated and self._training.must_stop):
             self._training.must_stop = True
-        elif self._child is None or (is_repeated and self._is_compiling):
+        elif is_repeated and self._is_compiling:
+            raise waiting.StoppedCompiling
+        elif self._child is None:
             raise JobFailed(_STOPPED)
         else:
             self._child.signal(number)
 
     def patiently(self, work: Callable[[], T]) -> T:
-        """Python hears no signal while XLA compiles, so that happens on a thread, which a stop leaves behind."""
-        thread = ThreadPoolExecutor(1)
-        done, self._is_compiling = thread.submit(work), True
+        self._is_compiling = True
         try:
-            while not wait([done], _POLL_SECONDS).done:
-                if self._child and self._child.has_ended:
-                    raise _Abandoned
-        except (JobFailed, _Abandoned):
-            threading._register_atexit(os._exit, 1)  # type: ignore[attr-defined]
+            return waiting.until(lambda: bool(self._child and self._child.has_ended), work)
+        except waiting.StoppedCompiling:
             raise _Abandoned from None
         finally:
             self._is_compiling = False
-            thread.shutdown(wait=False)
-        return done.result()
 
     def note(self, text: str, warning: bool = False) -> None:
         if text not in self._said:

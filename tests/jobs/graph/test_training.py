@@ -1,8 +1,11 @@
 """`ferry graph train` on small programs that real TF 1.15 has built and saved."""
 
+import itertools
 import json
+import os
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -10,7 +13,9 @@ import numpy as np
 import pytest
 
 import ferry
+from ferry.backends import waiting
 from ferry_convert import open_checkpoint, write_checkpoint
+from ferry_graph.engine import running
 from support import graph_runs
 from support.graph_runs import ACCUMULATING, assert_same_run, contents, losses, metrics
 
@@ -172,6 +177,28 @@ def test_a_signal_saves_and_the_same_command_goes_on(cli, spawn, plain):
     for out in ("new", "whole"):
         cli(*plain, "--batches=long.npz", f"--out={out}", f"--steps={reached + 2}")
     assert_same_run("whole", "new")
+
+
+def test_a_signal_does_not_wait_for_a_compilation_and_the_steps_before_it_are_saved(cli, plain, monkeypatch):
+    released, compile_ahead, recall = threading.Event(), running._compile_ahead, running.Session._recall
+    turns, compilations = itertools.count(), itertools.count()
+
+    def endless_the_second_time(*args):
+        if next(compilations):
+            os.kill(os.getpid(), signal.SIGTERM)
+            released.wait()
+        compile_ahead(*args)
+
+    # The third batch counts as a new shape.
+    monkeypatch.setattr(running.Session, "_recall", lambda *args: recall(*args[:-1], next(turns) > 1))
+    monkeypatch.setattr(running, "_compile_ahead", endless_the_second_time)
+    monkeypatch.setattr(waiting, "QUIET_NODES", 0)
+    try:
+        said = cli(*plain, "--out=new", status=1).stderr
+    finally:
+        released.set()
+    assert "nodes) again" in said and "stopped while compiling" in said
+    assert len(metrics("new")) == 2 and open_checkpoint("new")["global_step"] == metrics("new")[-1]["step"]
 
 
 def test_from_python_the_rate_and_a_tensor_can_be_replaced(plain):
