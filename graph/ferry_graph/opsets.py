@@ -96,7 +96,7 @@ _OUTPUTS = {
 _WRITES = re.compile(
     r"Assign(Add|Sub)?(VariableOp)?|(Resource)?(Sparse)?Apply[A-Z].*|(Resource)?(CountUpTo|StridedSliceAssign)"
     r"|(Resource)?Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)"
-    r"|Stateful(Uniform(Int)?|StandardNormalV2|TruncatedNormal)"
+    r"|Stateful(Uniform(Int|FullInt)?|StandardNormalV2|TruncatedNormal|RandomBinomial)|RngSkip"
 )
 
 _RANDOM = re.compile(

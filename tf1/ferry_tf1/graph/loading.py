@@ -69,7 +69,9 @@ def explained(path: Path, failure: Callable[[str], Exception], *others: type[Exc
         yield
     except (tf.errors.OpError, *others) as error:
         lines = getattr(error, "message", str(error)).strip().splitlines()
-        said = " ".join(re.sub(r"\{\{function_node .*?\}\}", "", " ".join(lines[:2])).split())[:400]
+        said = " ".join(
+            re.sub(r"\{\{function_node .*?\}\}| \(defined at .*?\) ", "", " ".join(lines[:2])).split()
+        )[:400]
         hint = "--data=OLD=NEW moves a path"
         address = re.search(
             r"/dev/null/([\w.+-]+):/([^\s;]*)", said
