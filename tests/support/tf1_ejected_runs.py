@@ -201,7 +201,7 @@ def table(kind):
         "adamw": lambda: tf.contrib.opt.AdamWOptimizer(0.01, 0.05),
     }[kind]()
     words, rows = tf.placeholder(tf.int32, [None], "words"), tf.get_variable("embedding", [9, 4])
-    x = tf.one_hot(words, 9) @ rows if kind == "adamw" else tf.gather(rows, words)
+    x = tf.one_hot(words, 9) @ rows if kind in ("adamw", "nadam") else tf.gather(rows, words)
     return _classified(x, {words: _whole(9, 4)}, optimizer.minimize)
 
 
@@ -326,3 +326,17 @@ def graph_convolution():
         edges.dense_shape: np.full((BEFORE + AFTER, 2), 4),
     }
     return _classified(tf.sparse_tensor_dense_matmul(edges, tf.layers.dense(x, 2)), {**fed, x: _real(4, 3)})
+
+
+def long_trained():
+    """It has no global step, and the powers of Adam's betas have run out."""
+    x = tf.placeholder(tf.float32, [None, 3], "x")
+    found = _classified(x, {x: _real(4, 3)}, tf.train.AdamOptimizer(0.05).minimize)
+    for power in tf.global_variables("beta"):
+        power._initializer_op = power.assign(0.0).op
+    return found
+
+
+def dropped():
+    x = tf.placeholder(tf.float32, [None, 2, 3], "x")
+    return _classified(tf.nn.dropout(tf.layers.dense(x, 4), rate=0.5), {x: _real(8, 2, 3)}, rows=8)

@@ -6,6 +6,7 @@ Only one side's variables are in memory at a time. Of their changes, a `fold` is
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import re
 import sys
@@ -110,6 +111,7 @@ class Ejected:
 
     def _blank(self) -> tuple[nnx.Module, Any]:
         """The model and its optimizer, with shapes in place of their arrays."""
+        gc.collect()  # modules are cycles, which would keep the arrays of the last ones
         model, optimizer = nnx.eval_shape(self._train.create)
         keys, counts = (nnx.state(model, kind) for kind in (nnx.RngKey, nnx.RngCount))
         nnx.update(model, jax.tree.map(lambda _: self._train.key_for(0, 0), keys))
@@ -248,6 +250,7 @@ class Ejected:
     ) -> Findings:
         """Each side runs freely. While they differ, nudged twins of the graph show how far rounding carries."""
         found = self._train_project(batches, emit)
+        gc.collect()
         session, twins = engine.Session(self._step.graph, {}), list[_Run]()
         expected = self._train_graph(session, 0, batches, emit)
         losses, floors = list(recorded or expected.losses), self._least_floors(expected)

@@ -72,6 +72,8 @@ def write_checked(
     with files.replacing(out.absolute()) as folder:
         _write_sources(folder, written, name)
         emit(events.Note("Checking the project against the graph"))
+        # First, because this process keeps some of the memory that it has used.
+        recorded = _recorded(replace(start, step=steady), batches, on_tensorflow, emit)
         ejected = Ejected(written, folder, steady, state, number)
         ejected.save()
         if not ejected.takes_any_rows(batches[0]):
@@ -84,7 +86,6 @@ def write_checked(
         agreeing, failure = ejected.compare_layers(batches[0], emit)
         if failure:
             raise _mismatch(step, failure)
-        recorded = _recorded(replace(start, step=steady), batches, on_tensorflow, emit)
         found = ejected.compare_training(batches, recorded, emit)
         if found.failure:
             raise _mismatch(step, found.failure)

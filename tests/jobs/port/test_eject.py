@@ -1,9 +1,11 @@
 """`ferry eject` writes a project that trains as TensorFlow did, and that needs nothing of ferry."""
 
 import ast
+import dataclasses
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -126,6 +128,31 @@ def test_what_cannot_be_written_is_refused_by_name_and_leaves_nothing(cli, small
     assert words in said and not os.listdir()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "words"),
+    [
+        ("train.py", "decay=0.5", "decay=0.51", "step 1 changes"),
+        ("model.py", "float = 0.9", "float = 0.91", "moving_"),
+    ],
+)
+def test_a_small_mistake_in_the_code_fails_the_check(
+    workdir, small_run, monkeypatch, file, right, wrong, words
+):
+    def mistaken(*given, write=project.write):
+        found = write(*given)
+        assert right in found.files[file]
+        return dataclasses.replace(
+            found, files={**found.files, file: found.files[file].replace(right, wrong)}
+        )
+
+    monkeypatch.setattr(project, "write", mistaken)
+    old = small_run("clipped_batch_norm")
+    with pytest.raises(ferry.JobFailed, match=words):
+        ferry.eject_graph(old / "run", "mine", batches=old / "batches.npz")
+    assert not os.listdir()
+
+
 def test_the_guides_code_is_what_eject_writes(graphs):
     step = find_step(read_graph(graphs / "gpt2" / "run"))
     written = project.write(step, 4, {"Placeholder": np.zeros((2, 9), np.int32)}, None).files
@@ -154,13 +181,13 @@ def test_a_small_programs_project_trains_and_resumes(workdir, small_run, program
         (["table", "ftrl"], "on_seen_rows(by_rule("),
         (["table", "nadam"], "by_rule("),
         (["table", "lazy"], "on_seen_rows(scale_by_tf_adam("),
-        (["table", "adamw"], "optax.add_decayed_weights("),
         (["own_optimizer"], "def update_rule(weight, grad, mean, peak"),
         (["towers"], "optax.scale(0.5)"),
         (["adversarial"], "def generator_loss("),
         (["decoder"], "@nnx.scan"),
         (["functional_loop"], "@nnx.scan"),
         (["old_tutorial"], "@nnx.scan"),
+        (["long_trained"], "scale_by_tf_adam("),
         (["floored_logarithm"], "1e-10"),
         (["graph_convolution"], "segment_sum"),
     ],
@@ -180,6 +207,7 @@ def test_a_habit_is_written_and_gives_tensorflows_losses(workdir, small_run, pro
 @pytest.mark.parametrize(
     ("program", "code"),
     [
+        (["table", "adamw"], "nnx.Linear("),  # TensorFlow's decay races with the forward pass
         (["channels_first"], "BatchNorm("),
         (["sampled", "nce_loss"], "hide_hits=False"),
         (["sampled", "sampled_softmax_loss"], "hide_hits=True"),
@@ -252,6 +280,18 @@ def test_a_forks_project_trains_and_resumes(workdir, graphs, name):
 
 
 @pytest.mark.slow
+def test_dropout_gives_the_same_losses_on_any_number_of_devices(workdir, small_run):
+    old, found = small_run("dropped"), []
+    ferry.eject_graph(old / "run", "mine", batches=old / "batches.npz")
+    for devices, seed in ((1, 0), (8, 0), (1, 1)):
+        train("mine", f"--batches={old}/batches.npz", f"--seed={seed}", devices=devices)
+        found.append(losses())
+        shutil.rmtree("trained")
+    np.testing.assert_allclose(found[0], found[1], rtol=0, atol=1e-5)
+    assert not np.allclose(found[0], found[2], rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_a_project_reads_the_records_that_its_graph_parsed_and_passes_its_own_test(workdir, graphs):
     old = graphs / "bert_classifier"
     records = old / "run" / "train.tf_record"
@@ -308,7 +348,8 @@ with tf.Session() as session:
     for *others, last in batches:
         for rows in others:
             session.run(judge, {z: rows})
-        print(session.run([fooled, fool], {z: last})[0], file=seen)
+        print(session.run(fooled, {z: last}), file=seen)
+        session.run(fool, {z: last})
 """
 
 

@@ -223,9 +223,10 @@ def _stack(node: Node, *args: Term) -> Term:
 
 def _split(x: Term, axis: int, sizes: Sequence[int]) -> list[Term]:
     at, (first, *others) = axis % x.rank, factors(x.shape[:1]) or [1]
-    if (
-        at == 0 and others and first == len(sizes) and len(set(sizes)) == 1
-    ):  # steps in time, that were flattened
+    if x.op == "concat" and x["axis"] % x.rank == at and [part.shape[at] for part in x.args] == list(sizes):
+        return list(x.args)
+    # Steps in time, that were flattened.
+    if at == 0 and others and first == len(sizes) and len(set(sizes)) == 1:
         steps = reshape(x, (first, product(others), *x.shape[1:]))
         return [terms.index(steps, [step]) for step in range(first)]
     if all(size == 1 for size in sizes) or "input" not in x.sources:  # steps in time, or blocks of a kernel

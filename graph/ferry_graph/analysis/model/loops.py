@@ -48,10 +48,12 @@ def count_steps(loop: str, condition: Term, following: Sequence[Term]) -> tuple[
         elif test.op == "less" and test.args[0].op == "time":
             if terms.static(limit := test.args[1]) is not None:
                 fixed += ints(limit)
-            elif (longest := _last_argument(limit, "minimum", "maximum")).op == "max":  # as in dynamic_rnn
-                lengths.append(longest.args[0])
+            elif (
+                limit.op == "minimum" and limit.args[1].op == "maximum" and limit.args[1].args[1].op == "max"
+            ):
+                lengths.append(limit.args[1].args[1].args[0])  # as in dynamic_rnn
             else:
-                others.append(test)
+                others.append(limit)
         elif test.op == "logical_not" and test.args[0].op == "all":  # as in dynamic_decode
             inside = terms.walk(following, lambda term: loop not in term.sources or term.op == "carry")
             ends = [x.args[1] for x in inside if x.op == "greater_equal" and x.args[0].sources == {loop}]
@@ -60,13 +62,9 @@ def count_steps(loop: str, condition: Term, following: Sequence[Term]) -> tuple[
             others += [] if read and ends else [test]
         else:
             others.append(test)
-    if others or not fixed:
+    if not fixed or not all(x.op == "max" and x.args[0] in lengths for x in others):
         raise NotLifted("its loop runs until the data says so")
     return min(fixed, key=lambda size: (size, len(repr(size)))), lengths
-
-
-def _last_argument(term: Term, *ops: str) -> Term:
-    return _last_argument(term.args[-1], *ops) if term.op in ops else term
 
 
 def final_values(loop: str, length: int, variables: Mapping[str, tuple[Term, Term]]) -> dict[str, Term]:

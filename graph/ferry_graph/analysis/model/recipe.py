@@ -188,6 +188,11 @@ class Reader:
         """One for each turn. With `any_calls`, the step's calls need not be in their order."""
         ran = [{node.name for node in self._graph.needed(call.targets)} for call in self._step.calls]
         if self._turns[1:]:
+            for call, names in zip(self._step.calls[: self._applying + 1], ran, strict=False):
+                if not any(turn.writes & names for turn in self._turns):
+                    raise Unrecognized(
+                        f"runs {call.targets[0]} between its turns, and that applies no gradient"
+                    )
             return [self._recipe_of_turn(found, turn, ran) for turn in self._turns]
         readers = {at: call.targets for at, call in enumerate(self._step.calls) if call.inputs}
         if not any_calls and len(readers) > 1 and (not self._sums or len(set(readers.values())) > 1):

@@ -139,7 +139,7 @@ def _rules(
             (("nu",), [stage("rms", decay=decays[0], eps=eps, eps_in_sqrt=flag), rate]) for eps in small
         )
         yield from ((("sum_of_squares",), [stage("adagrad", eps=eps), rate]) for eps in small)
-    for eps in small if len(decays) == 2 else ():
+    for eps in small if len(decays) == 2 and max(decays) < 1 else ():
         yield ("e_g", "e_x"), [stage("adadelta", rho=decays[0], eps=eps), rate]
         for correction, decay, trust in itertools.product(("tf", "optax", None), small, (False, True)):
             chain = [stage("adam", b1=decays[0], b2=decays[1], eps=eps, correction=correction)]
