@@ -13,6 +13,7 @@ from tensorflow.python.training import monitored_session
 from tensorflow_estimator.python.estimator import estimator as estimator_lib
 from tensorflow_estimator.python.estimator import training as training_lib
 
+from ferry_core.checkpoints import in_parts
 from ferry_core.scripts import Setup, Signature
 from ferry_tf1.graph.loading import portable
 from ferry_tf1.scripts.executor import Executor, Purpose
@@ -147,7 +148,10 @@ class Reporter(tf.train.SessionRunHook):
         # Mesh TensorFlow's slices are trainable but not saved, and have no value before its hook has run.
         saved = {each.name for each in self.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
         trainable = self.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
-        weights = (session.run(each) for each in trainable if each.name in saved)
+        found = {each.name: each for each in trainable if each.name in saved}
+        # TensorFlow goes over the whole graph for each new kind of call, so there is not one for each weight.
+        parts = in_parts({name: [each.shape.num_elements() or 1] for name, each in found.items()})
+        weights = (each for names in parts for each in session.run([found[name] for name in names]))
         if not math.isfinite(self.loss) or not all(np.isfinite(portable(each)).all() for each in weights):
             self._ferry.note(f"Training has diverged by step {self.step}, so it is not saved", True)
             raise tf.train.NanLossDuringTrainingError
