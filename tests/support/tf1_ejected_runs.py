@@ -340,3 +340,19 @@ def long_trained():
 def dropped():
     x = tf.placeholder(tf.float32, [None, 2, 3], "x")
     return _classified(tf.nn.dropout(tf.layers.dense(x, 4), rate=0.5), {x: _real(8, 2, 3)}, rows=8)
+
+
+def keras_rmsprop():
+    """As standalone Keras spells it, with a root that is clipped at infinity."""
+    x = tf.placeholder(tf.float32, [None, 3], "x")
+
+    def minimize(loss):
+        weights, writes = tf.trainable_variables(), []
+        for weight, gradient in zip(weights, tf.gradients(loss, weights)):
+            old = tf.Variable(tf.zeros(weight.shape), False)
+            new = 0.9 * old + 0.1 * tf.square(gradient)
+            root = tf.sqrt(tf.clip_by_value(new, 0.0, np.inf))
+            writes += [old.assign(new), weight.assign(weight - 0.01 * gradient / (root + 1e-7))]
+        return tf.group(writes)
+
+    return _classified(x, {x: _real(4, 3)}, minimize)

@@ -6,7 +6,7 @@ import ast
 import re
 import string
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
@@ -145,11 +145,7 @@ def _write(step: Step, reader: Reader, example: Batch, pipeline: Sequence[Node])
         model, roots, fed, [x for each in recipes.values() for x, y in each.updates.items() if y.by_rows]
     )
     weights = modules.weights()
-    for variable in filter(None, (step.graph.variables.get(x.variable) for x in weights.values())):
-        if variable.dtype.name not in ("float32", "float64"):
-            raise Unwritable(
-                f"keeps {variable.name} as {variable.dtype}, and ferry writes only float32 weights"
-            )
+    _refuse_narrow(step, weights.values())
 
     norms = [x["layer"] for x in ordered if layer_of(x, layers.BatchNorm)]
     statistics = [x.variable for layer in norms for x in (layer.mean, layer.var)]
@@ -164,15 +160,15 @@ def _write(step: Step, reader: Reader, example: Batch, pipeline: Sequence[Node])
         Training(name, x, step.graph.shards, trainable, functions, name == last)
         for name, x in recipes.items()
     ]
-    first, second = [], []
+    loss_code, step_code = [], []
     for training, objective in zip(trainings, minimized, strict=True):
         results = [objective, loss] if training.reports and objective is not loss else [objective]
-        first.append(losses.loss_function(training.loss_fn, results, root, modules, keys, hints))
-        second += training.definitions(len(results) > 1)
+        loss_code.append(losses.loss_function(training.loss_fn, results, root, modules, keys, hints))
+        step_code += training.definitions(len(results) > 1)
     for name, (kind, chosen) in penalties.items():
         selector = functions.selector("is_regularized", chosen, trainable)
         total = f"sum({losses.PENALTIES[kind]}.sum() for w in weights(model, {selector}))"
-        first.append(source(f"def {name}(model: Model) -> jax.Array:", [f"return {total}"]))
+        loss_code.append(source(f"def {name}(model: Model) -> jax.Array:", [f"return {total}"]))
 
     inputs = {name: term for term, name in fed.items() if term.op == "input"}
     readers = {
@@ -184,9 +180,9 @@ def _write(step: Step, reader: Reader, example: Batch, pipeline: Sequence[Node])
     reads_step = any(x.op == "step" for x in ordered) or any(x.sources >= {"input", "step"} for x in rates)
     if trainings[1:]:
         kept = _kept_statistics(step, [x for x in norms if not x.frozen and x.momentum < 1], functions)
-        second += stepping.in_turns(trainings, readers, kept, reads_step)
+        step_code += stepping.in_turns(trainings, readers, kept, reads_step)
     else:
-        second += stepping.one_update(trainings[0], step.graph.shards, reads_step)
+        step_code += stepping.one_update(trainings[0], step.graph.shards, reads_step)
 
     calls = {name: len(each) for name, each in readers.items()}
     project = Project(
@@ -217,11 +213,10 @@ def _write(step: Step, reader: Reader, example: Batch, pipeline: Sequence[Node])
         noise=sorted({y for x in ordered if x.op == "random" for y in _DRAWS.get(x["kind"], [x["kind"]])}),
         reads_records=max(calls.values(), default=1) == 1 and _is_plain(pipeline, list(inputs.values())),
     )
+    definitions = [*loss_code, *functions.definitions, *step_code]
     has_sequences = any(layer_of(x, layers.Dense) and x.rank > 2 for x in ordered)
     rows = next((term.shape[0] for term in fed if term.shape), 1) * step.graph.shards
-    return _with_scripts(
-        project, [*first, *functions.definitions, *second], trainings, step.graph.shards, rows, has_sequences
-    )
+    return _with_scripts(project, definitions, trainings, step.graph.shards, rows, has_sequences)
 
 
 def _named(recipes: Sequence[Recipe]) -> dict[str, Recipe]:
@@ -318,6 +313,14 @@ def _refuse_unknown(results: Sequence[Term]) -> None:
     if first:
         listed = (f"{op} at {x['node']}" + (f" ({x['why']})" if x["why"] else "") for op, x in first.items())
         raise Unwritable(f"has ops that ferry cannot write in Flax: {'; '.join(listed)}")
+
+
+def _refuse_narrow(step: Step, weights: Iterable[layers.Weight]) -> None:
+    for variable in filter(None, (step.graph.variables.get(x.variable) for x in weights)):
+        if variable.dtype.name not in ("float32", "float64"):
+            raise Unwritable(
+                f"keeps {variable.name} as {variable.dtype}, and ferry writes only float32 weights"
+            )
 
 
 def _model_file(step: Step, modules: Modules) -> str:

@@ -93,6 +93,11 @@ def test_a_larger_model_has_the_same_code(small_run, program, sizes, loop):
         assert re.sub(r"\b\d+\b", "", small[name]) == re.sub(r"\b\d+\b", "", large[name])
 
 
+def test_an_infinity_in_an_optimizers_formula_is_not_its_rate(small_run):
+    code = source(small_run("keras_rmsprop"))["train.py"]
+    assert "optax.scale_by_rms(decay=0.9, eps=1e-07" in code and "scale_by_learning_rate(0.01)" in code
+
+
 def test_a_graphs_names_stay_out_of_the_code(small_run, tmp_path):
     old = small_run("odd", "names")
     attack = b'");import os;("'

@@ -233,7 +233,8 @@ class HandWritten:
                             _PROBE_RATE if term.number is None else abs(term.number),
                         )
                         pairs = zip(seen[rate], [change, *state.values()], (1e-14, 0, 0), strict=False)
-                        if all(np.all(abs(x - y) <= 1e-4 * abs(y) + least) for x, y, least in pairs):
+                        is_close = all(np.all(abs(x - y) <= 1e-4 * abs(y) + least) for x, y, least in pairs)
+                        if is_close and np.isfinite(change).all():  # Keras's formulas hold an infinity
                             return chain, fields, order, rate, offset
         return None
 
