@@ -285,9 +285,9 @@ def _place(graph: Graph, ops: Sequence[str], targets: list[list[str]], trained: 
 def _modes(graph: Graph, nodes: Sequence[Node], ask: Ask) -> dict[str, bool]:
     """The value of each switch between training and inference. A setting that may have had another is a choice."""
     changed = {written(graph, node) for node in nodes if opsets.writes(node.op)}
-    used = {node_name(name) for node in nodes for name in node.used_inputs}
+    used = {node_name(name) for node in nodes for name in node.used_inputs} - changed
     found, unknown = {}, {}
-    for node in (node for node in nodes if node.name in used - changed and _is_setting(graph, node)):
+    for node in (node for node in nodes if node.name in used and _is_setting(graph, node)):
         if (value := modes.training_value(graph, nodes, node)) is not None:
             found[node.name] = value
         elif (now := _doubtful_value(graph, node)) is not None:
