@@ -11,6 +11,7 @@ from glob import glob
 from pathlib import Path
 from typing import Any
 
+from ferry.backends import tf1_runtime
 from ferry.graph import prepare, runners, sources
 from ferry_convert import Checkpoint
 from ferry_core import events
@@ -172,7 +173,8 @@ def _with_data(
     try:
         only_arrays = replace(step, calls=(replace(step.calls[0], inputs=arrays),))
         pipeline = find_pipeline(only_arrays, dict.fromkeys(settings, 1), ask=partial(_add, choices))
-        if arrays and safety.is_from_tf2(step.graph):
+        # A TF1 pipeline has other ops only if they are custom ones, which is not worth installing TensorFlow for.
+        if arrays and (safety.is_from_tf2(step.graph) or tf1_runtime.existing()):
             with runners.sealed_tf1(emit) as child:
                 if later := runners.unknown_to_tf1(child, pipeline.graph, pipeline.graph.nodes.values()):
                     raise UserError(f"has a pipeline with {some(later)}, which TF 1.15 lacks")

@@ -11,7 +11,7 @@ import pytest
 
 import ferry
 from ferry_convert import open_checkpoint
-from ferry_graph import find_step, read_graph
+from ferry_graph import find_step, read_graph, safety
 from support.graph_runs import assert_same_run, losses, metrics
 
 pytestmark = pytest.mark.tf1
@@ -229,6 +229,12 @@ def test_a_keras_file_from_tf_2_trains_as_it_did_there(cli, habit):
 
 def test_the_loss_of_a_graph_from_tf_2_is_found(habit):
     assert find_step(read_graph(habit("saved_by_tf2") / "run")).loss == "loss:0"
+
+
+@pytest.mark.slow
+def test_inspect_finds_a_custom_op_in_a_tf1_pipeline(cli, habit, monkeypatch):
+    monkeypatch.setattr(safety, "is_from_tf2", lambda graph: False)
+    assert "RepeatDatasetV9, which" in cli("inspect", habit("saved_by_tf2", "RepeatDatasetV9") / "run").stdout
 
 
 @pytest.mark.slow
