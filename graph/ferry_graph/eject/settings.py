@@ -49,6 +49,11 @@ class Fields:
         self._names: dict[Hashable, tuple[str, Any]] = {}
         ordered = terms.walk(results)
         self._users = terms.users(ordered)
+        self._readers: dict[
+            layers.Layer, list[Term]
+        ] = {}  # of all of a layer's applications, which have one width
+        for term in (x for x in ordered if x.op == "layer"):
+            self._readers.setdefault(term["layer"], []).extend(self._users[term])
         for term in ordered:
             if term.shape and (width := self._width(term)):
                 self._widths[term] = width
@@ -94,7 +99,7 @@ class Fields:
         if isinstance(layer, _NEW_WIDTH):
             users = [
                 x
-                for user in self._users[term]
+                for user in self._readers[layer]
                 for x in (
                     self._users[user] if layer_of(user, layers.Activation) or user.op == "add" else [user]
                 )

@@ -137,7 +137,8 @@ class _Anonymous:
         if isinstance(statement, Op):
             own: Any = expressions.render(statement.term, self).text
         elif isinstance(statement, Scan):
-            own = (*map(self.form, statement.body), *(self.value(x) for x in statement.term.args))
+            axes = tuple(x.attrs.get("axis") for x in (*statement.variables, statement.term))
+            own = (*map(self.form, statement.body), *(self.value(x) for x in statement.term.args), axes)
         elif isinstance(statement, Repeat):
             first = statement.body[0]
             own = first.form if isinstance(first, Block) else _Anonymous().form(first), statement.is_shared
