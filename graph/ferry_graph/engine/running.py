@@ -312,10 +312,17 @@ class Session:
             key = jax.random.fold_in(jax.random.key(seed), number)
             is_split = any(not place(*x).is_fully_replicated for x in variables.items() if x[0] not in groups)
             spread = Spread(layout.mesh, automatic=is_split)
+            # Given split weights, XLA would split the activations likewise, and give every device all rows.
+            weights = [
+                x for x in variables if is_split and graph.shards == 1 and graph.variables[x].trainable
+            ]
+            whole = {
+                x: jax.lax.with_sharding_constraint(variables[x], rows(layout.mesh, ())) for x in weights
+            }
             outcome = run_calls(
                 graph,
                 calls,
-                variables,
+                variables | whole,
                 feeds,
                 key,
                 constants,
