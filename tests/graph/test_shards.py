@@ -154,6 +154,13 @@ def test_each_device_does_an_eighth_of_a_resnets_work(saved, monkeypatch, layout
     assert not re.search(r"16,16,\d+\]\S* all-gather", split.as_text())
 
 
+@pytest.mark.slow
+def test_split_weights_leave_each_device_its_own_rows_where_there_are_no_shards(saved):
+    replicated, split = (compiled(saved("wide"), 8, each).memory_analysis() for each in (Replicated, FSDP))
+    assert split.alias_size_in_bytes < 0.25 * replicated.alias_size_in_bytes
+    assert split.temp_size_in_bytes < 1.25 * replicated.temp_size_in_bytes
+
+
 def test_recomputed_activations_save_memory_and_change_no_result(saved):
     plain, recomputed = saved("deep", False), saved("deep", True)
     memory = [compiled(step, 1).memory_analysis().temp_size_in_bytes for step in (plain, recomputed)]

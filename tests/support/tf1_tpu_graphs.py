@@ -150,6 +150,16 @@ def deep(recomputed):
     tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(x**2))
 
 
+def wide():
+    """No TPU's graph: attention over an embedding, which is large enough to be split by its columns."""
+    ids = tf.cast(tf.placeholder(tf.float32, [8, 512], "x"), tf.int32)
+    x = tf.gather(tf.get_variable("embedding", [257, 256]), ids) + tf.get_variable("places", [512, 256])
+    for _ in range(2):
+        scores = tf.nn.softmax(tf.matmul(tf.layers.dense(x, 256), x, transpose_b=True))
+        x += tf.layers.dense(tf.layers.dense(scores @ x, 1024, tf.tanh), 256)
+    tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(x**2))
+
+
 def sampled():
     """Sparse updates and sampling, on one shard."""
 

@@ -65,7 +65,9 @@ def _pays(graph: Graph, node: Node, inputs: Sequence[Any], result: Tensor, cost:
 
 def _stored(x: Tensor) -> Tensor:
     """`x` itself. XLA drops a barrier before it fuses, but it never repeats a division by an array."""
-    return x / jax.lax.optimization_barrier(jnp.ones(x.shape, x.dtype))
+    one = jnp.ones((), x.dtype)
+    ones = jnp.where(x > 0, one, one)  # so that under `vmap` they have the shards' axis too
+    return x / jax.lax.optimization_barrier(ones)
 
 
 def _is_float(x: Any) -> bool:
