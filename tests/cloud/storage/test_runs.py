@@ -49,6 +49,7 @@ def test_tf1_trains_gpt2_in_a_bucket_too(bucket, cli):
     assert json.loads(cli("inspect", "gs://runs/r", "--json").stdout)["position"]["ferry/step"] == 3
 
 
+@pytest.mark.slow
 def test_a_swag_run_is_scored_from_a_new_machine(bucket, cli, monkeypatch, reference, workdir):
     model = bucket.put(reference / "bert/uncased_L-12_H-768_A-12", "bert")
     data = bucket.put(reference / "bert/data.jsonl", "data.jsonl")

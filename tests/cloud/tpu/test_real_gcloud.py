@@ -88,6 +88,7 @@ def test_the_first_connection_makes_a_key_and_a_download_arrives_clean(cli, zone
     assert (workdir / "weights").read_bytes() == bytes(range(256)) * 999
 
 
+@pytest.mark.slow
 def test_a_disk_is_created_attached_and_mounted(cli, zone):
     zone.add("box")
     cli("tpu", "disk", "create", "data", "--size_gb=50")

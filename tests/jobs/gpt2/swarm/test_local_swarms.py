@@ -20,6 +20,7 @@ TRAIN = (*gpt2.TRAIN, *(f"--{name}={value}" for name, value in FLAGS.items()))
 
 @pytest.mark.servers
 @pytest.mark.tf1
+@pytest.mark.slow
 def test_three_members_in_lockstep_agree_across_back_ends_and_leave_nothing_running(spawn, workdir):
     flags = ("--workers=3", "--sync_every=2", "--steps=60", "--learning_rate=1e-3", "--outer_momentum=0.5")
     for name in ("tf1", "jax"):

@@ -113,6 +113,7 @@ def has_saved(step):
     return any(each.step >= step for each in checkpoints.stored(RUN))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_targets_and_its_coordinator(workers, spawn, cli):
     first, second = workers
     train = (*gpt2.TRAIN, "--optimizer=adam", "--sample_every=0", "--member_timeout=10", "--steps=1000000")
