@@ -27,8 +27,9 @@ def sampler(tokens):
         attention = tf.nn.softmax(tf.matmul(past[-1:] @ mixing, past, transpose_b=True))
         return tf.concat([past, tf.tanh(attention @ past)], 0)
 
-    growing = [tf.TensorShape([None, 32])]
-    return tf.while_loop(lambda _: True, extend, [tf.ones([1, 32])], growing, maximum_iterations=tokens), [{}]
+    start, growing = (0, tf.ones([1, 32])), (tf.TensorShape([]), tf.TensorShape([None, 32]))
+    loop = tf.while_loop(lambda n, _: n < tokens, lambda n, past: (n + 1, extend(past)), start, growing)
+    return loop, [{}]
 
 
 def unrolled(steps):
