@@ -26,8 +26,6 @@ from ferry_graph.runner import Batch, Fetched, Result, Runner
 from ferry_graph.staging import hosting, stages
 from ferry_graph.staging.partition import Request, Stage, partition
 
-_LARGEST_SHAPE = 8  # elements
-
 Values = dict[str, np.ndarray]
 
 
@@ -43,7 +41,7 @@ class _Part:
     def inputs(self, values: Values) -> tuple[Values, Values]:
         """Those to feed, and those to compile in."""
         given = {name: values[source] for name, source in self.sources.items()}
-        fixed = {name: given[name] for name in sorted(self.sizes) if given[name].size <= _LARGEST_SHAPE}
+        fixed = stages.sizes_among(given, self.sizes)
         return {name: x for name, x in given.items() if name not in fixed}, fixed
 
 

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from ferry_graph import live, opsets
@@ -19,6 +20,7 @@ from ferry_graph.passes import nhwc
 from ferry_graph.staging.partition import Stage
 
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
+_LARGEST_SHAPE = 8  # elements
 _IS_SHAPE = "_is_shape"  # of a stand-in
 # The places of the inputs that must be known while tracing, since they decide a shape.
 _SIZES = {
@@ -118,6 +120,11 @@ def deciding_shapes(computation: Computation) -> set[str]:
             seen.add(tensor)
             todo += () if node.op in _SHAPES else node.inputs
     return {x.name for x in computation.inputs if x.name in seen or _IS_SHAPE in graph.node(x.name).attrs}
+
+
+def sizes_among(inputs: Mapping[str, np.ndarray], deciding: Collection[str]) -> dict[str, np.ndarray]:
+    """The inputs to compile in: those of `deciding_shapes` that are small enough to be a shape."""
+    return {name: x for name, x in inputs.items() if name in deciding and x.size <= _LARGEST_SHAPE}
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,6 @@ FREE_NODES, FEWEST_FREE, MOST_FREE, RUNS_FOR_A_COMPILATION = 5000, 2, 8, 100
 MOST_UNROLLED = 8
 # A recurrence that the program unrolled has many nodes with little work in each. It must earn its compilation first.
 UNROLLED_NODES, UNROLLED_PRODUCTS, UNROLLED_WAIT = 6000, 64, 3000
-LARGEST_SHAPE = 8  # elements
 
 T = TypeVar("T")
 
@@ -90,8 +89,7 @@ class Compiler:
 
     def sizes(self, part: Part, batch: Tensors) -> dict[str, np.ndarray]:
         """The inputs that decide shapes."""
-        deciding = self._history(part.computation).deciding
-        return {name: x for name, x in batch.items() if name in deciding and x.size <= LARGEST_SHAPE}
+        return stages.sizes_among(batch, self._history(part.computation).deciding)
 
     def _compiled(self, part: Part, batch: Tensors, fixed: Tensors, call: int) -> Begun:
         history = self._histories[part.computation]
